@@ -1,0 +1,315 @@
+"""The result of a fit. Its methods check their options and hand over to `_results`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, final
+
+import numpy as np
+import pymc as pm
+import pytensor
+import xarray as xr
+
+from pm_vae import _summary
+from pm_vae._diagnosis.findings import diagnose
+from pm_vae._diagnosis.report import Report
+from pm_vae._diagnosis.variance import estimator_variance
+from pm_vae._fitting.run import Run
+from pm_vae._fitting.source import double_precision
+from pm_vae._results import bounds, completion, forward, latents, posterior, refinement
+from pm_vae._results.evaluator import Rows
+from pm_vae._results.fitted import Fitted
+from pm_vae._saving import contents
+from pm_vae._training.estimators import closed_forms
+from pm_vae._training.objectives import ELBO, IWAE
+from pm_vae._training.supervise import Watchers
+from pm_vae._validate import whole_number
+
+
+def _size(chunk_size: int | None) -> int | None:
+    return None if chunk_size is None else whole_number("chunk_size", chunk_size)
+
+
+@final
+class AmortizedApproximation:
+    """A fitted model, as `fit` and `load` return it. It owns its weights.
+
+    Wherever a method takes `data`, that has any form that `fit` takes and any number of rows; None
+    means all the rows that the fit was given. Results are ``xarray.Dataset``s in row order, and
+    densities are in nats. `n_samples` counts draws from q for each row. Without a `random_seed` the
+    fit's own is used, so a call gives the same answer each time. `chunk_size`, the number of rows
+    computed at once, changes only speed and memory.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def _ask(self, data: Any, n_samples: int, random_seed: Any) -> tuple[Fitted, Rows, int, int]:
+        fitted, n_draws = self._run.fitted, whole_number("n_samples", n_samples)
+        return fitted, fitted.rows(data), n_draws, fitted.seed(random_seed)
+
+    @property
+    def model(self) -> pm.Model:
+        """The model that was fitted."""
+        return self._run.source.model
+
+    @property
+    def hist(self) -> np.ndarray:
+        """The loss of each step: the negative objective for the whole data set. NaN if skipped."""
+        record = self._run.record
+        return record.table[: record.step, :1].ravel() * self._run.n_train
+
+    @property
+    def elbo_trace(self) -> xr.Dataset:
+        """`elbo`, `expected_log_likelihood` and `kl_<name>` of each step, per row.
+
+        They are never weighted by beta. `validation_elbo` runs along `validation_step`.
+        """
+        return self._run.record.trace()
+
+    @property
+    def point_estimates(self) -> dict[str, np.ndarray]:
+        """The value of each `param`, network weight and listed variable, on its own scale."""
+        weights = self._run.weights
+        return {p.name: p.constrained(value) for p, value in weights.items() if not p.internal}
+
+    @property
+    def params(self) -> list[Any]:
+        """Copies of all trained arrays as shared variables, which PyMC's callbacks read."""
+        return [pytensor.shared(np.array(x), name=p.name) for p, x in self._run.weights.items()]
+
+    @property
+    @double_precision()
+    def kl_forms(self) -> dict[str, str]:
+        """For each free variable, "analytic" or "monte_carlo": how training took its KL."""
+        program = self._run.evaluator.program
+        closed = closed_forms(program, self._run.settings.objective)
+        return {
+            p.site.name: "analytic" if p in closed else "monte_carlo" for p in program.proposals
+        }
+
+    @double_precision()
+    def elbo(
+        self,
+        data: Any = None,
+        n_samples: int = 10,
+        *,
+        kl: str | None = None,
+        random_seed: Any = None,
+        chunk_size: int | None = None,
+    ) -> xr.Dataset:
+        """Each row's `elbo`, `expected_log_likelihood` and `kl_<name>`, never weighted by beta.
+
+        A global term is divided by the number of training rows, so that `elbo` sums over those to
+        the ELBO of the data set. `kl` is as for `ELBO`, and by default as in training.
+        """
+        return bounds.elbo(*self._ask(data, n_samples, random_seed), kl, _size(chunk_size))
+
+    @double_precision()
+    def log_evidence(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        random_seed: Any = None,
+        chunk_size: int | None = None,
+    ) -> xr.Dataset:
+        """Each row's log p(x) by importance sampling; with global variables, log E_q(g) p(x | g).
+
+        Returns
+        -------
+        xarray.Dataset
+            `log_evidence`, which is too low on average and less so with more draws; its standard
+            error `mcse`; `pareto_k`, above 0.7 where neither can be trusted, −inf where q is exact
+            and NaN under 25 draws; and `gap`, its excess over the row's ELBO without global terms.
+        """
+        return bounds.log_evidence(*self._ask(data, n_samples, random_seed), _size(chunk_size))
+
+    @double_precision()
+    def gaps(
+        self, data: Any = None, n_samples: int = 1000, *, steps: int = 200, random_seed: Any = None
+    ) -> xr.Dataset:
+        """Split each row's gap by optimizing its q for `steps` steps from the encoder's answer.
+
+        Returns
+        -------
+        xarray.Dataset
+            `elbo`, `refined_elbo` and `log_evidence`; and their differences `amortization_gap`,
+            which a better encoder closes, `approximation_gap`, which needs a richer family, and
+            their sum `gap`.
+        """
+        fitted, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        return refinement.gaps(fitted, rows, n_draws, whole_number("steps", steps), seed)
+
+    @double_precision()
+    def encode(
+        self,
+        data: Any = None,
+        *,
+        refine: int = 0,
+        n_samples: int = 1000,
+        random_seed: Any = None,
+        chunk_size: int | None = None,
+    ) -> xr.Dataset:
+        """`<name>_mean` and `<name>_sd` under q, on each local variable's own scale.
+
+        A discrete variable has `<name>_probs`. `refine` first optimizes each row's q for that many
+        steps. Draws are used only where the moments have no closed form.
+        """
+        fitted, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        steps = whole_number("refine", refine, 0)
+        return latents.encode(fitted, rows, n_draws, steps, seed, _size(chunk_size))
+
+    @double_precision()
+    def latent_usage(
+        self, data: Any = None, n_samples: int = 100, *, random_seed: Any = None
+    ) -> xr.Dataset:
+        """How much each dimension of each local variable is used.
+
+        Returns
+        -------
+        xarray.Dataset
+            `<name>_kl`, the mean KL over rows, or its total where it does not split by dimension;
+            `<name>_activity`, the variance of q's mean between rows; and `<name>_active`, whether
+            that is over 1% of the dimension's whole variance.
+        """
+        return latents.usage(*self._ask(data, n_samples, random_seed))
+
+    @double_precision()
+    def decode(self, values: Any, data: Any = None, *, random_seed: Any = None) -> xr.Dataset:
+        """Each observed variable's mean at `values`, a dict from local variables to their rows.
+
+        `data` gives the covariates of those rows, if the model has any. Global variables are
+        averaged over 100 draws from q, unless `values` has them too.
+        """
+        fitted = self._run.fitted
+        return forward.decode(fitted, values, data, fitted.seed(random_seed))
+
+    @double_precision()
+    def reconstruct(
+        self, data: Any = None, n_samples: int = 100, *, random_seed: Any = None
+    ) -> xr.Dataset:
+        """Each observed variable's mean, averaged over each row's q."""
+        return completion.reconstruct(*self._ask(data, n_samples, random_seed))
+
+    @double_precision()
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: int | None = None,
+        random_seed: Any = None,
+    ) -> xr.Dataset:
+        """The observed variables with each missing cell filled by its importance-weighted mean.
+
+        With `draws`, that many completed data sets along a `draw` dimension, for multiple
+        imputation. Cells are assumed to be missing at random.
+        """
+        fitted, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        if draws is None:
+            return completion.impute(fitted, rows, n_draws, seed)
+        return completion.imputations(fitted, rows, n_draws, whole_number("draws", draws), seed)
+
+    @double_precision()
+    def generate(
+        self, n: int, data: Any = None, *, mean: bool = False, random_seed: Any = None
+    ) -> xr.Dataset:
+        """Draw `n` new rows, with local variables from their prior. Potentials play no part.
+
+        `data` gives covariates, as one row or `n`; by default they come from random training rows.
+        With `mean`, each row is the likelihood's mean rather than a draw from it.
+        """
+        fitted = self._run.fitted
+        return forward.generate(fitted, whole_number("n", n), data, mean, fitted.seed(random_seed))
+
+    @double_precision()
+    def sample(
+        self,
+        draws: int = 500,
+        data: Any = None,
+        var_names: Sequence[str] | None = None,
+        log_likelihood: bool = False,
+        *,
+        n_samples: int = 200,
+        random_seed: Any = None,
+    ) -> Any:
+        """Draws from q in ArviZ's container, as one chain, with the data and the ELBO trace.
+
+        Parameters
+        ----------
+        draws : int
+        data : optional
+            New rows, whose local variables go to the `predictions` group.
+        var_names : list of str, optional
+            By default, every free variable and deterministic.
+        log_likelihood : bool
+            Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
+            variables are integrated out with `n_samples` importance draws.
+        """
+        fitted, count = self._run.fitted, whole_number("draws", draws)
+        n_inner = whole_number("n_samples", n_samples) if log_likelihood else None
+        seed, extra = fitted.seed(random_seed), {"elbo_trace": self.elbo_trace}
+        return posterior.sample(fitted, data, count, var_names, n_inner, seed, extra)
+
+    @double_precision()
+    def estimator_variance(
+        self,
+        n_samples: Sequence[int] = (1, 4, 16),
+        estimators: Mapping[str, ELBO | IWAE] | None = None,
+        *,
+        data: Any = None,
+        repeats: int = 200,
+        random_seed: Any = None,
+    ) -> xr.Dataset:
+        """The noise of each estimator on one fixed batch, against its number of draws.
+
+        `estimators` names objectives; by default, the ELBO's forms that suit the model.
+
+        Returns
+        -------
+        xarray.Dataset
+            By `estimator` and `n_samples`: the objective's `value` per row, its `value_variance`,
+            and `gradient_variance`, summed over all parameters.
+        """
+        counts = [whole_number("n_samples", count) for count in np.ravel(n_samples).tolist()]
+        fitted, repeats = self._run.fitted, whole_number("repeats", repeats, 2)
+        rows, seed = fitted.rows(data), fitted.seed(random_seed)
+        return estimator_variance(fitted, rows, counts, estimators, repeats, seed)
+
+    @double_precision()
+    def diagnose(self, data: Any = None, *, random_seed: Any = None) -> Report:
+        """Say whether the fit has converged, collapsed, overfitted or has unreliable evidence.
+
+        `data` is held-out rows; by default the validation rows, if there are any.
+        """
+        return diagnose(self._run, data, self._run.fitted.seed(random_seed))
+
+    @double_precision()
+    def refine(self, n: int, progressbar: bool = True) -> "AmortizedApproximation":
+        """Train this fit for `n` more steps, and return it.
+
+        The default optimizer finishes an interrupted schedule, or else starts a new one, whose
+        peak rate is lower where `n` is less than the steps so far.
+        """
+        stop = self._run.plan(whole_number("n", n, 0))
+        self._run.train(stop, Watchers(self, progressbar=progressbar))
+        return self
+
+    def update_model(self) -> None:
+        """Put this fit's point estimates into the model, for PyMC's own functions to use.
+
+        Fitting and loading do this too, so it is needed only after another fit of the same model.
+        """
+        self._run.update_model()
+
+    @double_precision()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit to one file for `load`, without the training data or any code."""
+        contents.save(self._run, Path(path))
+
+    def __repr__(self) -> str:
+        return _summary.as_text(self._run, self.kl_forms)
+
+    def _repr_html_(self) -> str:
+        return _summary.as_html(self._run, self.kl_forms)

@@ -1,0 +1,1 @@
+"""Rows of data: wrapping, checking, summarizing and ordering them."""

@@ -1,0 +1,159 @@
+"""Checking data against the model before anything is compiled, one chunk at a time."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import pymc as pm
+import pytensor.scalar as ps
+from pytensor.graph.basic import Constant, Variable
+
+from pm_vae._data.dataset import Batch, Dataset
+from pm_vae._graph import random
+from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph.walk import leaves, op_of, postorder
+from pm_vae._model.structure import Input, Site, Structure
+from pm_vae._model.support import Support, support_of
+
+_FIXES = {
+    "binary": "For grey levels, pass data=pv.Binarized(images), threshold them, or use a "
+    "continuous likelihood.",
+    "counts": "Pass raw counts, not normalized or transformed ones, or use a continuous likelihood.",
+    "categories": "Code the categories from 0, for example with pd.factorize.",
+}
+_WITH_TOTAL = (pm.Binomial, pm.BetaBinomial, pm.Multinomial, pm.DirichletMultinomial)
+Refuse = Callable[[np.ndarray, np.ndarray, str, str], None]
+
+
+def _refuser(dataset: Dataset, first_row: int | None) -> Refuse:
+    def refuse(bad: np.ndarray, values: np.ndarray, problem: str, fix: str) -> None:
+        if not bad.any():
+            return
+        position = tuple(int(i) for i in np.argwhere(bad)[0])
+        place = "it"
+        if position and first_row is not None:
+            row = first_row + position[0]
+            label = "" if dataset.index is None else f" (labelled {dataset.index[row]})"
+            cell = f", column {', '.join(map(str, position[1:]))}" if position[1:] else ""
+            place = f"row {row}{label}{cell}"
+        raise ValueError(f"{problem}, but {place} has {values[position]:.10g}. {fix}")
+
+    return refuse
+
+
+def check(structure: Structure, dataset: Dataset, chunks: Iterable[slice]) -> frozenset[Input]:
+    """Raise for data that the model cannot have produced. Return the inputs with missing cells."""
+    supports = {site: support_of(site.rv) for site in structure.observed}
+    for site in structure.observed:
+        if not site.per_row:
+            values = np.asarray(Interpreter({}).value(site.observed))
+            _check_support(site, supports[site], values, _refuser(dataset, None))
+    missing: set[Input] = set()
+    for rows in chunks:
+        refuse = _refuser(dataset, rows.start)
+        batch = dataset.raw(rows)
+        for item, values in batch.items():
+            if _check_input(item, values, dataset, refuse) and item not in missing:
+                _check_missing(structure, item, values, refuse)
+                missing.add(item)
+        # Binarized rows will be 0 or 1.
+        batch = {
+            item: np.sign(values) if dataset.tables[item].binarize else values
+            for item, values in batch.items()
+        }
+        _check_graphs(structure, supports, batch, rows.stop - rows.start, refuse)
+    return frozenset(missing)
+
+
+def _check_input(item: Input, values: np.ndarray, dataset: Dataset, refuse: Refuse) -> bool:
+    name, table = repr(item.name), dataset.tables[item]
+    low, high = float(values.min()), float(values.max())
+    has_nan = bool(np.isnan(low))
+    if not max(-low, high) < 1e18:  # squares must fit in float32
+        fix = "Rescale the data, or mark missing values with NaN."
+        refuse(np.abs(values) >= 1e18, values, f"{name} must be finite and below 1e18", fix)
+    if item.whole:
+        problem = f"{name} is used as an index or flag and must hold whole numbers"
+        refuse(np.floor(values * 1.0) < values, values, problem, _FIXES["categories"])
+    if table.binarize and (has_nan or low < 0 or high > table.grey_scale):
+        problem = f"pv.Binarized needs uint8 levels or probabilities from 0 to 1 for {name}"
+        refuse(
+            (values < 0) | (values > table.grey_scale), values, problem, "Divide by the maximum."
+        )
+    return has_nan
+
+
+def _check_missing(structure: Structure, item: Input, values: np.ndarray, refuse: Refuse) -> None:
+    """Missing cells can only drop out of a likelihood, and only of one that factorizes."""
+    observers = structure.observers(item)
+    nan = np.isnan(values)
+    for site in observers:
+        if site.rv.owner.op.ndim_supp:
+            problem = (
+                f"The {site.distribution} likelihood of {site.name!r} cannot be marginalized cell "
+                "by cell and needs complete rows"
+            )
+            refuse(nan, values, problem, "Drop such rows, or use an elementwise likelihood.")
+    graphs = [site.rv for site in structure.sites] + [p.value for p in structure.potentials]
+    graphs += [site.observed for site in structure.observed if site not in observers]
+    variables = list(postorder(graphs))
+    expected = any(
+        isinstance(op_of(var), ps.IsNan) and var.owner.inputs[0] is item.variable
+        for var in variables
+    )
+    if (item.variable in variables and not expected) or any(
+        s.value in variables for s in observers
+    ):
+        problem = f"{item.name!r} is a covariate, or is transformed, so it cannot be missing"
+        refuse(nan, values, problem, "Drop those rows or fill them in.")
+
+
+def _check_support(site: Site, support: Support, values: np.ndarray, refuse: Refuse) -> None:
+    if (
+        values.dtype.kind != "f"
+        and not support.excludes(np.array([values.min(), values.max()])).any()
+    ):
+        return
+    problem = f"The {site.distribution} likelihood of {site.name!r} needs {support}"
+    fix = _FIXES.get(support.kind, "Correct the data, or use a likelihood that allows such values.")
+    refuse(support.excludes(values), values, problem, fix)
+    if support.kind == "simplex":
+        totals = values.sum(axis=-1)
+        refuse(np.abs(totals - 1) > 1e-4, totals, problem, "Divide each row by its sum.")
+
+
+def _check_graphs(
+    structure: Structure, supports: dict[Site, Support], batch: Batch, n_rows: int, refuse: Refuse
+) -> None:
+    known = {item.variable: values for item, values in batch.items()}
+    interpreter = Interpreter({**known, structure.n_rows: np.int64(n_rows)})
+
+    def is_known(graph: Variable) -> bool:
+        return all(isinstance(v, Constant) or v in interpreter.values for v in leaves([graph]))
+
+    for index, length in structure.indices:
+        if is_known(index):
+            values = interpreter.value(index)
+            name = structure.inputs_of([index])[0].name
+            problem = f"{name!r} indexes {length} entries and must be from 0 to {length - 1}"
+            fix = "Use the group codes of the fit; pandas codes a missing or unknown group as -1."
+            refuse((values < 0) | (values >= length), values, problem, fix)
+    for site, support in supports.items():
+        if not site.per_row or not is_known(site.observed):
+            continue
+        values = interpreter.value(site.observed)
+        if support.kind != "real":
+            _check_support(site, support, values, refuse)
+        if not any(site.observed is item.variable for item in batch):
+            problem = (
+                f"The observations of {site.name!r}, as the model computes them, must be finite"
+            )
+            refuse(~np.isfinite(values), values, problem, "Correct the data or the expression.")
+        if isinstance(op_of(site.rv), _WITH_TOTAL) and is_known(random.params(site.rv)[0]):
+            n = interpreter.value(random.params(site.rv)[0])
+            if site.rv.owner.op.ndim_supp:
+                problem = f"The counts of {site.name!r} must sum to its n"
+                totals = values.sum(axis=-1, dtype="float64")
+                refuse(totals != n, totals, problem, "Set n=x.sum(axis=-1).")
+            else:
+                problem = f"The counts of {site.name!r} cannot exceed its n"
+                refuse(values > n, values, problem, "Correct the counts or n.")

@@ -1,0 +1,99 @@
+"""Which rows each training step gets: shuffled epochs, as a function of the seed and the step."""
+
+import math
+from collections.abc import Iterator
+from functools import lru_cache
+
+import numpy as np
+
+from pm_vae import _noise
+from pm_vae._data.dataset import Batch, Dataset
+
+_WINDOW_BYTES = 2**27
+_BLOCK_ROWS = 256
+
+
+class Order:
+    """Batches of rows in memory, freshly permuted for each epoch.
+
+    An epoch's last batch is filled up with repeated rows. `share` is the positions in a batch
+    that this process reads.
+    """
+
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int, share: np.ndarray) -> None:
+        self.dataset, self.batch_size, self.seed, self.share = dataset, batch_size, seed, share
+        self.steps_per_epoch = math.ceil(len(dataset) / batch_size)
+        self._permutation = lru_cache(1)(self._permute)
+
+    def sizes(self, steps: np.ndarray) -> np.ndarray:
+        """How many distinct rows each step has."""
+        start = steps % self.steps_per_epoch * self.batch_size
+        return np.minimum(self.batch_size, len(self.dataset) - start)
+
+    def read(self, steps: np.ndarray) -> Batch:
+        """The raw rows of consecutive steps, one after another."""
+        epochs, within = np.divmod(steps, self.steps_per_epoch)
+        positions = self.share % self.sizes(steps)[:, None]
+        parts = [
+            part
+            for epoch in np.unique(epochs)
+            for part in self._read(int(epoch), within[epochs == epoch], positions[epochs == epoch])
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return {item: np.concatenate([part[item] for part in parts]) for item in parts[0]}
+
+    def _permute(self, epoch: int) -> np.ndarray:
+        return _noise.generator(self.seed, "epoch", epoch).permutation(len(self.dataset))
+
+    def _read(self, epoch: int, steps: np.ndarray, positions: np.ndarray) -> Iterator[Batch]:
+        places = steps[:, None] * self.batch_size + positions
+        yield self.dataset.raw(self._permutation(epoch)[places.ravel()])
+
+
+class BlockOrder(Order):
+    """Batches of rows on disk, read in blocks, in memory that does not grow with the file.
+
+    The file is rotated by a random offset and cut into as many lanes as a batch has rows. Each
+    batch takes one row from every lane, so it spans the whole file even if that is sorted. All
+    lanes go through their blocks, and through the rows of a block, in random order.
+    """
+
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int, share: np.ndarray) -> None:
+        super().__init__(dataset, batch_size, seed, share)
+        arrays = [table.values for table in dataset.tables.values()]
+        row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
+        # A compressed chunk costs the same to read in part as whole.
+        stored = max(np.max((getattr(array, "chunks", None) or [1])[0]) for array in arrays)
+        affordable = max(1, _WINDOW_BYTES // (row_bytes * batch_size))
+        self._block_rows = int(min(max(_BLOCK_ROWS, stored), affordable))
+        self._window = lru_cache(1)(self._load)
+
+    def _permute(self, epoch: int) -> np.ndarray:
+        full_blocks = (self.steps_per_epoch - 1) // self._block_rows
+        return _noise.generator(self.seed, "epoch", epoch).permutation(full_blocks)
+
+    def _rows(self, epoch: int, depths: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+        n_rows, short = len(self.dataset), self.steps_per_epoch - 1
+        long_lanes = n_rows - short * self.batch_size
+        offset = _noise.generator(self.seed, "offset", epoch).integers(n_rows)
+        return (offset + lanes * short + np.minimum(lanes, long_lanes) + depths) % n_rows
+
+    def _load(self, epoch: int, window: int) -> Batch:
+        blocks = self._permutation(epoch)
+        # What is left after the full blocks comes last.
+        start = (blocks[window] if window < len(blocks) else window) * self._block_rows
+        length = min(self._block_rows, self.steps_per_epoch - 1 - start)
+        depths = start + _noise.generator(self.seed, "window", epoch, window).permutation(length)
+        lanes = self.share % self.batch_size
+        return self.dataset.raw(self._rows(epoch, depths[:, None], lanes).ravel())
+
+    def _read(self, epoch: int, steps: np.ndarray, positions: np.ndarray) -> Iterator[Batch]:
+        last = self.steps_per_epoch - 1
+        windows, within = np.divmod(steps[steps < last], self._block_rows)
+        for window in np.unique(windows):
+            wanted = within[windows == window] * len(self.share)
+            rows = slice(wanted[0], wanted[-1] + len(self.share))
+            yield {item: block[rows] for item, block in self._window(epoch, int(window)).items()}
+        if steps[-1] == last:
+            yield self.dataset.raw(self._rows(epoch, np.array(last), positions[-1]))

@@ -1,0 +1,30 @@
+"""A sample of the training rows, from which encoders and starting values get their scale."""
+
+import numpy as np
+
+from pm_vae._data.dataset import Batch, Dataset
+
+_RUNS = 64
+
+
+def sample(dataset: Dataset) -> Batch:
+    """All rows of a small data set; of a large one, runs of rows spread evenly over it."""
+    most = int(np.clip(2**21 // dataset.row_size, 1024, 16384))
+    if len(dataset) <= most:
+        rows = np.arange(len(dataset))
+    else:
+        length = most // _RUNS
+        starts = np.linspace(0, len(dataset) - length, _RUNS).astype(int)
+        rows = (starts[:, None] + np.arange(length)).ravel()
+    # One dtype and memory order, so that sums come out the same however the data is held.
+    return {item: np.ascontiguousarray(x, "float64") for item, x in dataset.read(rows).items()}
+
+
+def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Mean and standard deviation over rows, of the cells that are not missing."""
+    seen = ~np.isnan(values)
+    if seen.all():
+        return values.mean(axis=0), values.std(axis=0)
+    count = np.maximum(seen.sum(axis=0), 1)
+    mean = np.nansum(values, axis=0) / count
+    return mean, np.sqrt(np.nansum((values - mean) ** 2, axis=0) / count)

@@ -1,0 +1,221 @@
+"""One array of rows, whatever holds it: NumPy, pandas, xarray, SciPy sparse, or a file."""
+
+import copy
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import xarray as xr
+
+from pm_vae import _noise
+from pm_vae._validate import quoted
+
+
+@dataclass(frozen=True, eq=False)
+class Binarized:
+    """Grey levels that become fresh 0/1 draws in every training batch.
+
+    Outside training, each row has one fixed draw, so that fits are scored on the same data.
+
+    Parameters
+    ----------
+    images : array_like
+        ``uint8`` levels from 0 to 255, or probabilities from 0 to 1, with the rows first.
+
+    Examples
+    --------
+    >>> approx = pv.fit(data=pv.Binarized(train_images))
+    >>> approx.elbo(pv.Binarized(test_images))
+    """
+
+    images: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return np.shape(self.images)
+
+
+def _is_numeric(column: pd.Series) -> bool:
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return pd.api.types.is_numeric_dtype(column.dtype.categories)
+    if column.dtype == object:
+        return all(isinstance(value, numbers.Real | np.bool_) for value in column.dropna())
+    return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_complex_dtype(column)
+
+
+def _from_frame(name: str, frame: pd.DataFrame) -> np.ndarray:
+    if all(isinstance(dtype, np.dtype) and dtype.kind in "buif" for dtype in frame.dtypes):
+        values = frame.to_numpy()
+        return values.astype("float64") if values.dtype == object else values
+    text = [label for label, column in frame.items() if not _is_numeric(column)]
+    if text:
+        raise ValueError(
+            f"In the data for {name!r}, the column(s) {quoted(text)} hold text or dates. Drop "
+            "them, convert them with pd.to_numeric, or code groups with pd.factorize."
+        )
+    return frame.astype(object).where(frame.notna(), np.nan).to_numpy("float64")
+
+
+def _from_array(name: str, data: Any) -> np.ndarray:
+    try:
+        values = np.asanyarray(data)
+    except ValueError:
+        raise ValueError(
+            f"The rows of the data for {name!r} differ in length. Pad the short ones with NaN."
+        ) from None
+    if values.dtype == object and values.ndim:
+        flat = pd.DataFrame(np.ma.filled(values, None).reshape(len(values), -1))
+        return _from_frame(name, flat).reshape(values.shape)
+    return np.asarray(values) if isinstance(values, np.matrix) else values
+
+
+class Table:
+    """Rows that can be read a few at a time, as a dense array with NaN for missing cells.
+
+    An array that is not in memory needs only `shape`, `dtype` and slicing along its first axis.
+    """
+
+    def __init__(self, name: str, data: Any, row_axis: int = 0) -> None:
+        self.name = name
+        self.binarize = isinstance(data, Binarized)
+        data = data.images if self.binarize else data
+        self.index: pd.Index | None = None
+        # Labels along the other axes, by their position.
+        self.labels: dict[int, pd.Index] = {}
+        self.dims: tuple[Any, ...] = ()
+        self._selections: dict[int, np.ndarray] = {}
+
+        if isinstance(data, pd.DataFrame | pd.Series):
+            self.index = data.index
+            values = _from_frame(name, pd.DataFrame(data))
+            if isinstance(data, pd.DataFrame):
+                self.labels[1] = data.columns
+            data = values if data.ndim == 2 else values[:, 0]
+        elif isinstance(data, xr.DataArray):
+            self.dims = data.dims
+            self.labels = {i: data.indexes[d] for i, d in enumerate(data.dims) if d in data.indexes}
+            self.index = self.labels.pop(0, None)
+            data = data.data
+        if scipy.sparse.issparse(data):
+            data = scipy.sparse.csr_array(data)
+        elif isinstance(data, np.ndarray | pd.Index) or not hasattr(data, "chunks"):
+            lazy = all(hasattr(data, part) for part in ("shape", "dtype", "__getitem__"))
+            if not lazy or isinstance(
+                data, np.ndarray | pd.Index | pd.api.extensions.ExtensionArray
+            ):
+                data = _from_array(name, data)
+        if row_axis:
+            data, self.index, self.labels = np.moveaxis(data, row_axis, 0), None, {}
+        self.values = data
+        self.shape: tuple[int, ...] = tuple(data.shape)
+        self.on_disk = isinstance(data, np.memmap) or not (
+            isinstance(data, np.ndarray) or scipy.sparse.issparse(data) or hasattr(data, "device")
+        )
+        if not self.on_disk and not scipy.sparse.issparse(data):
+            self.values = np.asanyarray(data)
+        if np.dtype(data.dtype).kind not in "buif":
+            raise ValueError(
+                f"The data for {name!r} has dtype {data.dtype}, not numbers. Convert it with "
+                "astype(float), or code groups with pd.factorize."
+            )
+        if not self.shape or self.shape[0] == 0:
+            raise ValueError(
+                f"The data for {name!r} has no rows (its shape is {self.shape}). Pass an array "
+                "with at least one row."
+            )
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def conform(
+        self, shape: tuple[int, ...], dims: Sequence[str], coords: Mapping[str, np.ndarray]
+    ) -> "Table":
+        """This table with rows of `shape`, and its labelled columns in the order of `coords`."""
+        table = copy.copy(self)
+        table._selections = {}
+        for axis, dim in enumerate(dims, start=1):
+            if has_labels(self.labels.get(axis)) and has_labels(coords.get(dim)):
+                table._selections[axis] = self._positions(self.labels[axis], coords[dim], dim)
+        if [n for n in self.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+            hint = " For one row, pass data[None]." if self.shape == shape else ""
+            raise ValueError(
+                f"Each row of the data for {self.name!r} has shape {self.shape[1:]}, but the model "
+                f"expects {shape}. Reshape it to {('rows', *shape)}.{hint}"
+            )
+        table.shape = (len(self), *shape)
+        return table
+
+    def _positions(self, given: pd.Index, wanted: np.ndarray, dim: str) -> np.ndarray:
+        have, want = plain_labels(given).astype(str), plain_labels(wanted).astype(str)
+        if np.array_equal(have, want):
+            return np.arange(len(want))
+        problems = {
+            "lacks": np.setdiff1d(want, have),
+            "has the unknown": np.setdiff1d(have, want),
+            "repeats": np.unique(have[pd.Index(have).duplicated()]),
+        }
+        found = [f"{what} {quoted(x.tolist())}" for what, x in problems.items() if len(x)]
+        if found or len(have) != len(want):
+            raise ValueError(
+                f"Along {dim!r}, the data for {self.name!r} {' and '.join(found) or 'differs'}. "
+                "Pass the columns that the model was fitted on, with NaN for missing ones."
+            )
+        return pd.Index(have).get_indexer(want)
+
+    def raw(self, rows: np.ndarray | slice) -> np.ndarray:
+        """Rows as they are stored, before any binarizing."""
+        block = (
+            self.values[rows] if isinstance(rows, slice) or not self.on_disk else self._runs(rows)
+        )
+        if scipy.sparse.issparse(block):
+            block = block.toarray()
+        if isinstance(block, np.ma.MaskedArray):
+            block = block.astype("float64").filled(np.nan)
+        block = np.asarray(block)
+        for axis, positions in self._selections.items():
+            block = block.take(positions, axis)
+        return block.reshape(len(block), *self.shape[1:])
+
+    def _runs(self, rows: np.ndarray) -> np.ndarray:
+        """Read from a file in as few slices as the rows allow."""
+        unique, inverse = np.unique(rows, return_inverse=True)
+        runs = np.split(unique, np.flatnonzero(np.diff(unique) > 1) + 1)
+        parts = [self.values[int(run[0]) : int(run[-1]) + 1] for run in runs]
+        # One call, so that dask reads a chunk once for all the slices in it.
+        return np.asarray(np.concatenate(parts))[inverse]
+
+    @property
+    def grey_scale(self) -> int:
+        return 255 if self.values.dtype == np.uint8 else 1
+
+    def observe(self, block: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """What the model sees of raw rows, given a random key for each."""
+        if not self.binarize:
+            return block
+        size = block[0].size
+        keys = _noise.key(keys, "binarize")
+        if block.dtype == np.uint8:
+            levels = _noise.bits(keys, size, np.uint16) % np.uint16(255)
+            return (levels.reshape(block.shape) < block).view(np.uint8)
+        drawn = _noise.uniform(keys, size).reshape(block.shape) * self.grey_scale < block
+        return np.where(np.isnan(block), np.float32(np.nan), drawn)
+
+
+def has_labels(labels: Any) -> bool:
+    """Whether labels say more than 0, 1, 2, ... does."""
+    return labels is not None and not np.array_equal(plain_labels(labels), np.arange(len(labels)))
+
+
+def plain_labels(labels: Any) -> np.ndarray:
+    """Labels as numbers, dates or text, which any file format can hold."""
+    values = np.asarray(labels)
+    if values.ndim > 1:
+        return np.array([str(tuple(label)) for label in values.tolist()])
+    if values.dtype != object:
+        return values
+    inferred = np.asarray(pd.Index(values, tupleize_cols=False).infer_objects())
+    return np.array([str(label) for label in values]) if inferred.dtype == object else inferred

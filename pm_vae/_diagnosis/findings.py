@@ -1,0 +1,157 @@
+"""The checks behind `diagnose`. Each says whether it is a warning, and what it saw."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pm_vae._diagnosis.report import Report
+from pm_vae._diagnosis.variance import estimates
+from pm_vae._fitting.run import Run
+from pm_vae._results import bounds, latents
+from pm_vae._results.evaluator import Rows
+from pm_vae._training.objectives import ELBO, IWAE
+from pm_vae._validate import quoted
+
+Finding = tuple[bool, str]
+
+_FEWEST_STEPS = 40
+_MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
+
+
+def _numbers_per_row(run: Run) -> int:
+    return sum(site.size for site in run.source.structure.observed if site.per_row)
+
+
+def _difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+    """The difference of two independent means, and its standard error."""
+    return a.mean() - b.mean(), math.sqrt(a.var() / len(a) + b.var() / len(b))
+
+
+def _displaced_globals(run: Run, seed: int) -> list[str]:
+    """Global variables whose mean the gradient would still move by over a standard deviation.
+
+    With many rows that is far too little to show in the trace.
+    """
+    sites = run.source.structure.globals
+    if not sites or run.split is None or "objective" in run.lacking:
+        return []
+    objective = run.settings.objective
+    if isinstance(objective, ELBO) and callable(objective.beta):
+        objective = replace(objective, beta=objective.beta(run.record.step))
+    weights = {parameter.name: value for parameter, value in run.weights.items()}
+    positions = [list(weights).index(f"{site.name}_q.mu") for site in sites]
+    found = estimates(run.fitted, objective, run.split.train, run.settings.batch_size, 400, seed)
+    slopes = zip(*([gradients[i] for i in positions] for _, gradients in found))
+    names = []
+    for site, slope in zip(sites, slopes):
+        pull = np.array(slope) * run.n_train * np.exp(weights[f"{site.name}_q.log_sigma"])
+        if np.any(np.abs(pull.mean(axis=0)) > 1 + 5 * pull.std(axis=0) / math.sqrt(len(pull))):
+            names.append(site.name)
+    return names
+
+
+def _convergence(run: Run, seed: int) -> Finding:
+    record, fix = run.record, f"Train on with approx.refine({max(run.record.step, 1000)})."
+    if record.best is not None and record.stopped_early:
+        return False, f"Converged: the validation ELBO was best at step {record.best.step:,}."
+    objective = -record.table[: record.step, :1].ravel()
+    objective = objective[np.isfinite(objective)]
+    if len(objective) < _FEWEST_STEPS:
+        return True, f"Not converged: {len(objective)} steps are too few to tell. {fix}"
+    before, last = np.array_split(objective, 4)[2:]
+    gain, error = _difference(last, before)
+    seen = f"the objective changed by {gain:+.3g} nats per row over the last quarter of the steps"
+    if abs(gain) > max(3 * error, 0.05, 0.001 * _numbers_per_row(run)):
+        return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
+    if names := _displaced_globals(run, seed):
+        return True, (
+            f"Not converged: the mean of {quoted(names)} is more than one standard deviation from "
+            f"its optimum. {fix} A larger batch_size helps too."
+        )
+    return False, f"Converged: {seen}."
+
+
+def _collapse(run: Run, rows: Rows, seed: int) -> Finding:
+    usage = latents.usage(run.fitted, rows.spread(_MOST_ROWS), 10, seed)
+    sites = run.source.structure.locals
+    counts = {site.name: int(usage[f"{site.name}_active"].sum()) for site in sites}
+    if unused := [name for name, count in counts.items() if not count]:
+        return True, (
+            f"Collapsed: the q of {quoted(unused)} is nearly the same for every row, so it says "
+            "nothing about the data. Try pv.ELBO(beta=pv.Warmup(...)), free_bits, or a likelihood "
+            "with less noise. The rows may also have no structure to find."
+        )
+    parts = [f"{counts[site.name]} of {site.size} in {site.name!r}" for site in sites]
+    return False, f"Not collapsed: the active dimensions are {', '.join(parts)}."
+
+
+def _overfit(run: Run, held_out: Rows | None, seed: int) -> Finding:
+    if held_out is None or run.split is None:
+        return False, (
+            "Overfitting was not checked, which takes both the training rows and held-out ones. "
+            "Pass held-out rows to diagnose, or fit with validation=0.1."
+        )
+    train, test = (
+        bounds.elbo(run.fitted, rows.spread(_MOST_ROWS), 10, seed, None, None)["elbo"].to_numpy()
+        for rows in (run.split.train, held_out)
+    )
+    gap, error = _difference(train, test)
+    seen = f"the ELBO per row is {train.mean():.5g} on training rows and {test.mean():.5g} held out"
+    if not gap <= max(3 * error, 0.25, 0.01 * _numbers_per_row(run)):
+        return True, (
+            f"Overfitted: {seen}. Stop earlier with patience=, use smaller networks, or give the "
+            "weights priors. The held-out rows may also differ in kind from the others."
+        )
+    return False, f"Not overfitted: {seen}."
+
+
+def _evidence(run: Run, rows: Rows, seed: int) -> Finding:
+    evidence = bounds.log_evidence(run.fitted, rows.spread(_EVIDENCE_ROWS), 1000, seed, None)
+    share = np.mean(~(evidence["pareto_k"].to_numpy() <= bounds.PARETO_K_LIMIT))
+    seen = (
+        f"at 1,000 draws Pareto k is above {bounds.PARETO_K_LIMIT} in {share:.0%} of the rows, and "
+        f"the evidence is {float(evidence['gap'].mean()):.3g} nats per row above the ELBO"
+    )
+    if share > 0.1:
+        return True, (
+            f"Unreliable evidence: {seen}. Read log_evidence as a lower bound. Train with pv.IWAE, "
+            "or use a richer q such as pv.guides.FullRank or IAF."
+        )
+    return False, f"Reliable evidence: {seen}."
+
+
+def _caveats(run: Run) -> dict[str, str]:
+    notes, objective = {}, run.settings.objective
+    if isinstance(objective, IWAE):
+        notes["objective"] = "IWAE trains q as a proposal, so its sd is not the posterior's."
+    elif objective.free_bits or getattr(objective.beta, "end", objective.beta) != 1:
+        notes["objective"] = "With beta or free_bits, q need not be close to the posterior."
+    if run.source.structure.globals:
+        notes["global_variables"] = (
+            "The sd of a global variable is too small where it is correlated with variables that "
+            "q holds independent. Check it against pm.sample on a subset of the rows."
+        )
+    return notes
+
+
+def diagnose(run: Run, data: Any, seed: int) -> Report:
+    held_out = run.split.validation if run.split else None
+    held_out = held_out if data is None else run.fitted.rows(data)
+    rows = run.fitted.rows(held_out)
+    found = {"not_converged": _convergence(run, seed), "overfitted": _overfit(run, held_out, seed)}
+    if run.source.structure.locals:
+        found["collapsed"] = _collapse(run, run.split.train if run.split else rows, seed)
+        found["unreliable_evidence"] = _evidence(run, rows, seed)
+    if count := len(run.record.skipped):
+        found["skipped_steps"] = (
+            True,
+            (
+                f"Skipped steps: {count:,} were not finite, so some rows may not have been fitted. "
+                "Look for rows where approx.elbo() is not finite."
+            ),
+        )
+    warnings = {name: text for name, (is_bad, text) in found.items() if is_bad}
+    notes = {name: text for name, (is_bad, text) in found.items() if not is_bad}
+    return Report(warnings, notes | _caveats(run))

@@ -1,0 +1,1 @@
+"""Putting a model, its data and its q together, and training them."""

@@ -1,0 +1,1 @@
+"""Operations on PyTensor graphs that know nothing about models."""

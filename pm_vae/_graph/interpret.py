@@ -1,0 +1,140 @@
+"""Evaluating graphs with NumPy, without compiling them."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.raise_op import CheckAndRaise
+from pytensor.scalar.basic import Second
+from pytensor.scalar.math import Softplus
+from pytensor.scan.op import Scan
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
+
+from pm_vae import _compat
+from pm_vae._graph.walk import inline, inputs_of, op_of, postorder
+
+# Ops that hand on their first input; the others only describe it.
+PASS_THROUGH = (CheckAndRaise, SpecifyShape)
+
+
+def operands(var: Variable) -> Sequence[Variable]:
+    """The inputs whose values a variable needs."""
+    return inputs_of(var)[: 1 if isinstance(op_of(var), PASS_THROUGH) else None]
+
+
+@lru_cache(maxsize=32)
+def _compiled(node: Apply) -> Any:
+    inputs = [var.type() for var in node.inputs]
+    outputs = node.clone_with_new_inputs(inputs).outputs
+    return pytensor.function(inputs, outputs, mode="FAST_COMPILE", on_unused_input="ignore")
+
+
+class Interpreter:
+    """Values of variables, given those of some of their ancestors. Parameter checks are skipped."""
+
+    def __init__(self, values: Mapping[Variable, Any]) -> None:
+        self.values = dict(values)
+
+    def __call__(self, outputs: Sequence[Variable]) -> list[Any]:
+        values = self.values
+        for var in postorder(outputs, lambda var: () if var in values else self.parents(var)):
+            if var in values:
+                continue
+            if var.owner is None:
+                values[var] = self.leaf(var)
+            else:
+                results = self.apply(var.owner, [values[parent] for parent in self.parents(var)])
+                values.update(zip(var.owner.outputs, results))
+        return [values[var] for var in outputs]
+
+    def value(self, var: Variable) -> Any:
+        return self([var])[0]
+
+    def parents(self, var: Variable) -> Sequence[Variable]:
+        return operands(var)
+
+    def leaf(self, var: Variable) -> Any:
+        if isinstance(var, Constant):
+            return var.data
+        if isinstance(var, SharedVariable):
+            return var.get_value(borrow=True)
+        raise KeyError(f"no value for {var}")
+
+    def apply(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+        op = node.op
+        if isinstance(op, PASS_THROUGH):
+            return inputs[:1]
+        if isinstance(op, OpFromGraph):
+            return Interpreter(dict(zip(op.inner_inputs, inputs)))(op.inner_outputs)
+        if isinstance(op, Scan):
+            return _compiled(node)(*inputs)
+        with np.errstate(all="ignore"):
+            if isinstance(op_of(node.outputs[0]), Softplus):
+                # PyTensor's own version loops in Python.
+                return [np.logaddexp(0.0, inputs[0])]
+            arrays = [
+                np.asarray(value, var.dtype) if isinstance(var.type, pt.TensorType) else value
+                for var, value in zip(node.inputs, inputs)
+            ]
+            storage: list[list[Any]] = [[None] for _ in node.outputs]
+            op.perform(node, arrays, storage)
+        return [cell[0] for cell in storage]
+
+
+class ShapeReader(Interpreter):
+    """An interpreter that finds shapes without computing the arrays that have them."""
+
+    def __init__(self, values: Mapping[Variable, Any]) -> None:
+        super().__init__(values)
+        self.shapes: dict[Variable, tuple[int, ...]] = {}
+
+    def parents(self, var: Variable) -> Sequence[Variable]:
+        op = op_of(var)
+        if isinstance(op, Shape | Shape_i):
+            return ()
+        return var.owner.inputs[1:] if isinstance(op, Second) else operands(var)
+
+    def leaf(self, var: Variable) -> Any:
+        # Only an Op without shape inference asks for the value of a placeholder.
+        return np.ones(self.shapes[var], var.dtype) if var in self.shapes else super().leaf(var)
+
+    def apply(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+        op = op_of(node.outputs[0])
+        if isinstance(op, Shape | Shape_i):
+            shape = np.array(self.shape(node.inputs[0]), "int64")
+            return [shape[op.i] if isinstance(op, Shape_i) else shape]
+        if isinstance(op, Second):
+            return [np.broadcast_to(inputs[0], self.shape(node.outputs[0]))]
+        return super().apply(node, inputs)
+
+    def shape(self, var: Variable) -> tuple[int, ...]:
+        if var not in self.shapes:
+            self.shapes[var] = tuple(int(length) for length in self._infer(var))
+        return self.shapes[var]
+
+    def _infer(self, var: Variable) -> Sequence[Any]:
+        if not isinstance(var.type, pt.TensorType):
+            return ()
+        if None not in var.type.shape:
+            return var.type.shape
+        node = var.owner
+        if node is None:
+            return np.shape(self.value(var))
+        if isinstance(node.op, OpFromGraph):
+            return self.shape(inline(node, node.inputs)[var.index])
+        shapes = [self.shape(parent) for parent in node.inputs]
+        if isinstance(node.op, Elemwise):
+            return [max(lengths) for lengths in zip(*shapes)]
+        try:
+            symbolic = [tuple(pt.constant(n, dtype="int64") for n in shape) for shape in shapes]
+            lengths = _compat.infer_shape(node, symbolic)[var.index]
+        except (AttributeError, NotImplementedError, pt.exceptions.ShapeError):
+            return np.shape(self.value(var))
+        return self([pt.as_tensor(length) for length in lengths])

@@ -1,0 +1,137 @@
+"""Copying a graph declared on some rows into one that takes any number of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.ops import ViewOp
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.scalar.basic import Identity, Second
+from pytensor.tensor.basic import ARange
+from pytensor.tensor.random.type import RandomType
+from pytensor.tensor.shape import Reshape, Shape, Shape_i
+
+from pm_vae._graph import random
+from pm_vae._graph.axes import Axes, Axis, data_inputs, size_position
+from pm_vae._graph.interpret import PASS_THROUGH, ShapeReader
+from pm_vae._graph.walk import op_of, postorder, remake
+
+
+class Resizer:
+    """Rebuilds graphs with `n_rows` wherever they held the declared number of rows.
+
+    Shapes become constants or multiples of `n_rows`, so in a rebuilt graph one variable is an
+    ancestor of another only if its value matters. Every leaf that is not a constant must
+    have its replacement in `memo`, or be in `fixed`.
+    `longer` reads the same graphs with one more row.
+    """
+
+    def __init__(self, axes: Axes, row: Axis, longer: ShapeReader) -> None:
+        self.axes, self.row, self.longer = axes, row, longer
+        self.reader = axes.reader
+        self.n_rows = pt.lscalar("n_rows")
+        self.memo: dict[Variable, Variable] = {}
+        self.fixed: set[Variable] = set()
+        self._constant_cache: dict[Variable, bool] = {}
+
+    def is_row(self, axis: Axis) -> bool:
+        return self.axes.find(axis) == self.axes.find(self.row)
+
+    def row_axes(self, var: Variable) -> list[int]:
+        return [axis for axis in range(getattr(var.type, "ndim", 0)) if self.is_row((var, axis))]
+
+    def shape(self, var: Variable) -> list[Variable]:
+        lengths = [pt.constant(length, dtype="int64") for length in self.reader.shape(var)]
+        for axis in self.row_axes(var):
+            per_row = self.reader.shape(var)[axis] // self.axes.n_rows
+            lengths[axis] = self.n_rows if per_row == 1 else self.n_rows * per_row
+        return lengths
+
+    def fault(self, outputs: Sequence[Variable]) -> Variable | None:
+        """The first variable on the way to `outputs` in which one row depends on others."""
+        for var in postorder(outputs, self._parents):
+            rows = self.row_axes(var)
+            if var in self.axes.counters or self._is_constant(var):
+                continue
+            if len(rows) > 1 or any(self.reader.shape(var)[a] % self.axes.n_rows for a in rows):
+                return var
+            if var.owner and any(map(self.is_row, self.axes.mixed[var.owner])):
+                return var
+            if isinstance(op_of(var), Shape | Shape_i) or var in self.fixed:
+                return var  # the number of rows is used as a value
+        return None
+
+    def __call__(self, outputs: Sequence[Variable]) -> list[Variable]:
+        memo = self.memo
+        for var in postorder(outputs, lambda var: () if var in memo else self._parents(var)):
+            if var in memo:
+                continue
+            if isinstance(var.type, RandomType):
+                memo[var] = var.type()
+            elif var in self.axes.counters and self.row_axes(var):
+                memo[var] = pt.arange(self.n_rows).reshape(self.shape(var))
+            elif self._is_constant(var):
+                memo[var] = self._constant(var)
+            elif var in self.fixed:
+                memo[var] = self.n_rows
+            else:
+                for old, new in zip(var.owner.outputs, self._rebuild(var.owner)):
+                    memo.setdefault(old, new)
+        return [memo[var] for var in outputs]
+
+    def _parents(self, var: Variable) -> Sequence[Variable]:
+        if isinstance(var.type, RandomType) or var in self.axes.counters and self.row_axes(var):
+            return ()
+        if self._is_constant(var) or (isinstance(op_of(var), ARange) and var in self.memo):
+            return ()
+        return data_inputs(var)[1:] if isinstance(op_of(var), Second) else data_inputs(var)
+
+    def _is_constant(self, var: Variable) -> bool:
+        """Whether a variable is fixed, has no rows, and does not count them."""
+        if var not in self._constant_cache:
+            self._constant_cache[var] = self._is_fixed(var) and (
+                isinstance(var, Constant)
+                or np.array_equal(self.reader.value(var), self.longer.value(var), equal_nan=True)
+            )
+        return self._constant_cache[var]
+
+    def _is_fixed(self, var: Variable) -> bool:
+        if not hasattr(var.type, "dtype"):
+            return isinstance(var, Constant)
+        return not any(
+            random.is_random(op_of(part))
+            or self.row_axes(part)
+            or not (part.owner or isinstance(part, Constant) or part in self.fixed)
+            for part in postorder([var], self.reader.parents)
+        )
+
+    def _constant(self, var: Variable) -> Variable:
+        if isinstance(var, Constant):
+            return var
+        value = self.reader.value(var)
+        if isinstance(var.type, pt.TensorType):
+            return pt.constant(np.array(value, var.dtype))
+        return var.type.make_constant(value)
+
+    def _rebuild(self, node: Apply) -> Sequence[Variable]:
+        op, out = op_of(node.outputs[0]), node.outputs[0]
+        if isinstance(op, Shape | Shape_i):
+            shape = self.shape(node.inputs[0])
+            return [shape[op.i] if isinstance(op, Shape_i) else pt.stack(shape)]
+        if isinstance(op, (*PASS_THROUGH, Identity)) or type(op) is ViewOp:
+            return [self.memo[node.inputs[0]]]
+        if isinstance(op, Second):
+            return [pt.broadcast_to(self.memo[node.inputs[1]], self.shape(out))]
+
+        inputs = [self.memo.get(var, var) for var in node.inputs]
+        if random.is_random(op):
+            draws, core_ndim = random.draws(node)
+            batch = self.shape(draws)[: draws.ndim - core_ndim]
+            position = random.size_position(node)
+            if position is not None and isinstance(inputs[position].type, pt.TensorType):
+                inputs[position] = pt.as_tensor(batch, dtype="int64")
+        elif isinstance(op, Reshape):
+            inputs[1] = pt.as_tensor(self.shape(out), dtype="int64")
+        elif inputs[size_position(node)]:
+            inputs[size_position(node)] = self.shape(out)
+        return remake(node, inputs)

@@ -1,0 +1,97 @@
+"""Visiting and copying graphs."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply, Variable
+from pytensor.tensor.basic import MakeVector
+from pytensor.tensor.elemwise import CAReduce, Elemwise
+
+from pm_vae import _compat
+
+Parents = Callable[[Variable], Sequence[Variable]]
+Builder = Callable[[Apply, list[Variable]], Sequence[Variable]]
+
+
+def inputs_of(var: Variable) -> Sequence[Variable]:
+    return var.owner.inputs if var.owner else ()
+
+
+def postorder(outputs: Iterable[Variable], parents: Parents = inputs_of) -> Iterator[Variable]:
+    """Each variable once, after its parents. Gradient graphs are too deep for recursion."""
+    seen: set[Variable] = set()
+    stack = [(var, False) for var in reversed(list(outputs))]
+    while stack:
+        var, ready = stack.pop()
+        if ready:
+            yield var
+        elif var not in seen:
+            seen.add(var)
+            stack.append((var, True))
+            stack.extend((parent, False) for parent in reversed(parents(var)))
+
+
+def leaves(outputs: Iterable[Variable]) -> list[Variable]:
+    return [var for var in postorder(outputs) if var.owner is None]
+
+
+def op_of(var: Variable) -> object:
+    """The Op that makes `var`; for an elementwise one, its scalar Op."""
+    if var.owner is None:
+        return None
+    return var.owner.op.scalar_op if isinstance(var.owner.op, Elemwise) else var.owner.op
+
+
+def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """Apply a node's Op to inputs of other dtypes or static shapes."""
+    op = node.op
+    if isinstance(op, _compat.SELF_BUILDING):
+        return op(*inputs, return_list=True)
+    if isinstance(op, OpFromGraph):
+        inner = [var.type() for var in inputs]
+        outputs = substitute(op.inner_outputs, dict(zip(op.inner_inputs, inner)), remake)
+        op = copy.copy(op)
+        OpFromGraph.__init__(op, inner, outputs, inline=True, on_unused_input="ignore")
+        return Apply(op, inputs, [output.type() for output in outputs]).outputs
+    if isinstance(op, MakeVector) and inputs:
+        return [pt.stack(inputs)]
+    if isinstance(op, CAReduce) and inputs[0].dtype != node.inputs[0].dtype:
+        op = type(op)(axis=op.axis)
+    return op.make_node(*inputs).outputs
+
+
+def reapply(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """Like `remake`, but keep the node itself, or its output types, where the inputs allow."""
+    if all(new is old for new, old in zip(inputs, node.inputs)):
+        return node.outputs
+    if all(old.type.is_super(new.type) for new, old in zip(inputs, node.inputs)):
+        return Apply(node.op, inputs, [output.type() for output in node.outputs]).outputs
+    return remake(node, inputs)
+
+
+def duplicate(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """A fresh copy of a node, for rewrites that work in place."""
+    return node.clone_with_new_inputs(inputs).outputs
+
+
+def substitute(
+    outputs: Sequence[Variable], memo: dict[Variable, Variable], build: Builder = reapply
+) -> list[Variable]:
+    """Copy a graph with the replacements in `memo`, which collects the copies.
+
+    Sharing one memo between calls keeps shared subgraphs shared.
+    """
+    for var in postorder(outputs, lambda var: () if var in memo else inputs_of(var)):
+        if var in memo or var.owner is None:
+            continue
+        inputs = [memo.get(parent, parent) for parent in var.owner.inputs]
+        for old, new in zip(var.owner.outputs, build(var.owner, inputs)):
+            memo.setdefault(old, new)
+    return [memo.get(var, var) for var in outputs]
+
+
+def inline(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
+    """The inner graph of an `OpFromGraph` node, on outer inputs."""
+    return substitute(node.op.inner_outputs, dict(zip(node.op.inner_inputs, inputs)), remake)

@@ -1,0 +1,347 @@
+"""The ways to start a fit: `fit`, and the `Inference` class behind it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pymc.variational.inference import Inference
+
+from pm_vae import _noise
+from pm_vae._approximation import AmortizedApproximation
+from pm_vae._fitting.begin import begin, default_steps
+from pm_vae._fitting.run import Run
+from pm_vae._fitting.source import double_precision, read_source
+from pm_vae._fitting.split import share_of
+from pm_vae._runners.base import Runner
+from pm_vae._runners.choose import make_runner
+from pm_vae._saving import archive, contents
+from pm_vae._training.objectives import ELBO, IWAE
+from pm_vae._training.settings import Settings
+from pm_vae._training.supervise import Watchers
+from pm_vae._validate import non_negative, one_of, whole_number
+
+
+class _Default(int):
+    """A default that can be told from the same number given on purpose."""
+
+
+_BATCH_SIZE = _Default(128)
+
+
+class AmortizedADVI(Inference):
+    """Amortized variational inference as a method for ``pm.fit``.
+
+    It takes the options of `pm_vae.fit` that say what is fitted, and its `fit` takes the others.
+    ``pm.fit`` does not hand its own `random_seed`, `start` or `model` to a method object, so give
+    them here.
+
+    Examples
+    --------
+    >>> with model:
+    ...     method = pv.AmortizedADVI(local_rv={z: (mu, rho)}, random_seed=1)
+    ...     approx = pm.fit(10_000, method=method, obj_optimizer=pm.adam(learning_rate=1e-4))
+    """
+
+    def __init__(
+        self,
+        *,
+        model: pm.Model | None = None,
+        local_rv: Any = None,
+        data: Any = None,
+        batch_size: int = _BATCH_SIZE,
+        objective: ELBO | IWAE | None = None,
+        validation: Any = None,
+        backend: str = "jax",
+        random_seed: Any = None,
+        patience: int | None = None,
+        global_guide: str = "meanfield",
+        start: Mapping[Any, Any] | None = None,
+        dtype: str | None = None,
+        devices: int | str | Sequence[Any] | None = None,
+    ) -> None:
+        self._model = pm.Model.get_context(error_if_none=False) if model is None else model
+        if self._model is None:
+            raise ValueError("There is no model. Pass model=, or call this inside `with model:`.")
+        if not isinstance(objective, ELBO | IWAE | None):
+            raise ValueError(f"objective must be pv.ELBO(...) or pv.IWAE(...), not {objective!r}.")
+        if patience is not None and validation is None:
+            raise ValueError("patience needs rows to judge by. Pass validation=0.1, for example.")
+        self._local_rv, self._data, self._validation = local_rv, data, validation
+        self._objective, self._start, self._dtype, self._devices = objective, start, dtype, devices
+        self._is_seeded = random_seed is not None
+        self._has_batch_size = batch_size is not _BATCH_SIZE
+        self._settings = Settings(
+            objective=objective or ELBO(),
+            optimizer=None,
+            batch_size=whole_number("batch_size", batch_size),
+            seed=_noise.seed_from(random_seed),
+            backend=one_of("backend", backend, ("jax", "numba")),
+            dtype="",
+            global_guide=one_of("global_guide", global_guide, ("meanfield", "fullrank")),
+            total_grad_norm_constraint=None,
+            patience=None if patience is None else whole_number("patience", patience),
+            validation_share=share_of(validation),
+        )
+        self._approx: AmortizedApproximation | None = None
+
+    @property
+    def approx(self) -> AmortizedApproximation:
+        """The latest result."""
+        if self._approx is None:
+            raise AttributeError("There is no approximation yet. Call fit first.")
+        return self._approx
+
+    @property
+    def hist(self) -> np.ndarray:
+        """The loss of each step so far."""
+        return np.zeros(0) if self._approx is None else self._approx.hist
+
+    @double_precision()
+    def fit(
+        self,
+        n: int | None = None,
+        score: bool | None = None,
+        callbacks: Sequence[Callable[..., Any]] | None = None,
+        progressbar: bool = True,
+        progressbar_theme: Any = None,
+        *,
+        epochs: int | None = None,
+        obj_n_mc: int | None = None,
+        obj_optimizer: Callable[..., Any] | None = None,
+        more_obj_params: Any = None,
+        more_replacements: Mapping[Any, Any] | None = None,
+        total_grad_norm_constraint: float | None = None,
+        checkpoint: str | os.PathLike[str] | None = None,
+        backend: str | None = None,
+        include_transformed: bool = False,
+    ) -> AmortizedApproximation:
+        """Train, with the options of `pm_vae.fit`.
+
+        A second call goes on from the first, with the same parameters and data, and returns a new
+        result. `score` and `include_transformed` are there for ``pm.fit``: the loss is always
+        recorded, and draws are on each variable's own scale.
+        """
+        if n is not None and epochs is not None:
+            raise ValueError("n and epochs both say how long to train. Pass only one of them.")
+        n = None if n is None else whole_number("n", n, 0)
+        epochs = None if epochs is None else whole_number("epochs", epochs)
+        callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
+        if not all(map(callable, callbacks)):
+            raise ValueError("callbacks must be functions of (approx, losses, i).")
+        settings = self._with_options(obj_n_mc, obj_optimizer, total_grad_norm_constraint, backend)
+        path = None if checkpoint is None else Path(checkpoint)
+        saved = None
+        if path is not None:
+            archive.require_folder(path)
+            saved = archive.read(path) if path.exists() else None
+        if saved is not None and not self._is_seeded:
+            settings = replace(settings, seed=saved[0]["settings"]["seed"])
+
+        if self._approx is None:
+            run = self._begin(settings, more_obj_params, more_replacements)
+        else:
+            run = self._approx._run.continued(settings)
+        if n is None:
+            n = default_steps(run) if epochs is None else epochs * run.steps_per_epoch
+        stop = run.plan(n)
+        if path is not None and saved is not None:
+            contents.resume(run, stop, path, *saved)
+        approx = AmortizedApproximation(run)
+        save = None if path is None else lambda: contents.save(run, path)
+        watchers = Watchers(
+            approx, callbacks, checkpoint=save, progressbar=progressbar, theme=progressbar_theme
+        )
+        run.train(stop, watchers)
+        self._approx, self._settings = approx, run.settings
+        return approx
+
+    def refine(self, n: int, progressbar: bool = True, progressbar_theme: Any = None) -> None:
+        """Train the latest result for `n` more steps."""
+        self.approx.refine(n, progressbar)
+
+    def run_profiling(self, *args: Any, **kwargs: Any) -> None:
+        """Not available: PyTensor's profiler cannot see inside a JAX step."""
+        raise NotImplementedError("PyTensor cannot profile this fit. Use jax.profiler.trace.")
+
+    def _with_options(self, n_mc: Any, optimizer: Any, norm: Any, backend: str | None) -> Settings:
+        settings = self._settings
+        if n_mc is not None:
+            if self._objective is not None:
+                raise ValueError(
+                    "obj_n_mc and objective both set the number of draws. Pass only "
+                    "objective=pv.ELBO(n_samples=...)."
+                )
+            settings = replace(settings, objective=ELBO(whole_number("obj_n_mc", n_mc)))
+        if optimizer is not None:
+            if not callable(optimizer):
+                raise ValueError(
+                    f"obj_optimizer must be like pm.adam(learning_rate=1e-3), not {optimizer!r}."
+                )
+            settings = replace(settings, optimizer=optimizer)
+        if norm is not None:
+            norm = non_negative("total_grad_norm_constraint", norm)
+            settings = replace(settings, total_grad_norm_constraint=norm)
+        if backend not in (None, settings.backend):
+            if self._approx is not None:
+                raise ValueError(f"This fit began with backend={settings.backend!r}. Keep to it.")
+            settings = replace(settings, backend=backend)
+        return settings
+
+    def _begin(self, settings: Settings, more_obj_params: Any, more_replacements: Any) -> Run:
+        runner = make_runner(settings.backend, self._dtype, self._devices)
+        source = read_source(
+            self._model, self._local_rv, more_obj_params, more_replacements, self._data
+        )
+        declared = source.structure.batch_size
+        if declared and self._has_batch_size and declared != settings.batch_size:
+            raise ValueError(
+                f"batch_size is {settings.batch_size}, but pm.Minibatch has {declared}. Leave out "
+                "batch_size, or make them equal."
+            )
+        settings = replace(
+            settings,
+            batch_size=declared or settings.batch_size,
+            dtype=runner.dtype.name,
+            seed=_first_seed(settings.seed, runner),
+        )
+        return begin(source, settings, runner, self._data, self._validation, self._start)
+
+
+def _first_seed(seed: int, runner: Runner) -> int:
+    """The first process's seed, since each has drawn its own where none was given."""
+    halves = runner.gather(np.array([seed], "uint64").view("uint32"))[0]
+    return int(np.ascontiguousarray(halves).view("uint64")[0])
+
+
+def fit(
+    n: int | None = None,
+    *,
+    epochs: int | None = None,
+    model: pm.Model | None = None,
+    local_rv: Any = None,
+    data: Any = None,
+    batch_size: int = _BATCH_SIZE,
+    objective: ELBO | IWAE | None = None,
+    obj_n_mc: int | None = None,
+    obj_optimizer: Callable[..., Any] | None = None,
+    more_obj_params: Any = None,
+    more_replacements: Mapping[Any, Any] | None = None,
+    validation: Any = None,
+    callbacks: Sequence[Callable[..., Any]] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    backend: str = "jax",
+    random_seed: Any = None,
+    progressbar: bool = True,
+    patience: int | None = None,
+    global_guide: str = "meanfield",
+    start: Mapping[Any, Any] | None = None,
+    total_grad_norm_constraint: float | None = None,
+    dtype: str | None = None,
+    devices: int | str | Sequence[Any] | None = None,
+) -> AmortizedApproximation:
+    """Fit a PyMC model by amortized variational inference.
+
+    Each free variable with one entry per data row gets an encoder, every other one gets a
+    Gaussian, and point estimates are trained with them. Ctrl-C returns the fit so far.
+
+    Parameters
+    ----------
+    n, epochs : int, optional
+        The number of steps, or of passes over the rows. The default is 10,000 steps, or for a
+        model with a deep network 100 epochs within 1,000 to 10,000 steps; never under 10 epochs.
+    model : pm.Model, optional
+        By default, the model of the enclosing ``with`` block.
+    local_rv : dict or list, optional
+        From local variables, or their names, to their q: a PyMC ``.dist()`` built from the data;
+        ``(mu, rho)`` for a Gaussian on the unconstrained scale with sigma = softplus(rho); or a
+        family from `pm_vae.guides`. Variables without one get an automatic encoder.
+    data : array_like or dict, optional
+        Rows in place of the model's own. A dict is keyed by the names of ``pm.Data`` containers
+        or observed variables. It may be sparse, on disk, or hold NaN for missing cells.
+    batch_size : int
+        Rows in each step. A ``pm.Minibatch`` in the model brings its own.
+    objective : ELBO or IWAE, optional
+        By default ``ELBO()``.
+    obj_n_mc : int, optional
+        Short for ``objective=ELBO(n_samples=obj_n_mc)``.
+    obj_optimizer : callable, optional
+        One of PyMC's, such as ``pm.adam(learning_rate=1e-4)``. The default is Adam with a warm-up
+        and a cosine decay over the fit.
+    more_obj_params : list of shared variables, optional
+        Further point estimates. Those of `param` and `pm_vae.nets` need no listing.
+    more_replacements : dict, optional
+        From placeholder tensors to their data, as arrays or ``pm.Minibatch``.
+    validation : float or data, optional
+        A share of the rows to hold out at random, or held-out rows in any form that `data`
+        takes. Their ELBO is recorded after each epoch, or 200 times in a longer fit.
+    callbacks : list of callable, optional
+        Called as ``callback(approx, losses, i)`` after each step; ``StopIteration`` ends the fit.
+    checkpoint : path, optional
+        A file that is kept up to date during the fit. If it exists, the fit resumes from it.
+    backend : {"jax", "numba"}
+        Numba is slower, and runs any Op.
+    random_seed : int or Generator, optional
+    progressbar : bool
+    patience : int, optional
+        Stop after this many validations without a new best, and keep the best state.
+    global_guide : {"meanfield", "fullrank"}
+        Whether the global variables' Gaussian has correlations.
+    start : dict, optional
+        Starting values of global variables, on their own scale.
+    total_grad_norm_constraint : float, optional
+        Clip the norm of the gradient, as in ``pm.fit``.
+    dtype : {"float32", "float64"}, optional
+        By default float32 on JAX. Numba computes in float64.
+    devices : int, "all" or list of JAX devices, optional
+        Split each batch over these.
+
+    Returns
+    -------
+    AmortizedApproximation
+
+    Raises
+    ------
+    ValueError
+        For bad data, a model that cannot be minibatched, or options that contradict each other.
+    NonFiniteError
+        If steps keep giving NaN or infinity.
+
+    Examples
+    --------
+    >>> with pm.Model():
+    ...     x = pm.Data("x", images)
+    ...     z = pm.Normal("z", 0, 1, shape=(x.shape[0], 20))
+    ...     pm.Bernoulli("obs", logit_p=pv.nets.MLP([400, 784])(z), observed=x)
+    ...     approx = pv.fit(epochs=20, random_seed=1)
+    """
+    inference = AmortizedADVI(
+        model=model,
+        local_rv=local_rv,
+        data=data,
+        batch_size=batch_size,
+        objective=objective,
+        validation=validation,
+        backend=backend,
+        random_seed=random_seed,
+        patience=patience,
+        global_guide=global_guide,
+        start=start,
+        dtype=dtype,
+        devices=devices,
+    )
+    return inference.fit(
+        n,
+        callbacks=callbacks,
+        progressbar=progressbar,
+        epochs=epochs,
+        obj_n_mc=obj_n_mc,
+        obj_optimizer=obj_optimizer,
+        more_obj_params=more_obj_params,
+        more_replacements=more_replacements,
+        total_grad_norm_constraint=total_grad_norm_constraint,
+        checkpoint=checkpoint,
+    )

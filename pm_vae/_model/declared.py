@@ -1,0 +1,184 @@
+"""A model's graphs as the user declared them, cut loose from the model.
+
+Every random variable and data container is replaced by a stand-in, and `pm.dims` graphs are
+lowered to tensors. Nothing here knows yet which axis holds the rows.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pymc.data import MinibatchOp
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Constant, Variable
+from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.scalar.basic import Cast
+from pytensor.tensor.random.type import RandomType
+
+from pm_vae._graph.interpret import Interpreter, ShapeReader
+from pm_vae._graph.walk import duplicate, inputs_of, op_of, postorder, substitute
+from pm_vae._model.parameters import Parameters
+
+
+@dataclass(eq=False)
+class Container:
+    """Data behind a stand-in. A minibatch has more rows in `values` than in the graph."""
+
+    name: str | None
+    values: Any
+    batch_size: int | None = None
+
+
+def _is_labelled(var: Variable) -> bool:
+    return hasattr(var.type, "dims")
+
+
+def _stand_in(var: Variable) -> tuple[Variable, Variable]:
+    """A tensor like `var`, and that tensor in the form that can replace `var`."""
+    tensor = pt.tensor(var.name, dtype=var.type.dtype, shape=var.type.shape)
+    return tensor, _like(var, tensor)
+
+
+def _like(var: Variable, tensor: Variable) -> Variable:
+    if not _is_labelled(var):
+        return tensor
+    from pytensor.xtensor.basic import xtensor_from_tensor
+
+    return xtensor_from_tensor(tensor, dims=var.type.dims)
+
+
+def _uncast(var: Variable) -> Variable:
+    """Observations before PyMC's cast to the distribution's dtype, which truncates."""
+    while isinstance(op_of(var), Cast) or isinstance(getattr(op_of(var), "scalar_op", 0), Cast):
+        var = var.owner.inputs[0]
+    return var
+
+
+def _container(source: Any) -> Container:
+    if not isinstance(source, Variable):
+        return Container(None, source)
+    if isinstance(op_of(source), MinibatchOp):
+        whole = _container(source.owner.inputs[source.index])
+        batch_size = ShapeReader({}).shape(source)[0]
+        return Container(whole.name, whole.values, batch_size)
+    values = Interpreter({}).value(source)
+    # A builder keeps data that pm.Data cannot hold beside the array that stands for it.
+    stored, original = getattr(source.tag, "pm_vae_data", (None, None))
+    name = source.name if isinstance(source, SharedVariable) else None
+    return Container(name, original if stored is values else values)
+
+
+class Declared:
+    """The graphs of `model`, and of `extra` (hand-written q), on stand-ins.
+
+    `shape_of_data` gives the shape of what `data=` holds for a name, for bare placeholders.
+    """
+
+    def __init__(
+        self,
+        model: pm.Model,
+        extra: Mapping[str, Sequence[Variable]],
+        replacements: Mapping[Variable, Any],
+        parameters: Parameters,
+        shape_of_data: Callable[[Sequence[str]], tuple[int, ...] | None],
+    ) -> None:
+        self.model = model
+        self.reader = ShapeReader({})
+        self.containers: dict[Variable, Container] = {}
+        self.dim_lengths: dict[str, Variable] = {}
+        self.total_sizes: dict[str, int] = {}
+        self._memo: dict[Variable, Variable] = {}
+
+        named = set(model.basic_RVs)
+        rvs = [var for var in postorder(model.basic_RVs) if var in named]
+        observations = {rv.name: _uncast(model.rvs_to_values[rv]) for rv in model.observed_RVs}
+        derived = [*model.potentials, *model.deterministics]
+        others = [*observations.values(), *derived, *(v for vs in extra.values() for v in vs)]
+
+        def is_source(var: Variable) -> bool:
+            return var.owner is None or var in replacements or isinstance(op_of(var), MinibatchOp)
+
+        everything = postorder([*rvs, *others], lambda v: () if is_source(v) else inputs_of(v))
+        sources = [var for var in everything if is_source(var)]
+        parameters.find(sources)
+        for var in (*replacements, *parameters.listed):
+            if var not in sources:
+                option = "more_replacements" if var in replacements else "more_obj_params"
+                raise ValueError(
+                    f"{var} is in {option} but in neither the model nor local_rv. Remove it."
+                )
+        for var in sources:
+            if var not in parameters.found and not isinstance(var.type, RandomType):
+                names = [name for name, value in observations.items() if value is var]
+                self._replace(var, replacements.get(var), lambda: shape_of_data([var.name, *names]))  # noqa: B023
+
+        self.values: dict[str, Variable] = {}
+        for rv in rvs:
+            self.values[rv.name], self._memo[rv] = _stand_in(rv)
+        copies = iter(self._lower([*map(self._distribution, rvs), *self._copy(others)]))
+        self.rvs = {rv.name: next(copies) for rv in rvs}
+        self.observations = {name: next(copies) for name in observations}
+        self.potentials = {var.name: next(copies) for var in model.potentials}
+        self.deterministics = {var.name: next(copies) for var in model.deterministics}
+        self.extra = {name: [next(copies) for _ in group] for name, group in extra.items()}
+        for name, rv in self.rvs.items():
+            self.reader.shapes[self.values[name]] = self.reader.shape(rv)
+
+    def _replace(self, var: Variable, replacement: Any, data_shape: Callable[[], Any]) -> None:
+        if isinstance(var, Constant) and replacement is None:
+            if _is_labelled(var):
+                self._memo[var] = _like(var, pt.constant(var.data))
+            return
+        tensor, self._memo[var] = _stand_in(var)
+        is_placeholder = var.owner is None and not isinstance(var, SharedVariable | Constant)
+        container = _container(None if is_placeholder else var)
+        if replacement is not None:
+            container = _container(replacement)
+        container.name = var.name or container.name
+        self.containers[tensor] = container
+
+        if isinstance(var, SharedVariable):
+            self.reader.values[tensor] = var.get_value(borrow=True)
+            self.dim_lengths.update(
+                (dim, tensor) for dim, length in self.model.dim_lengths.items() if length is var
+            )
+            return
+        shape = data_shape() if container.values is None else np.shape(container.values)
+        if shape is None and None in var.type.shape:
+            raise ValueError(
+                f"The model depends on the placeholder {var}, which has no data. Pass "
+                "more_replacements={placeholder: data} or data=..., or use pm.Data."
+            )
+        shape = var.type.shape if shape is None else shape
+        if len(shape) != var.type.ndim:
+            raise ValueError(
+                f"The placeholder {var} has {var.type.ndim} dimensions but its data has shape "
+                f"{shape}. Reshape the data."
+            )
+        shape = (container.batch_size or shape[0], *shape[1:]) if shape else ()
+        self.reader.shapes[tensor] = tuple(s or n for s, n in zip(var.type.shape, shape))
+
+    def _copy(self, outputs: Sequence[Variable]) -> list[Variable]:
+        return substitute(outputs, self._memo, duplicate)
+
+    def _distribution(self, rv: Variable) -> Variable:
+        if isinstance(op_of(rv), MinibatchRandomVariable):
+            total_size = Interpreter({}).value(rv.owner.inputs[1])
+            if total_size is not None:
+                self.total_sizes[rv.name] = int(total_size)
+            rv = rv.owner.inputs[0]
+        return duplicate(rv.owner, self._copy(rv.owner.inputs))[rv.index]
+
+    @staticmethod
+    def _lower(outputs: list[Variable]) -> list[Variable]:
+        if not any(map(_is_labelled, postorder(outputs))):
+            return outputs
+        tensors = [var.values if _is_labelled(var) else var for var in outputs]
+        return rewrite_graph(tensors, include=("lower_xtensor",))
+
+    def dims(self, name: str | None) -> Sequence[str | None]:
+        return self.model.named_vars_to_dims.get(name, ())

@@ -1,0 +1,162 @@
+"""What a model is made of, as graphs that hold for any number of rows.
+
+These graphs are templates: their leaves are placeholders for the inputs, for the values of random
+variables and for the number of rows. Rows always run along the first axis.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pm_vae._graph.walk import leaves
+from pm_vae._model.densities import log_density
+from pm_vae._model.parameters import Parameters
+
+
+@dataclass(eq=False)
+class Input:
+    """An array with one entry per row. `shape` and `dims` leave out the rows."""
+
+    name: str
+    variable: Variable
+    shape: tuple[int, ...]
+    dims: tuple[str, ...]
+    values: Any
+    # The keys that `data=` accepts for it: none for an array written straight into the graph.
+    keys: tuple[str, ...]
+    # Where the rows are in the user's array.
+    axis: int = 0
+    # Used as an index or a flag, so its values must be whole.
+    whole: bool = False
+
+
+@dataclass(eq=False)
+class Quantity:
+    """Something with a name and a shape. Where `per_row`, `shape` and `dims` leave out the rows."""
+
+    name: str
+    value: Variable
+    per_row: bool
+    shape: tuple[int, ...]
+    dims: tuple[str, ...]
+    # All its dimensions, in the user's order.
+    user_dims: tuple[str, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(eq=False)
+class Deterministic(Quantity):
+    couples_rows: bool
+
+
+@dataclass(eq=False)
+class Site(Quantity):
+    """A random variable: `rv` is its distribution, `value` the placeholder for its value."""
+
+    rv: Variable
+    transform: Any = None
+    # A transform that is not the default one, such as an ordering, cuts off part of the prior.
+    truncated: bool = False
+    initval: Any = None
+    observed: Variable | None = None
+
+    @property
+    def discrete(self) -> bool:
+        return "float" not in self.rv.dtype
+
+    @property
+    def distribution(self) -> str:
+        op = self.rv.owner.op
+        return str(getattr(op, "_print_name", [op.name])[0])
+
+    @cached_property
+    def log_density(self) -> Variable:
+        return log_density(self.rv, self.value)
+
+
+@dataclass(eq=False)
+class Structure:
+    n_rows: Variable
+    row_dim: str
+    coords: dict[str, np.ndarray]
+    parameters: Parameters
+    declared_rows: int
+    inputs: list[Input] = field(default_factory=list)
+    # Parents come first.
+    sites: list[Site] = field(default_factory=list)
+    # A potential may have a part for each row and a global part, under one name.
+    potentials: list[Quantity] = field(default_factory=list)
+    deterministics: list[Deterministic] = field(default_factory=list)
+    # Hand-written q, by the name of its variable.
+    guides: dict[str, list[Variable]] = field(default_factory=dict)
+    # Indices made from inputs, each with the length of the axis that it indexes.
+    indices: list[tuple[Variable, int]] = field(default_factory=list)
+    constant_data: dict[str, tuple[tuple[str, ...], np.ndarray]] = field(default_factory=dict)
+    total_sizes: dict[str, int] = field(default_factory=dict)
+    batch_size: int | None = None
+    # The most numbers that any variable holds for one row.
+    width: int = 1
+
+    @property
+    def latents(self) -> list[Site]:
+        return [site for site in self.sites if site.observed is None]
+
+    @property
+    def locals(self) -> list[Site]:
+        return [site for site in self.latents if site.per_row]
+
+    @property
+    def globals(self) -> list[Site]:
+        return [site for site in self.latents if not site.per_row]
+
+    @property
+    def observed(self) -> list[Site]:
+        return [site for site in self.sites if site.observed is not None]
+
+    def inputs_of(self, graphs: Iterable[Variable]) -> list[Input]:
+        used = set(leaves(graphs))
+        return [item for item in self.inputs if item.variable in used]
+
+    def sites_of(self, graphs: Iterable[Variable]) -> list[Site]:
+        used = set(leaves(graphs))
+        return [site for site in self.sites if site.value in used]
+
+    @property
+    def _joint_density(self) -> list[Variable]:
+        return (
+            [site.rv for site in self.sites]
+            + [site.observed for site in self.observed]
+            + [potential.value for potential in self.potentials]
+        )
+
+    @property
+    def has_point_estimates(self) -> bool:
+        return bool({p.variable for p in self.parameters} & set(leaves(self._joint_density)))
+
+    @property
+    def has_deep_network(self) -> bool:
+        used = set(leaves(self._joint_density))
+        return any(p.declaration.role == "bias" and p.variable in used for p in self.parameters)
+
+    @cached_property
+    def model_inputs(self) -> list[Input]:
+        """The inputs that the joint density reads."""
+        return self.inputs_of(self._joint_density)
+
+    @cached_property
+    def fit_inputs(self) -> list[Input]:
+        """The inputs that the joint density or a hand-written q reads."""
+        guided = self.inputs_of(graph for graphs in self.guides.values() for graph in graphs)
+        return [item for item in self.inputs if item in self.model_inputs or item in guided]
+
+    def observers(self, item: Input) -> list[Site]:
+        """The variables whose observations are exactly this input."""
+        return [site for site in self.observed if site.observed is item.variable]

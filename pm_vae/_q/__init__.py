@@ -1,0 +1,1 @@
+"""Variational distributions, and the terms of the bound that they give."""

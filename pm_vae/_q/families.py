@@ -1,0 +1,267 @@
+"""The families that a q can come from: how each is drawn, and its density.
+
+A continuous family draws a `base` variable and maps it to the value with `link`. All parameters
+and draws have one leading axis.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, final
+
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._graph import stable
+from pm_vae._graph.walk import op_of
+from pm_vae._model import densities
+from pm_vae._q.gamma import Noise, log_gamma
+from pm_vae._q.kl import cholesky_of, covariance
+
+Params = Sequence[Variable]
+
+
+class Family(ABC):
+    distribution: ClassVar[Any] = None
+    support: ClassVar[str] = "real"
+    # For each parameter: "location", "real", "positive", "unit", "simplex" or "cholesky".
+    constraints: ClassVar[tuple[str, ...]]
+    # For each parameter, how many axes it has beyond those of a draw.
+    extra_axes: ClassVar[tuple[int, ...]] = (0, 0, 0)
+
+    @abstractmethod
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, Variable | None]:
+        """The base variable, and the log-density where drawing gives it at no cost."""
+
+    def link(self, base: Variable) -> Variable:
+        return base
+
+    def rv(self, params: Params) -> Variable | None:
+        """The same distribution as a PyMC variable."""
+        return self.distribution.rv_op(*params)
+
+    def log_density(self, base: Variable, params: Params) -> Variable:
+        return stable.stabilize(densities.log_density(self.rv(params), self.link(base)))
+
+    def moments(self, params: Params) -> tuple[Variable, Variable] | None:
+        """Mean and variance, where they have a closed form."""
+        return None
+
+    def from_pymc(self, params: Params) -> list[Variable]:
+        return list(params)
+
+
+@final
+class Normal(Family):
+    distribution = pm.Normal
+    constraints = ("location", "positive")
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, Variable]:
+        mu, sigma = params
+        eps = noise("normal")
+        return mu + sigma * eps, -0.5 * eps**2 - stable.log(sigma) - densities.HALF_LOG_2PI
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        return params[0], params[1] ** 2
+
+
+@final
+class LogNormal(Family):
+    distribution = pm.LogNormal
+    support = "positive"
+    constraints = ("location", "positive")
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, Variable]:
+        base, log_density = Normal().draw(params, noise)
+        return base, log_density - base
+
+    def link(self, base: Variable) -> Variable:
+        return pt.exp(base)
+
+    def log_density(self, base: Variable, params: Params) -> Variable:
+        return densities.normal(base, *params) - base
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        mean = pt.exp(params[0] + params[1] ** 2 / 2)
+        return mean, mean**2 * pt.expm1(params[1] ** 2)
+
+
+@final
+class MvNormal(Family):
+    """Its parameters are the mean and a Cholesky factor. The density comes dimension by
+    dimension, each given those before it."""
+
+    distribution = pm.MvNormal
+    constraints = ("location", "cholesky")
+    extra_axes = (0, 1)
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, Variable]:
+        mu, chol = params
+        eps = noise("normal")
+        return mu + (chol * eps[..., None, :]).sum(axis=-1), self._density(eps, chol)
+
+    @staticmethod
+    def _density(eps: Variable, chol: Variable) -> Variable:
+        return -0.5 * eps**2 - pt.log(pt.abs(diagonal(chol))) - densities.HALF_LOG_2PI
+
+    def log_density(self, base: Variable, params: Params) -> Variable:
+        mu, chol = params
+        return self._density(
+            pt.linalg.solve_triangular(chol, base - mu, lower=True, b_ndim=1), chol
+        )
+
+    def rv(self, params: Params) -> Variable:
+        return self.distribution.rv_op(params[0], covariance(params[1]))
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        return params[0], (params[1] ** 2).sum(axis=-1)
+
+    def from_pymc(self, params: Params) -> list[Variable]:
+        return [params[0], cholesky_of(params[1])]
+
+
+def diagonal(matrices: Variable) -> Variable:
+    return (matrices * pt.eye(matrices.type.shape[-1] or matrices.shape[-1])).sum(axis=-1)
+
+
+@final
+class Laplace(Family):
+    distribution = pm.Laplace
+    constraints = ("location", "positive")
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
+        # The difference of two exponential variables.
+        return params[0] + params[1] * pt.log(noise("uniform") / noise("uniform")), None
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        return params[0], 2 * params[1] ** 2
+
+
+@final
+class StudentT(Family):
+    distribution = pm.StudentT
+    constraints = ("positive", "location", "positive")
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
+        nu, mu, sigma = params
+        log_precision = log_gamma(nu / 2, noise) - pt.log(nu / 2)
+        return mu + sigma * noise("normal") * pt.exp(-log_precision / 2), None
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        nu, mu, sigma = params
+        return pt.switch(nu > 1, mu, math.nan), pt.switch(
+            nu > 2, sigma**2 * nu / (nu - 2), math.inf
+        )
+
+
+@final
+class Gamma(Family):
+    distribution = pm.Gamma
+    support = "positive"
+    constraints = ("positive", "positive")
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
+        return log_gamma(params[0], noise) + stable.log(params[1]), None
+
+    def link(self, base: Variable) -> Variable:
+        return pt.exp(base)
+
+    def rv(self, params: Params) -> Variable:
+        return self.distribution.rv_op(params[0], scale=params[1])
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        return params[0] * params[1], params[0] * params[1] ** 2
+
+
+@final
+class Beta(Family):
+    distribution = pm.Beta
+    support = "unit"
+    constraints = ("positive", "positive")
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
+        return log_gamma(params[0], noise) - log_gamma(params[1], noise), None
+
+    def link(self, base: Variable) -> Variable:
+        return pt.sigmoid(base)
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        return _share_moments(params[0], params[0] + params[1])
+
+
+@final
+class Dirichlet(Family):
+    distribution = pm.Dirichlet
+    support = "simplex"
+    constraints = ("positive",)
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
+        return log_gamma(params[0], noise), None
+
+    def link(self, base: Variable) -> Variable:
+        return pt.special.softmax(base, axis=-1)
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        return _share_moments(params[0], params[0].sum(axis=-1, keepdims=True))
+
+
+def _share_moments(part: Variable, total: Variable) -> tuple[Variable, Variable]:
+    mean = part / total
+    return mean, mean * (1 - mean) / (total + 1)
+
+
+class Discrete(Family):
+    def log_density(self, base: Variable, params: Params) -> Variable:
+        # An outcome that q rules out has weight 0, which must not meet an infinite term.
+        return pt.maximum(super().log_density(base, params), -1e30)
+
+    def moments(self, params: Params) -> tuple[Variable, Variable]:
+        return params[0], params[0] * (1 - params[0])
+
+
+@final
+class Bernoulli(Discrete):
+    distribution = pm.Bernoulli
+    support = "binary"
+    constraints = ("unit",)
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
+        return (noise("uniform") < params[0]).astype("int64"), None
+
+
+@final
+class Categorical(Discrete):
+    distribution = pm.Categorical
+    support = "categories"
+    constraints = ("simplex",)
+    extra_axes = (1,)
+
+    def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
+        below = pt.cumsum(params[0], axis=-1)[..., :-1] < noise("uniform")[..., None]
+        return below.sum(axis=-1).astype("int64"), None
+
+
+_FAMILIES = (
+    Normal(),
+    MvNormal(),
+    LogNormal(),
+    Laplace(),
+    StudentT(),
+    Gamma(),
+    Beta(),
+    Dirichlet(),
+    Bernoulli(),
+    Categorical(),
+)
+
+
+def family_of(name: str, rv: Variable) -> Family:
+    for family in _FAMILIES:
+        if type(op_of(rv)) is family.distribution.rv_type:
+            return family
+    known = ", ".join(type(family).__name__ for family in _FAMILIES)
+    raise ValueError(
+        f"The q of {name!r} is {op_of(rv)}, which pm_vae cannot differentiate. Use the .dist() of "
+        f"one of {known}; a pair (mu, rho); or a family from pv.guides."
+    )

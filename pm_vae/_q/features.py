@@ -1,0 +1,68 @@
+"""What an automatic encoder reads: a row's inputs, standardized."""
+
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._data.dataset import Batch
+from pm_vae._data.sample import moments
+from pm_vae._model.structure import Input, Structure
+from pm_vae._model.support import support_of
+
+# Beyond this many indicator columns, codes are read as plain numbers.
+_MOST_INDICATORS = 4096
+
+
+def _kind(structure: Structure, item: Input) -> tuple[str, int]:
+    """How to read an input, and for codes how many there are."""
+    supports = [support_of(site.rv) for site in structure.observers(item)]
+    levels = [int(support.high) + 1 for support in supports if support.kind == "categories"]
+    levels += [n for index, n in structure.indices if structure.inputs_of([index]) == [item]]
+    if levels and max(levels) * np.prod(item.shape) <= _MOST_INDICATORS:
+        return "codes", max(levels)
+    return "counts" if any(support.kind == "counts" for support in supports) else "numbers", 0
+
+
+def measure(structure: Structure, sample: Batch) -> dict[str, np.ndarray]:
+    """The centre and scale of each input."""
+    scaling = {}
+    for item in structure.model_inputs:
+        kind, values = _kind(structure, item)[0], sample[item]
+        if kind == "codes":
+            continue
+        values = np.log1p(values) if kind == "counts" else values
+        centre, scale = moments(values)
+        low, high = (
+            f(values, axis=0, initial=0, where=~np.isnan(values)) for f in (np.min, np.max)
+        )
+        if item.shape and (kind == "counts" or (low.min() >= 0 and high.max() <= 1)):
+            # Pixels and counts share a unit. Scaling each alone would blow up the rare ones.
+            scale = np.full_like(scale, 2 * np.sqrt(np.mean(scale**2)))
+        else:
+            reach = np.max(np.abs(values - centre), axis=0, initial=0, where=~np.isnan(values))
+            scale = np.maximum(scale, reach / 10)
+        constant = scale <= 1e-6 * np.abs(centre)
+        scaling[f"{item.name}/centre"] = centre
+        scaling[f"{item.name}/scale"] = np.where(constant, np.maximum(np.abs(centre), 1), scale)
+    return scaling
+
+
+def features(
+    structure: Structure, scaling: Mapping[str, np.ndarray], masked: Collection[Input]
+) -> list[Variable]:
+    """One tensor for each input, and one that flags the missing cells of each in `masked`."""
+    result = []
+    for item in structure.model_inputs:
+        x, missing = item.variable, pt.isnan(item.variable)
+        kind, levels = _kind(structure, item)
+        if kind == "codes":
+            x, missing = pt.eq(x[..., None], np.arange(levels)), missing[..., None]
+        else:
+            x = pt.log1p(x) if kind == "counts" else x
+            x = (x - scaling[f"{item.name}/centre"]) * (1 / scaling[f"{item.name}/scale"])
+        result.append(pt.switch(missing, 0, x).astype("float64"))
+        if item in masked:
+            result.append(pt.isnan(item.variable).astype("float64"))
+    return result

@@ -1,0 +1,104 @@
+"""The q of one variable, as templates."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pytensor.tensor as pt
+from pymc.logprob.transforms import LogTransform
+from pytensor.graph.basic import Variable
+
+from pm_vae._graph import stable
+from pm_vae._graph.interpret import ShapeReader
+from pm_vae._model.densities import deterministic
+from pm_vae._model.structure import Site
+from pm_vae._q import families, kl
+
+
+def unconstrained_shape(site: Site) -> tuple[int, ...]:
+    """The shape of one row of a variable, or of a global one, on the unconstrained scale."""
+    if site.transform is None or not getattr(site.transform, "ndim_supp", 1):
+        return site.shape
+    value = pt.tensor(shape=(2, *site.shape) if site.per_row else site.shape)
+    forward = site.transform.forward(value, *site.rv.owner.inputs)
+    return ShapeReader({}).shape(forward)[site.per_row :]
+
+
+@dataclass(eq=False)
+class Proposal:
+    """Every parameter has a leading axis: the rows, or length 1 for a global variable."""
+
+    site: Site
+    family: families.Family
+    params: list[Variable]
+    # Of one draw from the family, which may be the variable flattened.
+    shape: tuple[int, ...]
+    # Whether the family describes the variable on PyMC's unconstrained scale.
+    unconstrained: bool = False
+    # Parts of `params` that need computing only once per row, by their placeholders there.
+    hoisted: dict[Variable, Variable] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.site.transform is None:
+            self.unconstrained = False
+        elif self.unconstrained and isinstance(self.site.transform, LogTransform):
+            if isinstance(self.family, families.Normal):
+                self.family, self.unconstrained = families.LogNormal(), False
+        self.base = pt.tensor(dtype=self.site.value.dtype, shape=(None, *self.shape))
+
+    @cached_property
+    def _linked(self) -> Variable:
+        site, value = self.site, self.family.link(self.base)
+        shape = unconstrained_shape(site) if self.unconstrained else site.shape
+        if shape != self.shape:
+            value = value.reshape((-1, *shape))
+        return value if site.per_row else value.reshape(shape)
+
+    @cached_property
+    def value(self) -> Variable:
+        """The variable's value, from `base`."""
+        if not self.unconstrained:
+            return self._linked
+        return deterministic(self.site.transform.backward(self._linked, *self.site.rv.owner.inputs))
+
+    @cached_property
+    def log_prior(self) -> Variable:
+        """The prior density on the scale that the family describes."""
+        site = self.site
+        if not self.unconstrained:
+            return site.log_density
+        jacobian = deterministic(site.transform.log_jac_det(self._linked, *site.rv.owner.inputs))
+        density = site.log_density
+        ndim = min(density.ndim, jacobian.ndim)
+        return sum(x.sum(axis=list(range(ndim, x.ndim))) for x in (density, jacobian))
+
+    @cached_property
+    def slots(self) -> list[Variable]:
+        """Placeholders for the parameters, so that each is computed once."""
+        return [
+            pt.tensor(dtype="float64", shape=(None, *param.type.shape[1:])) for param in self.params
+        ]
+
+    @cached_property
+    def log_density(self) -> Variable:
+        return self.family.log_density(self.base, self.slots)
+
+    @cached_property
+    def closed_form_kl(self) -> Variable | None:
+        """KL from the prior given both one's parents, if a rule gives it."""
+        if self.unconstrained or self.shape != self.site.shape:
+            return None
+        q = self.family.rv(self.slots)
+        if q is None or not kl.has_rule(q, self.site.rv):
+            return None
+        return stable.stabilize(kl.closed_form(q, self.site.rv))
+
+    @property
+    def templates(self) -> list[Variable]:
+        """All that drawing the variable reads."""
+        return [*self.params, *self.hoisted.values(), self.value]
+
+    @property
+    def n_outcomes(self) -> int:
+        """For a discrete variable, how many values each element takes."""
+        is_binary = isinstance(self.family, families.Bernoulli)
+        return 2 if is_binary else self.params[0].type.shape[-1]

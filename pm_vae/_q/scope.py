@@ -1,0 +1,67 @@
+"""Filling in templates for a batch of rows and several draws of each.
+
+Draws are extra rows: a batch of B rows with S draws each is a batch of B * S rows, with each
+row's copies together. So a user's graph needs no axis for the draws, and its matrix products stay
+two-dimensional. Each value is computed with as few copies as it needs and repeated on demand,
+which is why an encoder runs once per row.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pytensor.scalar as ps
+import pytensor.tensor as pt
+from pytensor.graph.basic import Apply, Variable
+
+from pm_vae._graph import stable
+from pm_vae._graph.walk import leaves, op_of, substitute
+
+
+class Value(NamedTuple):
+    """A tensor with `copies` entries for each row along its first axis; 0 for a global one."""
+
+    tensor: Variable
+    copies: int
+
+
+def repeat(x: Variable, times: int) -> Variable:
+    if times == 1:
+        return x
+    rest = [x.type.shape[axis] or x.shape[axis] for axis in range(1, x.ndim)]
+    spread = pt.broadcast_to(x[:, None], (x.shape[0], times, *rest))
+    return spread.reshape((x.shape[0] * times, *rest))
+
+
+class Scope:
+    def __init__(self, n_rows: Variable, batch_size: int) -> None:
+        self.n_rows, self.batch_size = n_rows, batch_size
+        self.values: dict[Variable, Value] = {}
+        # For each input's placeholder, that of its missing cells, or None if it has none.
+        self.missing: dict[Variable, Variable | None] = {}
+        self._memos: dict[int, dict[Variable, Variable]] = {}
+
+    def lift(self, value: Value, copies: int) -> Variable:
+        return repeat(value.tensor, copies // value.copies) if value.copies else value.tensor
+
+    def fill(self, templates: Sequence[Variable], at_least: int = 0) -> list[Value]:
+        """The templates on the values bound so far, all with the same number of copies."""
+        used = leaves(templates)
+        bound = [var for var in used if var in self.values]
+        copies = max([at_least, self.n_rows in used, *(self.values[var].copies for var in bound)])
+        memo = self._memos.setdefault(int(copies), {})
+        memo.setdefault(self.n_rows, pt.constant(self.batch_size * copies, dtype="int64"))
+        masks = {var: self.missing[var] for var in bound if var in self.missing}
+        for var in (*bound, *filter(lambda mask: mask is not None, masks.values())):
+            if var not in memo:
+                memo[var] = self.lift(self.values[var], copies)
+
+        def build(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+            if isinstance(op_of(node.outputs[0]), ps.IsNan) and node.inputs[0] in masks:
+                mask = masks[node.inputs[0]]
+                return [pt.zeros_like(inputs[0], dtype="bool") if mask is None else memo[mask]]
+            return stable.stabilizing(node, inputs)
+
+        return [Value(tensor, int(copies)) for tensor in substitute(templates, memo, build)]
+
+    def fill_one(self, template: Variable, at_least: int = 0) -> Value:
+        return self.fill([template], at_least)[0]

@@ -1,0 +1,32 @@
+"""Moving the parameters of each row's q by free offsets, without leaving their constraints."""
+
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._graph import stable
+from pm_vae._q.families import Family, Params
+
+
+def shifted(family: Family, params: Params, offsets: Params) -> list[Variable]:
+    """Offsets of zero change nothing, and offsets of order 1 are a large change."""
+    result = []
+    for i, (constraint, param, offset) in enumerate(zip(family.constraints, params, offsets)):
+        if constraint == "location":
+            scale = params[i + 1]
+            if family.constraints[i + 1] == "cholesky":
+                scale = pt.sqrt(pt.sqr(scale).sum(axis=-1))
+            param = param + scale * offset
+        elif constraint == "positive":
+            param = param * pt.exp(offset)
+        elif constraint == "unit":
+            logit = stable.known_logit(param)
+            param = pt.sigmoid((pt.logit(param) if logit is None else logit) + offset)
+        elif constraint == "simplex":
+            param = pt.special.softmax(stable.log(param) + offset, axis=-1)
+        elif constraint == "cholesky":
+            size = param.type.shape[-1]
+            param = param @ (pt.exp(offset) * pt.eye(size) + offset * pt.tri(size, k=-1))
+        else:
+            param = param + offset
+        result.append(param)
+    return result

@@ -1,0 +1,1 @@
+"""What a fitted approximation can be asked."""

@@ -1,0 +1,1 @@
+"""Compilers of finished graphs. No mathematics lives here."""

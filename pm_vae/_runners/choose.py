@@ -1,0 +1,36 @@
+"""The runner for a fit's options."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pm_vae._runners.base import Runner
+from pm_vae._runners.numba_runner import NumbaRunner
+from pm_vae._validate import one_of, whole_number
+
+
+def make_runner(backend: str, dtype: Any, devices: int | str | Sequence[Any] | None) -> Runner:
+    one_of("backend", backend, ("jax", "numba"))
+    dtype = one_of("dtype", getattr(dtype, "__name__", dtype), (None, "float32", "float64"))
+    if backend == "numba":
+        if devices is not None or dtype == "float32":
+            raise ValueError(
+                'backend="numba" computes in float64 on one device. Leave out dtype and devices.'
+            )
+        return NumbaRunner()
+
+    # JAX takes a while to import, and starts threads that would break pm.sample's forks.
+    import jax
+
+    from pm_vae._runners.jax_runner import JaxRunner
+
+    if isinstance(devices, str):
+        one_of("devices", devices, ("all",))
+        devices = jax.devices()
+    elif devices is not None and not isinstance(devices, Sequence):
+        if whole_number("devices", devices) > jax.device_count():
+            raise ValueError(
+                f"devices={devices}, but JAX sees {jax.device_count()}. For several CPU devices, "
+                "set the environment variable JAX_NUM_CPU_DEVICES before starting Python."
+            )
+        devices = jax.devices()[:devices]
+    return JaxRunner(dtype or "float32", devices)

@@ -1,0 +1,119 @@
+"""Tracing a PyTensor graph with JAX.
+
+Whatever depends only on shapes and constants is computed with NumPy while tracing, so shapes stay
+concrete without a rewrite. All else goes to PyTensor's own translations, apart from the few Ops
+here.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.compile.builders import OpFromGraph
+from pytensor.graph.basic import Apply
+from pytensor.scalar.basic import Cast
+from pytensor.scalar.math import Softplus
+from pytensor.tensor.basic import Alloc, Split
+from pytensor.tensor.math import Dot
+from pytensor.tensor.shape import Reshape, Shape, Shape_i
+
+from pm_vae import _compat
+from pm_vae._graph.convolution import Convolution
+from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
+from pm_vae._graph.mapping import Map
+from pm_vae._graph.walk import op_of
+
+
+@cache
+def translations() -> Any:
+    """PyTensor's translations. Importing them sets JAX's precision, so that is set back.
+
+    Call this outside `jax.enable_x64`, which hides the process's own setting.
+    """
+    before = jax.config.jax_enable_x64
+    from pytensor.link.jax.dispatch import jax_funcify
+
+    jax.config.update("jax_enable_x64", before)
+    return jax_funcify
+
+
+def _convolve(op: Convolution, a: Any, b: Any) -> Any:
+    def correlate(image: Any, kernel: Any) -> Any:
+        if kernel.shape[:2] == op.stride == (1, 1) and not np.any(op.padding):
+            return image @ kernel[0, 0]
+        layout = ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
+            image, kernel, op.stride, op.padding, None, None, layout
+        )
+
+    a, b = jnp.asarray(a, float), jnp.asarray(b, float)
+    if op.wanted == 2:
+        return correlate(a, b)
+    if op.wanted == 1:
+        kernel = jax.ShapeDtypeStruct(op.sizes[1], a.dtype)
+        return jax.linear_transpose(lambda k: correlate(a, k), kernel)(b)[0]
+    image = jax.ShapeDtypeStruct((len(b), *op.sizes[0][1:]), a.dtype)
+    return jax.linear_transpose(lambda x: correlate(x, a), image)(b)[0]
+
+
+def _map(op: Map, inputs: list[Any]) -> Sequence[Any]:
+    def once(*entries: Any) -> list[Any]:
+        return Tracer(dict(zip(op.inputs, [*entries, *inputs[op.n_mapped :]])))(op.outputs)
+
+    return jax.vmap(once)(*inputs[: op.n_mapped])
+
+
+class Tracer(Interpreter):
+    def apply(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+        op = node.op
+        if isinstance(op, PASS_THROUGH):
+            return inputs[:1]
+        if isinstance(op, Shape | Shape_i):
+            shape = np.array(np.shape(inputs[0]), "int64")
+            return [shape[op.i] if isinstance(op, Shape_i) else shape]
+        is_large = isinstance(op, Alloc) and math.prod(map(int, inputs[1:])) > 256
+        if not is_large and not any(isinstance(x, jax.Array) for x in jax.tree.leaves(inputs)):
+            return super().apply(node, inputs)
+        try:
+            outputs = self._translate(node, inputs)
+        except (NotImplementedError, AttributeError, TypeError, IndexError) as error:
+            raise ValueError(
+                f"JAX cannot compile the Op {op} ({str(error).splitlines()[0]}). Pass "
+                'backend="numba", which runs any Op, or write that part with other functions.'
+            ) from error
+        return [
+            value.astype(jax.dtypes.canonicalize_dtype(var.dtype))
+            if isinstance(value, jax.Array) and isinstance(var.type, pt.TensorType)
+            else value
+            for var, value in zip(node.outputs, outputs)
+        ]
+
+    def _translate(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+        op = op_of(node.outputs[0])
+        if isinstance(op, Cast):
+            return inputs
+        if isinstance(op, Softplus):
+            return [jnp.maximum(inputs[0], 0) + jnp.log1p(jnp.exp(-jnp.abs(inputs[0])))]
+        if isinstance(op, Reshape):
+            return [jnp.reshape(inputs[0], tuple(map(int, inputs[1])))]
+        if isinstance(op, Alloc):
+            return [jnp.broadcast_to(inputs[0], tuple(map(int, inputs[1:])))]
+        if isinstance(op, Split):
+            axis = _compat.axis_and_operands(node)[0]
+            return jnp.split(inputs[0], np.cumsum(inputs[-1])[:-1], axis)
+        if isinstance(getattr(op, "core_op", None), Dot):
+            return [jnp.matmul(*inputs)]
+        if isinstance(op, Convolution):
+            return [_convolve(op, *inputs)]
+        if isinstance(op, Map):
+            return _map(op, inputs)
+        translate = translations()
+        if translate.dispatch(type(op)) is translate.dispatch(OpFromGraph):
+            return Tracer(dict(zip(node.op.inner_inputs, inputs)))(node.op.inner_outputs)
+        result = translate(node.op, node=node)(*inputs)
+        return result if isinstance(result, tuple | list) else [result]

@@ -1,0 +1,142 @@
+"""The JAX runner: float32 by default, many steps per call, on one device or several."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from pytensor.graph.basic import Variable
+
+from pm_vae._graph.mapping import Map
+from pm_vae._graph.walk import op_of, postorder
+from pm_vae._runners.base import Function, Loop, Runner, StepGraph
+from pm_vae._runners.jax_ops import Tracer, translations
+
+
+def _trace(inputs: Sequence[Variable], values: Sequence[Any], outputs: Sequence[Variable]) -> Any:
+    # Data travels in its compact dtype.
+    cast = [x.astype(jax.dtypes.canonicalize_dtype(var.dtype)) for var, x in zip(inputs, values)]
+    with warnings.catch_warnings():
+        # The graph says float64 throughout, and float32 is what the runner is asked for.
+        warnings.filterwarnings("ignore", "Explicitly requested dtype")
+        return Tracer(dict(zip(inputs, cast)))(outputs)
+
+
+def _has_convolution(outputs: Sequence[Variable]) -> bool:
+    ops = map(op_of, postorder(outputs))
+    return any(
+        _has_convolution(op.outputs) if isinstance(op, Map) else "Conv" in type(op).__name__
+        for op in ops
+    )
+
+
+@final
+class JaxRunner(Runner):
+    def __init__(self, dtype: str, devices: Sequence[Any] | None = None) -> None:
+        translations()
+        self.dtype = np.dtype(dtype)
+        self.mesh = None if devices is None else Mesh(np.array(devices), ("rows",))
+        if devices is not None:
+            self.n_devices = len(devices)
+            self.n_processes = len({device.process_index for device in devices})
+            self.process_index = jax.process_index() if self.n_processes > 1 else 0
+
+    def precision(self) -> Any:
+        return jax.enable_x64(self.dtype == np.float64)
+
+    def share(self, padded_size: int) -> np.ndarray:
+        positions = np.arange(padded_size).reshape(self.n_devices, -1)
+        if self.mesh is not None:
+            positions = positions[
+                [d.process_index == jax.process_index() for d in self.mesh.devices]
+            ]
+        return positions.ravel()
+
+    def alone(self) -> Runner:
+        return JaxRunner(self.dtype.name)
+
+    def gather(self, values: np.ndarray) -> np.ndarray:
+        return multihost_utils.process_allgather(values) if self.n_processes > 1 else values[None]
+
+    def can_loop(self, graph: StepGraph) -> bool:
+        # Inside a loop, XLA's CPU convolutions fall back to code that is fifty times slower.
+        return jax.default_backend() != "cpu" or not _has_convolution(graph.new_state)
+
+    def place(self, values: Sequence[Any]) -> list[Any]:
+        with self.precision():
+            return jax.device_put(super().place(values))
+
+    def distribute(self, value: np.ndarray, row_axis: int | None = None) -> Any:
+        """This process's part of an array, on the devices that train."""
+        if self.mesh is None:
+            return jax.device_put(value)
+        spec = PartitionSpec() if row_axis is None else PartitionSpec(*[None] * row_axis, "rows")
+        return jax.make_array_from_process_local_data(NamedSharding(self.mesh, spec), value)
+
+    def function(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
+        compiled = jax.jit(lambda values: _trace(inputs, values, outputs))
+
+        def call(values: Sequence[Any]) -> list[Any]:
+            with self.precision():
+                return compiled(list(values))
+
+        return call
+
+    def loop(self, graph: StepGraph) -> Loop:
+        return _Loop(self, graph)
+
+
+class _Loop(Loop):
+    def __init__(self, runner: JaxRunner, graph: StepGraph) -> None:
+        self.runner, self.graph = runner, graph
+        mesh = runner.mesh
+        replicated = None if mesh is None else NamedSharding(mesh, PartitionSpec())
+        self.compiled = jax.jit(self._run, out_shardings=replicated)
+
+    def _step(self, state: list[Any], feed: list[Any], live: list[Any]) -> tuple[list[Any], Any]:
+        graph = self.graph
+        inputs, outputs = (
+            graph.state + graph.feed + graph.live,
+            [*graph.new_state, graph.statistics],
+        )
+        *new_state, statistics = _trace(inputs, state + feed + live, outputs)
+        return [jnp.asarray(new, old.dtype) for new, old in zip(new_state, state)], statistics
+
+    def _run(self, state: list[Any], block: list[Any], live: list[Any], span: Any) -> Any:
+        length = len(block[0])
+        statistics = jnp.zeros((length, *self.graph.statistics.type.shape), self.runner.dtype)
+
+        def body(i: Any, carry: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+            state, found = self._step(carry[0], [values[i] for values in block], live)
+            return state, carry[1].at[i].set(found)
+
+        if length == 1:
+            state, statistics = body(0, (state, statistics))
+        else:
+            state, statistics = jax.lax.fori_loop(span[0], span[1], body, (state, statistics))
+        # x * 0 is 0 unless x is infinite or NaN.
+        return state, statistics, sum(jnp.sum(value * 0) for value in state) == 0
+
+    def stage(self, block: list[np.ndarray]) -> list[Any]:
+        axes = [self.graph.row_axes.get(var) for var in self.graph.feed]
+        with self.runner.precision():
+            return [
+                self.runner.distribute(values, None if axis is None else axis + 1)
+                for values, axis in zip(block, axes)
+            ]
+
+    def __call__(
+        self, state: list[Any], block: list[Any], start: int, stop: int
+    ) -> tuple[list[Any], np.ndarray, bool]:
+        runner = self.runner
+        with runner.precision():
+            if isinstance(state[0], np.ndarray):
+                state = [runner.distribute(np.array(value, runner.dtype)) for value in state]
+            live = [np.asarray(var.get_value(), runner.dtype) for var in self.graph.live]
+            span = np.array([start, stop], "int32")
+            state, statistics, finite = self.compiled(state, block, live, span)
+        return state, np.asarray(statistics)[start:stop], bool(finite)

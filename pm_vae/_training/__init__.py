@@ -1,0 +1,1 @@
+"""Objectives, the step graph and the loop that repeats it."""

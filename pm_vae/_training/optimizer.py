@@ -1,0 +1,49 @@
+"""The default optimizer: Adam with a warm-up, a cosine decay and a rate for each parameter."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._model.parameters import Parameter
+
+_NETWORK_RATE = 3e-3
+_FREE_RATE = 3e-2
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """Steps over which the rate rises to `peak` times its full value and falls to zero."""
+
+    start: int
+    stop: int
+    peak: float = 1.0
+
+    def factors(self, steps: np.ndarray) -> np.ndarray:
+        length, done = max(self.stop - self.start, 1), steps - self.start
+        warm = np.minimum(1, (done + 1) / np.clip(length / 20, 1, 200))
+        return self.peak * warm * 0.5 * (1 + np.cos(np.pi * np.minimum(done / length, 1)))
+
+
+def _rate(parameter: Parameter) -> Variable | float:
+    role = parameter.declaration.role
+    if role in ("weight", "bias", "output_bias"):
+        # Adam moves all of a unit's weights at once, so very wide layers need smaller steps.
+        return _NETWORK_RATE * min(1, 1024 / parameter.fan_in)
+    rate = float(np.clip(0.3 / parameter.fan_in, _NETWORK_RATE, _FREE_RATE))
+    if role == "spread":
+        return rate
+    # Steps in proportion to the value let a mean of 1000 be reached from 0.
+    return rate * pt.maximum(1, pt.abs(parameter.variable) / 5)
+
+
+def default_updates(
+    gradients: list[Variable], parameters: list[Parameter], factor: Variable
+) -> dict[Variable, Variable]:
+    updates = {}
+    for gradient, parameter in zip(gradients, parameters):
+        rate = factor * _rate(parameter)
+        updates.update(pm.adam([gradient], [parameter.variable], learning_rate=rate, beta2=0.99))
+    return updates

@@ -1,0 +1,30 @@
+"""Checks of options, shared by every entry point so that their errors read alike."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def non_negative(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and math.isfinite(value) and float(value) >= 0):
+        raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in list(choices):
+        raise ValueError(f"{name} must be one of {quoted(choices)}, not {value!r}.")
+    return value
+
+
+def quoted(names: Collection[Any], most: int = 8) -> str:
+    shown = ", ".join(repr(name) for name in list(names)[:most])
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -1,0 +1,281 @@
+"""Small neural networks. Each is a function from tensor to tensor.
+
+A layer makes its weights at its first call, when it learns the size of its input, and shares them
+between later calls. A fit finds the weights in the graph, and starts them afresh from its seed.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._graph.convolution import Convolution
+from pm_vae._graph.interpret import ShapeReader
+from pm_vae._model.parameters import Fixed, declare
+from pm_vae._validate import one_of, whole_number
+
+__all__ = ["MLP", "Conv2D", "ConvTranspose2D", "Dense", "Sequential"]
+
+_Function = Callable[[Variable], Variable]
+_ACTIVATIONS: dict[str | None, _Function] = {
+    None: lambda x: x,
+    "relu": lambda x: pt.switch(x > 0, x, 0),
+    "elu": lambda x: pt.switch(x > 0, x, pt.expm1(pt.minimum(x, 0))),
+    "silu": lambda x: x * pt.sigmoid(x),
+    "tanh": pt.tanh,
+    "sigmoid": pt.sigmoid,
+    "softplus": pt.softplus,
+}
+
+
+def _activation(activation: str | _Function | None) -> _Function:
+    if callable(activation):
+        return activation
+    return _ACTIVATIONS[one_of("activation", activation, _ACTIVATIONS)]
+
+
+def _lengths(name: str, x: Variable, count: int) -> tuple[int, ...]:
+    """The lengths of the last axes, which pm.Data and dims keep out of the static type."""
+    if None not in x.type.shape[-count:]:
+        return x.type.shape[-count:]
+    try:
+        return ShapeReader({}).shape(x)[-count:]
+    except KeyError:
+        raise ValueError(
+            f"{name!r} cannot tell the size of its input. Give the placeholder a static shape, "
+            "as in pt.tensor('x', shape=(None, 784))."
+        ) from None
+
+
+class _Layer(ABC):
+    def __init__(self, size: int, activation: str | _Function | None, name: str) -> None:
+        self._size, self._name = size, name
+        self._is_output = activation in (None, "sigmoid")
+        self._activation = _activation(activation)
+        self._weights: list[Variable] = []
+        self._input_size = 0
+
+    @property
+    def params(self) -> list[Variable]:
+        """The weight and the bias, as shared variables, once the layer has been called."""
+        return list(self._weights)
+
+    def __call__(self, x: Any) -> Variable:
+        x = pt.as_tensor(x)
+        return self._activation(self._linear(x))
+
+    @abstractmethod
+    def _linear(self, x: Variable) -> Variable: ...
+
+    def _declare(self, input_size: int, shape: tuple[int, ...]) -> list[Variable]:
+        if not self._weights:
+            limit = math.sqrt(3 * self._size / math.prod(shape))
+            role = "output_bias" if self._is_output else "bias"
+            self._input_size = input_size
+            self._weights = [
+                declare(
+                    f"{self._name}.weight", lambda r: r.uniform(-limit, limit, shape), "weight"
+                ),
+                declare(f"{self._name}.bias", Fixed(np.zeros(self._size)), role),
+            ]
+        if input_size != self._input_size:
+            raise ValueError(
+                f"{self._name!r} was first called on inputs of size {self._input_size}, and now on "
+                f"size {input_size}. Make a separate network for each."
+            )
+        return self._weights
+
+
+@final
+class Dense(_Layer):
+    """A fully connected layer on the last axis: ``activation(x @ weight + bias)``.
+
+    Parameters
+    ----------
+    size : int
+        The number of outputs.
+    activation : {"relu", "elu", "silu", "tanh", "sigmoid", "softplus"} or callable, optional
+    name : str
+        The prefix of its weights in ``approx.point_estimates``.
+    """
+
+    def __init__(
+        self, size: int, activation: str | _Function | None = None, *, name: str = "dense"
+    ) -> None:
+        super().__init__(whole_number("size", size), activation, name)
+
+    def _linear(self, x: Variable) -> Variable:
+        if x.ndim < 2:
+            raise ValueError(
+                f"{self._name!r} needs an input of shape (rows, features), but got {x.ndim} "
+                "dimension(s). For one number per row, pass x[:, None]."
+            )
+        (input_size,) = _lengths(self._name, x, 1)
+        weight, bias = self._declare(input_size, (input_size, self._size))
+        return pt.dot(x, weight) + bias
+
+
+def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
+    values = tuple(value) if isinstance(value, Sequence) else (value, value)
+    if len(values) != 2:
+        raise ValueError(f"{name} must be one number or two, not {value!r}.")
+    return whole_number(name, values[0], minimum), whole_number(name, values[1], minimum)
+
+
+class _Convolutional(_Layer):
+    def __init__(
+        self,
+        channels: int,
+        kernel_size: int | tuple[int, int],
+        stride: int | tuple[int, int] = 1,
+        padding: str | int | tuple[int, int] = "valid",
+        activation: str | _Function | None = None,
+        *,
+        channels_first: bool = False,
+        name: str = "conv",
+    ) -> None:
+        super().__init__(whole_number("channels", channels), activation, name)
+        self._kernel, self._stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
+        if isinstance(padding, str):
+            one_of("padding", padding, ("valid", "same"))
+        self._same = padding == "same"
+        self._padding = (0, 0) if isinstance(padding, str) else _pair("padding", padding, 0)
+        self._channels_first = channels_first
+
+    def _linear(self, x: Variable) -> Variable:
+        if x.ndim != 4:
+            raise ValueError(
+                f"{self._name!r} needs images with 4 dimensions (rows, height, width, channels), "
+                f"but got {x.ndim}. For grey images, pass x[..., None]."
+            )
+        x = x.transpose(0, 2, 3, 1) if self._channels_first else x
+        *area, channels = _lengths(self._name, x, 3)
+        y = self._convolve(x, area, channels)
+        if min(y.type.shape[1:3]) < 1:
+            raise ValueError(
+                f"The kernel of {self._name!r} does not fit an image of {area[0]} by {area[1]}. If "
+                "the channels come before the height and width, pass channels_first=True."
+            )
+        return y.transpose(0, 3, 1, 2) if self._channels_first else y
+
+    @abstractmethod
+    def _convolve(self, x: Variable, area: list[int], channels: int) -> Variable: ...
+
+    def _op(self, wanted: int, image: list[int], kernel: tuple[int, ...]) -> Convolution:
+        padding, response = [], []
+        for n, k, s, p in zip(image, self._kernel, self._stride, self._padding):
+            extra = max((-(-n // s) - 1) * s + k - n, 0) if self._same else 2 * p
+            padding.append((extra // 2, extra - extra // 2))
+            response.append(max((n + extra - k) // s + 1, 0))
+        sizes = ((None, *image, kernel[2]), kernel, (None, *response, kernel[3]))
+        return Convolution(wanted, sizes, self._stride, (padding[0], padding[1]))
+
+
+@final
+class Conv2D(_Convolutional):
+    """A two-dimensional convolution (a cross-correlation, as in other libraries) and a bias.
+
+    Its weight has the shape (height, width, input channels, output channels).
+
+    Parameters
+    ----------
+    channels : int
+        The number of output channels.
+    kernel_size, stride : int or pair of int
+    padding : "valid", "same", int or pair of int
+        Zeros around the image. "same" makes the output the input's size divided by the stride.
+    activation : str or callable, optional
+        As for `Dense`.
+    channels_first : bool
+        Images are (rows, channels, height, width) rather than (rows, height, width, channels).
+    name : str
+        The prefix of its weights in ``approx.point_estimates``.
+    """
+
+    def _convolve(self, x: Variable, area: list[int], channels: int) -> Variable:
+        shape = (*self._kernel, channels, self._size)
+        weight, bias = self._declare(channels, shape)
+        return self._op(2, area, shape)(x, weight) + bias
+
+
+@final
+class ConvTranspose2D(_Convolutional):
+    """The adjoint of `Conv2D` and a bias, which enlarges images. It takes the same parameters.
+
+    A side of length n becomes ``(n - 1) * stride + kernel_size - 2 * padding``, or ``n * stride``
+    with ``padding="same"``. Its weight has the shape (height, width, output channels, input
+    channels).
+    """
+
+    def _convolve(self, x: Variable, area: list[int], channels: int) -> Variable:
+        shape = (*self._kernel, self._size, channels)
+        weight, bias = self._declare(channels, shape)
+        image = [
+            n * s if self._same else max((n - 1) * s + k - 2 * p, 0)
+            for n, k, s, p in zip(area, self._kernel, self._stride, self._padding)
+        ]
+        return self._op(0, image, shape)(weight, x) + bias
+
+
+class Sequential:
+    """Functions applied one after another.
+
+    Parameters
+    ----------
+    *layers : callable or str
+        Layers, any other functions of a tensor, or names of activations. One list will do too.
+
+    Examples
+    --------
+    >>> encoder = pv.nets.Sequential(
+    ...     pv.nets.Conv2D(32, 3, stride=2), "relu", lambda h: h.reshape((h.shape[0], -1)),
+    ...     pv.nets.Dense(4),
+    ... )
+    """
+
+    def __init__(self, *layers: Any) -> None:
+        given = layers[0] if len(layers) == 1 and isinstance(layers[0], list | tuple) else layers
+        self._layers = [_activation(layer) for layer in given]
+
+    @property
+    def params(self) -> list[Variable]:
+        """The weights and biases of its layers, once it has been called."""
+        return [weight for layer in self._layers for weight in getattr(layer, "params", ())]
+
+    def __call__(self, x: Any) -> Variable:
+        for layer in self._layers:
+            x = layer(x)
+        return x
+
+
+@final
+class MLP(Sequential):
+    """Dense layers with an activation between them, and a linear output.
+
+    Parameters
+    ----------
+    sizes : sequence of int
+        The size of each layer. The last is the output; the input size comes from the first call.
+    activation : str or callable
+        As for `Dense`.
+    name : str
+        The prefix of its weights in ``approx.point_estimates``, as in ``"mlp.0.weight"``.
+
+    Examples
+    --------
+    >>> logits = pv.nets.MLP([400, 784])(z)
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], activation: str | _Function = "relu", *, name: str = "mlp"
+    ) -> None:
+        if np.ndim(sizes) != 1 or not len(sizes):
+            raise ValueError(f"sizes must be a list such as [400, 784], not {sizes!r}.")
+        activations = [_activation(activation)] * (len(sizes) - 1) + [None]
+        super().__init__(
+            [Dense(n, f, name=f"{name}.{i}") for i, (n, f) in enumerate(zip(sizes, activations))]
+        )
