@@ -1,6 +1,6 @@
 """Amortized variational inference and variational autoencoders for PyMC models."""
 
-from pm_vae import guides, nets
+from pm_vae import datasets, guides, nets
 from pm_vae._approximation import AmortizedApproximation
 from pm_vae._compare import compare
 from pm_vae._data.table import Binarized

@@ -1,12 +1,15 @@
 """Logarithms that stay finite where their argument under- or overflows."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedGrad, disconnected_grad
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import Softmax
 
@@ -35,6 +38,37 @@ def _is_positive(x: Variable) -> bool:
     return isinstance(op_of(x), _LINKS)
 
 
+def logsumexp(x: Variable, axis: Any) -> Variable:
+    """PyTensor's own is stable only after a rewrite."""
+    peak = disconnected_grad(x).max(axis=axis, keepdims=True)
+    peak = disconnected_grad(pt.switch(pt.isinf(peak), 0.0, peak))
+    return pt.log(pt.exp(x - peak).sum(axis=axis)) + peak.squeeze(axis)
+
+
+def _is_shifted(x: Variable) -> bool:
+    """Whether `logsumexp` has taken the peak off x already."""
+    return isinstance(op_of(x), ps.Sub) and isinstance(op_of(x.owner.inputs[1]), DisconnectedGrad)
+
+
+def _is_one(x: Variable) -> bool:
+    x = _original(x)
+    return isinstance(x, Constant) and x.data.size == 1 and bool(x.data == 1)
+
+
+def _log_of_sum(x: Variable) -> Variable | None:
+    op, parts = op_of(x), x.owner.inputs
+    if isinstance(op, ps.Sub):
+        is_complement = _is_one(parts[0]) and isinstance(op_of(parts[1]), ps.Sigmoid)
+        return -pt.softplus(parts[1].owner.inputs[0]) if is_complement else None
+    if not all(isinstance(op_of(part), ps.Exp) or _is_one(part) for part in parts):
+        return None
+    logs = [pt.constant(0.0) if _is_one(part) else part.owner.inputs[0] for part in parts]
+    if isinstance(op, Sum):
+        axis = tuple(range(logs[0].ndim)) if op.axis is None else op.axis
+        return None if _is_shifted(logs[0]) else logsumexp(logs[0], axis)
+    return logsumexp(pt.stack(pt.broadcast_arrays(*logs)), 0)
+
+
 def known_log(x: Variable) -> Variable | None:
     """log(x) from the argument of the link function that makes x, if one does."""
     op = op_of(x)
@@ -45,6 +79,8 @@ def known_log(x: Variable) -> Variable | None:
         return -pt.softplus(-inputs[0])
     if isinstance(op, Softmax):
         return pt.special.log_softmax(inputs[0], axis=op.axis)
+    if isinstance(op, Sum | ps.Add | ps.Sub):
+        return _log_of_sum(x)
     if isinstance(op, ps.Softplus):
         # Below -30 softplus equals exp to thirteen digits.
         tiny = inputs[0] < -30
@@ -100,6 +136,8 @@ def stabilizing(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     op = op_of(node.outputs[0])
     if isinstance(op, ps.Log) and (known := known_log(inputs[0])) is not None:
         return [known]
+    if isinstance(op, ps.Log1p) and isinstance(op_of(inputs[0]), ps.Exp):
+        return [pt.softplus(inputs[0].owner.inputs[0])]
     if isinstance(op, ps.Log1p) and isinstance(op_of(inputs[0]), ps.Neg):
         logit = known_logit(inputs[0].owner.inputs[0])
         if logit is not None:

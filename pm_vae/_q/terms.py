@@ -19,6 +19,7 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
+from pm_vae._graph.stable import logsumexp
 from pm_vae._graph.walk import substitute
 from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Input, Site
@@ -279,7 +280,7 @@ class Terms:
         """Importance weights by (row, draw), with the enumerated variables summed out."""
         if not self.enumerated:
             return self.log_weights[:, :, 0]
-        return pt.logsumexp(self.log_weights + self.log_outcome_weights, axis=2)
+        return logsumexp(self.log_weights + self.log_outcome_weights, axis=2)
 
 
 def total(terms: Mapping[Any, Variable]) -> Variable:

@@ -27,6 +27,7 @@ from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.walk import op_of
+from pm_vae._runners.jax_convolution import convolve
 
 
 @cache
@@ -40,25 +41,6 @@ def translations() -> Any:
 
     jax.config.update("jax_enable_x64", before)
     return jax_funcify
-
-
-def _convolve(op: Convolution, a: Any, b: Any) -> Any:
-    def correlate(image: Any, kernel: Any) -> Any:
-        if kernel.shape[:2] == op.stride == (1, 1) and not np.any(op.padding):
-            return image @ kernel[0, 0]
-        layout = ("NHWC", "HWIO", "NHWC")
-        return jax.lax.conv_general_dilated(
-            image, kernel, op.stride, op.padding, None, None, layout
-        )
-
-    a, b = jnp.asarray(a, float), jnp.asarray(b, float)
-    if op.wanted == 2:
-        return correlate(a, b)
-    if op.wanted == 1:
-        kernel = jax.ShapeDtypeStruct(op.sizes[1], a.dtype)
-        return jax.linear_transpose(lambda k: correlate(a, k), kernel)(b)[0]
-    image = jax.ShapeDtypeStruct((len(b), *op.sizes[0][1:]), a.dtype)
-    return jax.linear_transpose(lambda x: correlate(x, a), image)(b)[0]
 
 
 def _map(op: Map, inputs: list[Any]) -> Sequence[Any]:
@@ -109,7 +91,7 @@ class Tracer(Interpreter):
         if isinstance(getattr(op, "core_op", None), Dot):
             return [jnp.matmul(*inputs)]
         if isinstance(op, Convolution):
-            return [_convolve(op, *inputs)]
+            return [convolve(op, *inputs)]
         if isinstance(op, Map):
             return _map(op, inputs)
         translate = translations()

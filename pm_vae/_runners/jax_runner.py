@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pytensor.graph.basic import Variable
 
+from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._runners.base import Function, Loop, Runner, StepGraph
@@ -27,7 +28,8 @@ def _trace(inputs: Sequence[Variable], values: Sequence[Any], outputs: Sequence[
 
 
 def _has_convolution(outputs: Sequence[Variable]) -> bool:
-    ops = map(op_of, postorder(outputs))
+    """Whether a graph has a convolution from another library, which XLA will run as its own."""
+    ops = [op for op in map(op_of, postorder(outputs)) if not isinstance(op, Convolution)]
     return any(
         _has_convolution(op.outputs) if isinstance(op, Map) else "Conv" in type(op).__name__
         for op in ops
@@ -99,11 +101,8 @@ class _Loop(Loop):
 
     def _step(self, state: list[Any], feed: list[Any], live: list[Any]) -> tuple[list[Any], Any]:
         graph = self.graph
-        inputs, outputs = (
-            graph.state + graph.feed + graph.live,
-            [*graph.new_state, graph.statistics],
-        )
-        *new_state, statistics = _trace(inputs, state + feed + live, outputs)
+        inputs, values = graph.state + graph.feed + graph.live, state + feed + live
+        *new_state, statistics = _trace(inputs, values, [*graph.new_state, graph.statistics])
         return [jnp.asarray(new, old.dtype) for new, old in zip(new_state, state)], statistics
 
     def _run(self, state: list[Any], block: list[Any], live: list[Any], span: Any) -> Any:

@@ -9,6 +9,7 @@ from pytensor.gradient import disconnected_grad as stop
 from pytensor.graph.basic import Variable
 
 from pm_vae._graph.mapping import mapped
+from pm_vae._graph.stable import logsumexp
 from pm_vae._graph.walk import substitute
 from pm_vae._model.structure import Input
 from pm_vae._q.flow import Flow
@@ -81,7 +82,7 @@ def elbo_of_rows(terms: Terms, penalty: Variable | None = None) -> tuple[Variabl
 
 
 def _log_mean_exp(x: Variable, count: int) -> Variable:
-    return pt.logsumexp(x, axis=-1) - math.log(count)
+    return logsumexp(x, axis=-1) - math.log(count)
 
 
 def _iwae(terms: Terms) -> tuple[Variable, Variable]:
@@ -108,18 +109,21 @@ def _iwae(terms: Terms) -> tuple[Variable, Variable]:
     return value, surrogate
 
 
-def _doubly_reparameterized(
-    terms: Terms, live: dict[Proposal, Variable], cost: Variable
-) -> Variable:
-    """The encoder's share of the gradient: along the draws, with the weights squared."""
+def _gradients(terms: Terms, loss: Variable, live: dict[Proposal, Variable]) -> list[Variable]:
+    """With `live` draws, the encoder's share runs along those, with the weights squared."""
+    variables = [parameter.variable for parameter in terms.structure.parameters]
+    detached = [terms.bases[proposal].tensor for proposal in live]
+    # One call, so that both shares use one backward pass through the decoder.
+    found = pytensor.grad(loss, variables + detached, disconnected_inputs="ignore")
+    if not live:
+        return found
     weights = pt.special.softmax(terms.marginal_log_weights, axis=1).ravel()
-    slopes = pytensor.grad(cost, [terms.bases[proposal].tensor for proposal in live])
-    return total(
-        {
-            proposal: (stop(pt.shape_padright(weights, base.ndim - 1) * slope) * base).sum()
-            for (proposal, base), slope in zip(live.items(), slopes)
-        }
-    )
+    known = {
+        base: pt.shape_padright(weights, base.ndim - 1) * slope
+        for base, slope in zip(live.values(), found[len(variables) :])
+    }
+    along = pytensor.grad(None, variables, known_grads=known, disconnected_inputs="ignore")
+    return [direct + through for direct, through in zip(found, along)]
 
 
 @dataclass
@@ -157,10 +161,7 @@ def estimate(
     else:
         value, surrogate = elbo_of_rows(terms, beta * _penalty(terms, objective.free_bits, shares))
     once = (total(terms.global_likelihood) - total(terms.global_kl)) / n_rows
-    cost = (shares * surrogate).sum()
-    cost = cost + once + (_doubly_reparameterized(terms, live, cost) if live else 0)
-    variables = [parameter.variable for parameter in program.structure.parameters]
-    gradients = pytensor.grad(-cost, variables, disconnected_inputs="ignore")
+    gradients = _gradients(terms, -(shares * surrogate).sum() - once, live)
 
     def average(term: Variable) -> Variable:
         return (shares * terms.expectation(term).mean(axis=1)).sum()

@@ -50,8 +50,9 @@ class Trainer:
         self.loop = runner.loop(self.step.graph)
         # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
         work = sum(var.get_value(borrow=True).size for var in self.step.graph.state)
+        work += 3000 * program.structure.width  # a convolution's cost is not in its weights
         work *= size * estimate.n_draws * (estimate.n_passes or 1)
-        length = min(2**22 // self.feed.numbers_per_step, 2**34 // max(work, 1), 512)
+        length = min(2**22 // self.feed.numbers_per_step, 2**37 // max(work, 1), 512)
         self.block_length = max(1, length) if runner.can_loop(self.step.graph) else 1
         self._prefetch = max(2, 512 // self.block_length) if dataset.on_disk else 2
         self.last_fault = ""

@@ -1,0 +1,28 @@
+"""Alternating runs, and their ratios."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+
+def alternate(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
+    """Seconds for each run in each round, after one round that is not counted."""
+    seconds = {name: np.zeros(rounds + 1) for name in runs}
+    for i in range(rounds + 1):
+        for name in list(runs)[:: -1 if i % 2 else 1]:
+            time.sleep(0.1)  # lets the last library's threads stop spinning
+            start = time.perf_counter()
+            runs[name]()
+            seconds[name][i] = time.perf_counter() - start
+    return {name: values[1:] for name, values in seconds.items()}
+
+
+def report(title: str, times: dict[str, np.ndarray], unit: str) -> None:
+    """Medians, and the first entry's ratio to each other one within a round, with quartiles."""
+    first, ours = next(iter(times.items()))
+    print(title)
+    for name, values in times.items():
+        low, middle, high = np.percentile(ours / values, [25, 50, 75])
+        ratio = f"{first} / this = {middle:.2f} ({low:.2f} to {high:.2f})" * (name != first)
+        print(f"  {name:<16}{np.median(values):>10.4g} {unit}   {ratio}", flush=True)
