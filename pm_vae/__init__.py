@@ -1,13 +1,41 @@
 """Amortized variational inference and variational autoencoders for PyMC models."""
 
-from pm_vae import datasets, guides, nets
+from pm_vae import datasets, distributions, guides, models, nets, plots, priors
 from pm_vae._approximation import AmortizedApproximation
 from pm_vae._compare import compare
+from pm_vae._data.container import Data
 from pm_vae._data.table import Binarized
 from pm_vae._diagnosis.report import Report
 from pm_vae._inference import AmortizedADVI, fit
+from pm_vae._load import load
 from pm_vae._model.parameters import param
 from pm_vae._q.kl import kl_divergence, register_kl
 from pm_vae._training.objectives import ELBO, IWAE, Warmup
 from pm_vae._training.trainer import NonFiniteError
 from pm_vae._version import __version__
+
+__all__ = [
+    "ELBO",
+    "IWAE",
+    "AmortizedADVI",
+    "AmortizedApproximation",
+    "Binarized",
+    "Data",
+    "NonFiniteError",
+    "Report",
+    "Warmup",
+    "__version__",
+    "compare",
+    "datasets",
+    "distributions",
+    "fit",
+    "guides",
+    "kl_divergence",
+    "load",
+    "models",
+    "nets",
+    "param",
+    "plots",
+    "priors",
+    "register_kl",
+]

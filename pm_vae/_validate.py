@@ -19,6 +19,12 @@ def non_negative(name: str, value: Any) -> float:
     return float(value)
 
 
+def positive(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
+        raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
+    return float(value)
+
+
 def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {quoted(choices)}, not {value!r}.")

@@ -10,7 +10,7 @@ from typing import Any, final
 
 from pm_vae._validate import whole_number
 
-__all__ = ["IAF", "Diagonal", "Discrete", "FullRank", "Guide", "LowRank"]
+__all__ = ["IAF", "Diagonal", "Discrete", "FullRank", "Guide", "LowRank", "set_default"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,3 +112,18 @@ class Discrete(Guide):
 
     It takes the options of `Guide`.
     """
+
+
+def set_default(variable: Any, guide: Guide) -> None:
+    """Choose the guide that a local variable gets when `local_rv` names none for it.
+
+    This lets a function that builds a model bring the encoder that suits it.
+
+    Examples
+    --------
+    >>> z = pm.Normal("z", 0, 1, dims=("row", "latent"))
+    >>> pv.guides.set_default(z, pv.guides.FullRank())
+    """
+    if not isinstance(guide, Guide) or not hasattr(variable, "tag"):
+        raise ValueError("set_default takes a model's variable and a guide such as FullRank().")
+    variable.tag.pm_vae_guide = guide

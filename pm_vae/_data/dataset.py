@@ -10,7 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from pm_vae import _noise
-from pm_vae._data.table import Table, has_labels
+from pm_vae._data.table import Table, coded, has_labels
 from pm_vae._model.structure import Input, Structure
 from pm_vae._validate import quoted
 
@@ -92,9 +92,10 @@ def _by_name(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[I
 
 
 def _table(item: Input, values: Any, structure: Structure) -> Table:
-    dims = (structure.row_dim, *item.dims)
+    if item.categories is not None:
+        values = coded(item.name, values, item.categories)
     if isinstance(values, xr.DataArray) and set(item.dims) < set(values.dims):
-        return Table(item.name, values.transpose(..., *item.dims) if len(dims) > 1 else values)
+        return Table(item.name, values.transpose(..., *item.dims))
     return Table(item.name, values, item.axis)
 
 

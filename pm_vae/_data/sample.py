@@ -7,15 +7,18 @@ from pm_vae._data.dataset import Batch, Dataset
 _RUNS = 64
 
 
-def sample(dataset: Dataset) -> Batch:
+def sampled_rows(n_rows: int, row_size: int) -> np.ndarray:
     """All rows of a small data set; of a large one, runs of rows spread evenly over it."""
-    most = int(np.clip(2**21 // dataset.row_size, 1024, 16384))
-    if len(dataset) <= most:
-        rows = np.arange(len(dataset))
-    else:
-        length = most // _RUNS
-        starts = np.linspace(0, len(dataset) - length, _RUNS).astype(int)
-        rows = (starts[:, None] + np.arange(length)).ravel()
+    most = int(np.clip(2**21 // max(row_size, 1), 1024, 16384))
+    if n_rows <= most:
+        return np.arange(n_rows)
+    length = most // _RUNS
+    starts = np.linspace(0, n_rows - length, _RUNS).astype(int)
+    return (starts[:, None] + np.arange(length)).ravel()
+
+
+def sample(dataset: Dataset) -> Batch:
+    rows = sampled_rows(len(dataset), dataset.row_size)
     # One dtype and memory order, so that sums come out the same however the data is held.
     return {item: np.ascontiguousarray(x, "float64") for item, x in dataset.read(rows).items()}
 

@@ -205,6 +205,20 @@ class Table:
         return np.where(np.isnan(block), np.float32(np.nan), drawn)
 
 
+def coded(name: str, labels: Any, categories: Sequence[Any]) -> Any:
+    """The position of each label among `categories`, with the labels' own index."""
+    values = np.asarray(labels, object)
+    codes = pd.Index(list(categories)).get_indexer(pd.Index(values.ravel()))
+    if (codes < 0).any():
+        row = np.unravel_index(np.argmin(codes), values.shape)[0]
+        raise ValueError(
+            f"{name!r} has {values.ravel()[np.argmin(codes)]!r} in row {row}, which the model does "
+            f"not know. Use {quoted(list(categories))}, or drop those rows."
+        )
+    codes = codes.reshape(values.shape)
+    return pd.Series(codes, labels.index) if isinstance(labels, pd.Series) else codes
+
+
 def has_labels(labels: Any) -> bool:
     """Whether labels say more than 0, 1, 2, ... does."""
     return labels is not None and not np.array_equal(plain_labels(labels), np.arange(len(labels)))

@@ -31,6 +31,7 @@ class Container:
     name: str | None
     values: Any
     batch_size: int | None = None
+    categories: Any = None
 
 
 def _is_labelled(var: Variable) -> bool:
@@ -66,10 +67,12 @@ def _container(source: Any) -> Container:
         batch_size = ShapeReader({}).shape(source)[0]
         return Container(whole.name, whole.values, batch_size)
     values = Interpreter({}).value(source)
-    # A builder keeps data that pm.Data cannot hold beside the array that stands for it.
+    # pv.Data keeps data that pm.Data cannot hold beside the array that stands for it.
     stored, original = getattr(source.tag, "pm_vae_data", (None, None))
     name = source.name if isinstance(source, SharedVariable) else None
-    return Container(name, original if stored is values else values)
+    if stored is not values:  # pm.set_data has put other rows there
+        return Container(name, values)
+    return Container(name, original, categories=source.tag.pm_vae_categories)
 
 
 class Declared:

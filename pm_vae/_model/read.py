@@ -172,6 +172,7 @@ class _Reader:
         _, shape, dims, _ = self._describe(labelled, var, order)
         variable = pt.tensor(name, dtype="float64", shape=(None, *shape))
         item = Input(name, variable, shape, dims, container.values, keys, order[0])
+        item.categories = container.categories
         self.structure.inputs.append(item)
         self.structure.batch_size = self.structure.batch_size or container.batch_size
         self.resize.memo[var] = self._as_declared(var, item)

@@ -33,6 +33,8 @@ class Input:
     axis: int = 0
     # Used as an index or a flag, so its values must be whole.
     whole: bool = False
+    # The labels that the user's data holds in place of 0, 1, 2, ...
+    categories: Any = None
 
 
 @dataclass(eq=False)

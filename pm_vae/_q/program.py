@@ -67,7 +67,7 @@ class Program:
                 proposals.append(handwritten(structure, site))
             else:
                 default = guides.Discrete() if site.discrete else guides.Diagonal()
-                guide = choices.guides.get(site.name) or default
+                guide = choices.guides.get(site.name) or choices.defaults[site.name] or default
                 proposals.append(encoder(structure, site, guide, inputs, scaling))
         program = cls(structure, proposals, scaling, frozenset(masked))
         try:

@@ -1,0 +1,56 @@
+"""Fit a variational autoencoder to images, print its held-out ELBO, and draw it."""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import pm_vae as pv
+
+_DATA = {
+    "digits": pv.datasets.digits,
+    "mnist": pv.datasets.mnist,
+    "fashion-mnist": pv.datasets.fashion_mnist,
+}
+
+
+def _draw(approx: pv.AmortizedApproximation, images: pv.datasets.Images, folder: Path) -> None:
+    from matplotlib.figure import Figure
+
+    test, plots = pv.Binarized(images.x_test), pv.plots
+    pictures = {
+        "elbo_trace": ((7, 4), plots.elbo_trace),
+        "reconstructions": ((8, 2), partial(plots.reconstructions, data=test)),
+        "samples": ((6, 6), plots.samples),
+        "latent_space": ((7, 5.5), partial(plots.latent_space, data=test, labels=images.y_test)),
+    }
+    for name, (size, plot) in pictures.items():
+        figure = Figure(size, layout="constrained")
+        plot(approx, ax=figure.subplots())  # type: ignore[operator]
+        figure.savefig(folder / f"{name}.png", dpi=110)
+        print(f"Wrote {folder / name}.png")
+
+
+def _main(arguments: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m pm_vae", description=__doc__)
+    parser.add_argument("--data", choices=_DATA, default="digits", help="default: digits, offline")
+    parser.add_argument(
+        "--out", type=Path, default="pm_vae_output", metavar="DIR", help="default: %(default)s"
+    )
+    options = parser.parse_args(arguments)
+    try:
+        images = _DATA[options.data]()
+        options.out.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        parser.exit(1, f"{parser.prog}: {error}\n")
+
+    latent, epochs = (2, 500) if options.data == "digits" else (20, 10)
+    model, test = pv.models.vae(pv.Binarized(images.x_train), latent), pv.Binarized(images.x_test)
+    print(f"Fitting {latent} latent dimensions to {len(images.x_train):,} images of {options.data}")
+    approx = pv.fit(epochs=epochs, model=model, validation=test, random_seed=1)
+    print(f"Held-out ELBO: {approx.elbo(test)['elbo'].mean():.2f} nats per image")
+    _draw(approx, images, options.out)
+
+
+if __name__ == "__main__":
+    _main()

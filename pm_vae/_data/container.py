@@ -1,0 +1,63 @@
+"""`pv.Data`: a ``pm.Data`` that stands for rows which PyMC could not hold."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+
+from pm_vae import _noise
+from pm_vae._data.table import Table, coded, has_labels, plain_labels
+
+_MOST_CELLS_TO_EXPAND = 2**22
+
+
+def Data(
+    name: str, values: Any, dims: str | Sequence[str], *, categories: Sequence[Any] | None = None
+) -> Variable:
+    """A ``pm.Data`` for per-row data in any form that ``fit(data=...)`` takes.
+
+    A fit reads `values` itself, missing cells and all. PyMC's own functions see a dense copy; for
+    data on disk, or a sparse matrix of over 4 million cells, they see two rows of NaN.
+
+    Parameters
+    ----------
+    name : str
+    values : array_like
+        With the rows first.
+    dims : str or sequence of str
+        A name for each axis. Labels of `values` become the coords of those that are new.
+    categories : sequence, optional
+        The labels that `values`, and new data for it, may hold. The model sees their positions.
+
+    Examples
+    --------
+    >>> site = pv.Data("site", frame["site"], "row", categories=["north", "south"])
+    >>> x = pv.Data("x", frame[["height", "weight"]], ("row", "measure"))
+    """
+    model, dims = pm.modelcontext(None), (dims,) if isinstance(dims, str) else tuple(dims)
+    table = Table(name, values if categories is None else coded(name, values, categories))
+    if len(dims) != len(table.shape):
+        raise ValueError(f"{name!r} has shape {table.shape}. Give one name in dims for each axis.")
+    is_dense = isinstance(table.values, np.ndarray) and not table.on_disk
+    is_whole = is_dense or (not table.on_disk and math.prod(table.shape) <= _MOST_CELLS_TO_EXPAND)
+    if dims[0] in model.dim_lengths and model.dim_lengths[dims[0]].eval() != len(table):
+        is_whole = False  # another container of these rows is a stand-in already
+    if is_whole:
+        shown = table.observe(table.raw(slice(None)), _noise.key("fixed", np.arange(len(table))))
+    else:
+        shown = np.full((2, *table.shape[1:]), np.nan if categories is None else 0)
+    for axis, dim in enumerate(dims):
+        labels = table.labels.get(axis) if axis else table.index if is_whole else None
+        if dim not in model.dim_lengths:
+            coords = plain_labels(labels) if has_labels(labels) else None
+            model.add_coord(dim, coords, length=shown.shape[axis])
+    # pm.Data refuses NaN, but a shared variable takes it, and then PyMC's samplers fail loudly.
+    container = pm.Data(name, np.nan_to_num(shown), dims=dims)
+    if shown.dtype.kind == "f":
+        container.set_value(shown.astype(container.dtype), borrow=True)
+    container.tag.pm_vae_data = (container.get_value(borrow=True), values)
+    container.tag.pm_vae_categories = categories
+    return container

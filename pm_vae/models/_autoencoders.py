@@ -1,0 +1,228 @@
+"""Variational autoencoders: dense, convolutional, and with clusters."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae import guides, nets
+from pm_vae._data.container import Data
+from pm_vae._model.parameters import param
+from pm_vae._validate import positive, whole_number
+from pm_vae.models._columns import Columns, Softmax, layer_sizes
+from pm_vae.models._likelihoods import describe, observe
+from pm_vae.models._rebuild import build, declarer
+
+_IMAGES = (("row", "height", "width"), ("row", "height", "width", "channel"))
+
+
+def _shared_options(
+    columns: Columns, latent: int, hidden: Any, likelihood: str, sigma: float | None
+) -> dict[str, Any]:
+    default = [400] if columns.size > 256 else [128]
+    return {
+        "dims": columns.dims(("row", "feature"), *_IMAGES),
+        "latent": whole_number("latent", latent),
+        "hidden": default if hidden is None else layer_sizes("hidden", hidden),
+        "likelihood": describe(columns, likelihood, sigma),
+    }
+
+
+def _rows_and_latents(x: Any, dims: list[str], latent: int) -> tuple[Variable, tuple[int, ...]]:
+    held = Data("x", x, dims)
+    pm.modelcontext(None).add_coord("latent", range(latent))
+    return held, held.get_value(borrow=True).shape[1:]
+
+
+def _decode(h: Variable, hidden: list[int], shape: tuple[int, ...]) -> Variable:
+    output = nets.MLP([*hidden, math.prod(shape)], name="decoder")(h)
+    return output.reshape((h.shape[0], *shape)) if len(shape) > 1 else output
+
+
+def _decode_with_priors(h: Variable, sizes: list[int], sigma: float) -> Variable:
+    rng = np.random.default_rng(0)
+    for i, shape in enumerate(zip(sizes, sizes[1:])):
+        scale = 1 / math.sqrt(shape[0])
+        start = rng.normal(0, min(sigma, 1) * scale, shape)
+        weight = pm.Normal(f"decoder.{i}.weight", 0, sigma * scale, shape=shape, initval=start)
+        bias = pm.Normal(f"decoder.{i}.bias", 0, 10 * sigma, shape=shape[1])
+        h = (pt.switch(h > 0, h, 0) if i else h) @ weight + bias
+    return h
+
+
+@declarer
+def _vae(
+    x: Any,
+    dims: list[str],
+    latent: int,
+    hidden: list[int],
+    likelihood: dict[str, Any],
+    weight_sigma: float | None,
+    covariate_scales: dict[str, Any] | None,
+    covariates: Any = None,
+) -> None:
+    x, shape = _rows_and_latents(x, dims, latent)
+    h, width = pm.Normal("z", 0, 1, dims=(dims[0], "latent")), latent
+    if covariate_scales is not None:
+        centre, unit = np.asarray(covariate_scales["centre"]), np.asarray(covariate_scales["unit"])
+        given = Data("covariates", covariates, (dims[0], "covariate")[: 1 + centre.ndim])
+        given = (given - centre) / unit
+        h = pt.concatenate([h, given if centre.ndim else given[:, None]], axis=1)
+        width += centre.size
+    if weight_sigma is None:
+        output = _decode(h, hidden, shape)
+    else:
+        output = _decode_with_priors(h, [width, *hidden, math.prod(shape)], weight_sigma)
+        output = output.reshape((h.shape[0], *shape))
+    observe(x, output, dims, **likelihood)
+
+
+def vae(
+    data: Any,
+    latent: int = 10,
+    *,
+    hidden: Sequence[int] | None = None,
+    likelihood: str = "bernoulli",
+    sigma: float | None = None,
+    covariates: Any = None,
+    weight_sigma: float | None = None,
+) -> pm.Model:
+    """A variational autoencoder: ``z ~ Normal(0, 1)`` and a dense ReLU decoder.
+
+    Parameters
+    ----------
+    data : array_like
+        A table, or images with the rows first.
+    latent : int
+        The number of dimensions of ``z``.
+    hidden : sequence of int, optional
+        The decoder's layers. By default one of 128, or of 400 for rows of over 256 numbers.
+    likelihood : str
+        "bernoulli" for 0 and 1; "continuous_bernoulli" for numbers from 0 to 1; "normal" or
+        "student_t" for any numbers; "poisson" or "negative_binomial" for counts.
+    sigma : float, optional
+        A fixed scale for "normal" and "student_t". By default each column's is learned, and kept
+        above 1% of its standard deviation.
+    covariates : array_like, optional
+        Numbers for each row, on which the decoder and encoder are conditioned. New rows are then
+        passed as ``{"x": ..., "covariates": ...}``.
+    weight_sigma : float, optional
+        Makes the decoder's weights global variables, with Normal priors of this scale over the
+        root of the layer's input size, and ten times this scale for biases.
+
+    Examples
+    --------
+    >>> approx = pv.fit(model=pv.models.vae(pv.Binarized(images), latent=20))
+    """
+    options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
+    scales = None
+    if covariates is not None:
+        given = Columns("covariates", covariates)
+        given.dims(("row",), ("row", "covariate"))
+        scales = given.scales()
+    prior = None if weight_sigma is None else positive("weight_sigma", weight_sigma)
+    inputs = {"x": data, "covariates": covariates}
+    return build(_vae, inputs, weight_sigma=prior, covariate_scales=scales, **options)
+
+
+@declarer
+def _mixture_vae(
+    x: Any, dims: list[str], latent: int, hidden: list[int], likelihood: Any, n_clusters: int
+) -> None:
+    x, shape = _rows_and_latents(x, dims, latent)
+    weights = param("weights", np.full(n_clusters, 1 / n_clusters), Softmax())
+    means = param("means", np.random.default_rng(0).normal(0, 0.5, (n_clusters, latent)))
+    sigmas = param("sigmas", np.ones((n_clusters, latent)), "positive")
+    cluster = pm.Categorical("cluster", weights, dims=dims[0])
+    z = pm.Normal("z", means[cluster], sigmas[cluster], dims=(dims[0], "latent"))
+    observe(x, _decode(z, hidden, shape), dims, **likelihood)
+    # In this order the decoder runs once for each row, not once for each cluster.
+    guides.set_default(z, guides.Diagonal(given=[]))
+    guides.set_default(cluster, guides.Discrete(given=["z"]))
+
+
+def mixture_vae(
+    data: Any,
+    n_clusters: int,
+    latent: int = 10,
+    *,
+    hidden: Sequence[int] | None = None,
+    likelihood: str = "bernoulli",
+    sigma: float | None = None,
+) -> pm.Model:
+    """An autoencoder in which each row has a ``cluster``, and each cluster a Gaussian for ``z``.
+
+    ``approx.encode()["cluster_probs"]`` gives the memberships. The point estimates ``weights``,
+    ``means`` and ``sigmas`` describe the clusters. As with any mixture, try several seeds.
+
+    Parameters
+    ----------
+    n_clusters : int
+    data, latent, hidden, likelihood, sigma
+        As for `vae`.
+    """
+    options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
+    count = whole_number("n_clusters", n_clusters, 2)
+    return build(_mixture_vae, {"x": data}, n_clusters=count, **options)
+
+
+@declarer
+def _conv_vae(x: Any, dims: list[str], latent: int, channels: list[int], likelihood: Any) -> None:
+    x, shape = _rows_and_latents(x, dims, latent)
+    height, width, depth = (*shape, 1)[:3]
+    small = (*(math.ceil(n / 2 ** len(channels)) for n in (height, width)), channels[-1])
+    z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
+    h = nets.Dense(math.prod(small), "relu", name="decoder.0")(z).reshape((z.shape[0], *small))
+    for i, size in enumerate([*channels[-2::-1], depth], start=1):
+        activation = "relu" if i < len(channels) else None
+        h = nets.ConvTranspose2D(size, 4, 2, "same", activation, name=f"decoder.{i}")(h)
+    h = h[:, :height, :width] if h.type.shape[1:3] != (height, width) else h
+    observe(x, h.reshape((z.shape[0], *shape)), dims, **likelihood)
+
+    def as_image(features: Variable) -> Variable:
+        # Flags for missing pixels follow the pixels, and become further channels.
+        planes = math.prod(features.type.shape[1:]) // math.prod(shape)
+        stacked = features.reshape((-1, planes, height, width, depth)).transpose(0, 2, 3, 1, 4)
+        return stacked.reshape((-1, height, width, planes * depth))
+
+    layers = [
+        nets.Conv2D(size, 4, 2, "same", "relu", name=f"z_encoder.{i}")
+        for i, size in enumerate(channels)
+    ]
+    guides.set_default(z, guides.Diagonal(network=nets.Sequential(as_image, *layers)))
+
+
+def conv_vae(
+    data: Any,
+    latent: int = 10,
+    *,
+    channels: Sequence[int] = (32, 64),
+    likelihood: str = "bernoulli",
+    sigma: float | None = None,
+) -> pm.Model:
+    """An autoencoder for images, with convolutions in both the decoder and the encoder.
+
+    Parameters
+    ----------
+    data : array_like
+        Of shape (rows, height, width) or (rows, height, width, channels).
+    channels : sequence of int
+        For each 4×4 convolution of the encoder, which halves the image. The decoder mirrors it.
+    latent, likelihood, sigma
+        As for `vae`.
+    """
+    columns, sizes = Columns("x", data), layer_sizes("channels", channels)
+    if not sizes:
+        raise ValueError("channels needs at least one number, as in channels=[32, 64].")
+    return build(
+        _conv_vae,
+        {"x": data},
+        dims=columns.dims(*_IMAGES),
+        latent=whole_number("latent", latent),
+        channels=sizes,
+        likelihood=describe(columns, likelihood, sigma),
+    )

@@ -1,0 +1,84 @@
+"""What a builder needs to know about its data, and parameters that are scaled to match."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pymc.distributions.transforms import Transform
+from pytensor.graph.basic import Variable
+
+from pm_vae._data.sample import moments, sampled_rows
+from pm_vae._data.table import Table
+from pm_vae._validate import whole_number
+
+
+class Columns:
+    """The axes of some data, and a sample of its rows."""
+
+    def __init__(self, name: str, data: Any) -> None:
+        self.name, self.table = name, Table(name, data)
+        self.shape = self.table.shape[1:]
+        self.size = int(np.prod(self.shape))
+
+    def dims(self, *choices: Sequence[str]) -> list[str]:
+        """The data's own dims, or else the choice that has a name for each of its axes."""
+        for names in choices:
+            if len(names) == len(self.table.shape):
+                return list(self.table.dims or names)
+        shapes = " or ".join(f"({', '.join(names)})" for names in choices)
+        raise ValueError(f"The data has shape {self.table.shape}. Reshape it to {shapes}.")
+
+    def sample(self) -> np.ndarray:
+        values = self.table.raw(sampled_rows(len(self.table), self.size))
+        values = np.ascontiguousarray(values, "float64")
+        # A fit reports infinite values, with their row.
+        return np.where(np.abs(values) < 1e18, values, np.nan)
+
+    def scales(self, shared: bool = False) -> dict[str, np.ndarray]:
+        """Each column's centre, and its spread or a `shared` one, which is never 0."""
+        centre, spread = moments(self.sample())
+        spread = np.full_like(spread, np.sqrt(np.mean(spread**2))) if shared else spread
+        is_constant = spread <= 1e-6 * np.abs(centre)
+        return {"centre": centre, "unit": np.where(is_constant, np.maximum(abs(centre), 1), spread)}
+
+
+def layer_sizes(name: str, sizes: Any) -> list[int]:
+    return [whole_number(name, size) for size in np.ravel(sizes).tolist()]
+
+
+class InUnits(Transform):
+    """centre + unit × value, so that the optimizer's steps suit data of any scale."""
+
+    name = "in_units"
+
+    def __init__(self, unit: Any, centre: Any = 0.0) -> None:
+        self.unit, self.centre = np.asarray(unit), np.asarray(centre)
+
+    def forward(self, value: Variable, *inputs: Variable) -> Variable:
+        return (value - self.centre) / self.unit
+
+    def backward(self, value: Variable, *inputs: Variable) -> Variable:
+        return self.centre + self.unit * value
+
+
+class Above(InUnits):
+    """Values over a floor, the `centre`. Without one, a constant column has no best scale."""
+
+    def forward(self, value: Variable, *inputs: Variable) -> Variable:
+        return pt.log(super().forward(value))
+
+    def backward(self, value: Variable, *inputs: Variable) -> Variable:
+        return super().backward(pt.exp(value))
+
+
+class Softmax(Transform):
+    """A simplex in which, unlike in PyMC's, the last entry is no different from the others."""
+
+    name = "softmax"
+
+    def forward(self, value: Variable, *inputs: Variable) -> Variable:
+        return pt.log(value) - pt.log(value).mean(axis=-1, keepdims=True)
+
+    def backward(self, value: Variable, *inputs: Variable) -> Variable:
+        return pt.special.softmax(value, axis=-1)

@@ -1,0 +1,61 @@
+"""The likelihoods that an autoencoder's output can feed."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._model.parameters import param
+from pm_vae._validate import one_of, positive
+from pm_vae.distributions import ContinuousBernoulli
+from pm_vae.models._columns import Above, Columns
+
+_LOCATION_SCALE = ("normal", "student_t")
+_NAMES = ("bernoulli", "continuous_bernoulli", *_LOCATION_SCALE, "poisson", "negative_binomial")
+
+
+def describe(columns: Columns, name: str, sigma: float | None) -> dict[str, Any]:
+    """The options of `observe`."""
+    one_of("likelihood", name, _NAMES)
+    if name not in _LOCATION_SCALE:
+        if sigma is not None:
+            raise ValueError(f'sigma is for likelihood="normal" or "student_t", not {name!r}.')
+        return {"name": name}
+    # Pixels share a unit, since one that is nearly always 0 would have a tiny one of its own.
+    sample = columns.sample()
+    shared = len(columns.shape) > 1 or not (np.any(sample < 0) or np.any(sample > 1))
+    sigma = None if sigma is None else positive("sigma", sigma)
+    return {"name": name, "sigma": sigma, **columns.scales(shared)}
+
+
+def observe(
+    x: Variable,
+    output: Variable,
+    dims: list[str],
+    name: str,
+    sigma: Any = None,
+    centre: Any = 0.0,
+    unit: Any = 1.0,
+) -> None:
+    common, shape = {"observed": x, "dims": dims}, x.get_value(borrow=True).shape[1:]
+    if name == "bernoulli":
+        pm.Bernoulli("obs", logit_p=output, **common)
+    elif name == "continuous_bernoulli":
+        ContinuousBernoulli("obs", logit_p=output, **common)
+    elif name == "poisson":
+        pm.Poisson("obs", pt.exp(output), **common)
+    elif name == "negative_binomial":
+        alpha = param("alpha", np.full(shape, 2.0), "positive")
+        pm.NegativeBinomial("obs", mu=pt.exp(output), alpha=alpha, **common)
+    else:
+        centre, unit = np.asarray(centre), np.asarray(unit)
+        if sigma is None:
+            sigma = param("sigma", 0.5 * unit, Above(unit, 0.01 * unit))
+        mu = centre + unit * output
+        if name == "normal":
+            pm.Normal("obs", mu, sigma, **common)
+        else:
+            nu = param("nu", np.full(shape, 6.0), Above(1.0, 2.0))
+            pm.StudentT("obs", nu=nu, mu=mu, sigma=sigma, **common)

@@ -1,0 +1,90 @@
+"""Latent-variable models with a linear predictor."""
+
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from scipy.special import logit
+
+from pm_vae import guides
+from pm_vae._data.container import Data
+from pm_vae._data.sample import moments
+from pm_vae._model.parameters import param
+from pm_vae._validate import one_of, whole_number
+from pm_vae.models._columns import Above, Columns, InUnits
+from pm_vae.models._rebuild import build, declarer
+
+
+@declarer
+def _factor_analysis(
+    x: Any, dims: list[str], n_factors: int, isotropic: bool, centre: Any, unit: Any
+) -> None:
+    x, centre, unit = Data("x", x, dims), np.asarray(centre), np.asarray(unit)
+    pm.modelcontext(None).add_coord("factor", range(n_factors))
+    start = np.random.default_rng(0).normal(0, 0.1, (n_factors, len(unit)))
+    loadings = param("loadings", unit * start, InUnits(unit))
+    mean = param("mean", centre, InUnits(unit, centre))
+    noise = unit.min() if isotropic else unit
+    sigma = param("sigma", 0.7 * noise, Above(noise, 1e-3 * noise))
+    z = pm.Normal("z", 0, 1, dims=(dims[0], "factor"))
+    pm.Normal("obs", mean + z @ loadings, sigma, observed=x, dims=dims)
+    guides.set_default(z, guides.FullRank())
+
+
+def factor_analysis(data: Any, n_factors: int = 2, *, noise: str = "diagonal") -> pm.Model:
+    """``obs ~ Normal(mean + z @ loadings, sigma)`` with standard normal factors ``z``.
+
+    ``mean``, ``loadings`` and ``sigma`` are point estimates in the data's units. The loadings are
+    determined only up to a rotation.
+
+    Parameters
+    ----------
+    data : array_like of shape (rows, features)
+    n_factors : int
+    noise : {"diagonal", "isotropic"}
+        A sigma for each feature, or one for all, which is probabilistic PCA.
+    """
+    columns = Columns("x", data)
+    isotropic = one_of("noise", noise, ("diagonal", "isotropic")) == "isotropic"
+    return build(
+        _factor_analysis,
+        {"x": data},
+        dims=columns.dims(("row", "feature")),
+        n_factors=whole_number("n_factors", n_factors),
+        isotropic=isotropic,
+        **columns.scales(shared=isotropic),
+    )
+
+
+@declarer
+def _item_response(x: Any, dims: list[str], kind: str, easiness: list[float]) -> None:
+    x = Data("x", x, dims)
+    slope = param("discrimination", np.ones(len(easiness)) if kind == "2PL" else 1.0)
+    intercept = param("intercept", easiness)
+    pm.Deterministic("difficulty", -intercept / slope, dims=dims[1])
+    ability = pm.Normal("ability", 0, 1, dims=dims[0])
+    pm.Bernoulli("obs", logit_p=slope * ability[:, None] + intercept, observed=x, dims=dims)
+
+
+def item_response(data: Any, *, kind: str = "2PL") -> pm.Model:
+    """Binary answers with ``logit p = discrimination * ability + intercept``.
+
+    Each person's ``ability`` is standard normal. The items' parameters are point estimates, and
+    ``difficulty`` is ``-intercept / discrimination``. With ``objective=pv.IWAE(20)`` they are the
+    marginal maximum-likelihood estimates; the ELBO shrinks the discriminations of a short test.
+
+    Parameters
+    ----------
+    data : array_like of shape (persons, items)
+        1 for a right answer, 0 for a wrong one, NaN for an item that was not put.
+    kind : {"2PL", "1PL"}
+        A discrimination for each item, or one for all.
+    """
+    columns = Columns("x", data)
+    return build(
+        _item_response,
+        {"x": data},
+        dims=columns.dims(("person", "item")),
+        kind=one_of("kind", kind, ("2PL", "1PL")),
+        easiness=logit(np.clip(moments(columns.sample())[0], 0.01, 0.99)),
+    )

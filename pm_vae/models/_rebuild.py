@@ -1,0 +1,56 @@
+"""Building a model from its recipe: a declaring function, plain options, and the shapes of rows.
+
+A recipe is saved with a fit. So a declaring function, its name and its options belong to the file
+format, and whatever it needs to know of the data comes to it as an option.
+"""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import xarray as xr
+
+from pm_vae._model.recipe import remember
+
+Declare = Callable[..., None]
+
+_DECLARERS: dict[str, Declare] = {}
+
+
+def declarer(function: Declare) -> Declare:
+    _DECLARERS[function.__name__.strip("_")] = function
+    return function
+
+
+def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any]) -> pm.Model:
+    with pm.Model(model=None) as model:
+        _DECLARERS[recipe["builder"]](**inputs, **recipe["options"])
+    remember(model, recipe)
+    return model
+
+
+def build(function: Declare, inputs: Mapping[str, Any], **options: Any) -> pm.Model:
+    inputs = {name: values for name, values in inputs.items() if values is not None}
+    lengths = {name: np.shape(values)[0] for name, values in inputs.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The inputs differ in their number of rows: {lengths}. Make them equal.")
+    recipe = {
+        "builder": function.__name__.strip("_"),
+        "shapes": {name: np.shape(values)[1:] for name, values in inputs.items()},
+        "options": options,
+    }
+    return _declare(json.loads(json.dumps(recipe, default=lambda x: x.tolist())), inputs)
+
+
+def rebuild(recipe: dict[str, Any], coords: Mapping[str, np.ndarray]) -> pm.Model:
+    """The model on two rows of NaN, so that nothing can mistake them for its data."""
+    options, inputs = recipe["options"], {}
+    for name, shape in recipe["shapes"].items():
+        levels = options.get(f"{name}_levels")
+        inputs[name] = np.full((2, *shape), np.nan) if levels is None else pd.Series(levels[:1] * 2)
+    labels = {dim: coords[dim] for dim in options["dims"][1:] if dim in coords}
+    inputs["x"] = xr.DataArray(inputs["x"], labels, options["dims"])  # type: ignore[assignment]
+    return _declare(recipe, inputs)

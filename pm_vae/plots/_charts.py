@@ -1,0 +1,142 @@
+"""Charts of traces, latent variables and evidence."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pm_vae._approximation import AmortizedApproximation
+from pm_vae._results.bounds import PARETO_K_LIMIT
+from pm_vae._validate import whole_number
+from pm_vae.plots._common import Axes, axes, label, legend, local_site, two_dimensions
+
+_MOST_LABELS = 20
+
+
+def elbo_trace(
+    approx: AmortizedApproximation,
+    *,
+    terms: bool = False,
+    window: int | None = None,
+    ax: Axes = None,
+) -> Axes:
+    """The ELBO of each step, its running mean over `window` steps, and the validation ELBO.
+
+    `terms` adds the expected log-likelihood and each KL term, negated so that they sum to the ELBO.
+    The vertical range leaves out the first 2% of the steps.
+    """
+    trace = approx.elbo_trace
+    steps = trace["step"].to_numpy()
+    if not len(steps):
+        raise ValueError("The fit has taken no steps. Train it with approx.refine(n).")
+    width = max(1, len(steps) // 50) if window is None else whole_number("window", window)
+    curves = {"running mean": trace["elbo"]}
+    if terms:
+        curves["expected log-likelihood"] = trace["expected_log_likelihood"]
+        curves |= {f"−KL of {str(n)[3:]}": -trace[n] for n in trace if str(n).startswith("kl_")}
+    ax = axes(ax)
+    lines = {"ELBO of each batch": ax.plot(steps, trace["elbo"], color="0.8", linewidth=0.5)[0]}
+    for name, values in curves.items():
+        smooth = pd.Series(values).rolling(width, min_periods=1, center=True).mean()
+        (lines[name],) = ax.plot(steps, smooth)
+    if "validation_elbo" in trace:
+        held_out = trace["validation_elbo"]
+        (lines["validation"],) = ax.plot(held_out["validation_step"], held_out, ".-", markersize=3)
+    late = [np.asarray(x.get_ydata())[x.get_xdata() > len(steps) // 50] for x in lines.values()]
+    low, high = np.nanmin(np.concatenate(late)), np.nanmax(np.concatenate(late))
+    if low < high:
+        ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
+    legend(ax, list(lines.values()), list(lines), loc="center right" if terms else "lower right")
+    return label(ax, "step", "nats per row")
+
+
+def latent_space(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    labels: Any = None,
+    *,
+    var_name: str | None = None,
+    dims: Sequence[int] | None = None,
+    ax: Axes = None,
+) -> Axes:
+    """Each row's latent mean in two `dims`, by default those that vary most, coloured by `labels`.
+
+    `labels` has one entry for each row, in row order. Over 20 distinct numbers get a colour bar.
+    """
+    from matplotlib import colormaps
+
+    site = local_site(approx, var_name)
+    means = approx.encode(data)[f"{site.name}_mean"].to_numpy().reshape(-1, site.size)
+    widest = sorted(np.argsort(-means.var(axis=0))[:2].tolist())
+    across, up = two_dimensions(site, widest if dims is None else dims)
+    if labels is not None and np.shape(labels) != (len(means),):
+        raise ValueError(f"labels has shape {np.shape(labels)}. Pass one for each of {len(means)}.")
+    ax, x, y = axes(ax, (6.4, 5)), means[:, across], means[:, up]
+    style = {"s": np.clip(8000 / len(x), 2, 20), "linewidths": 0}
+    series = pd.Series([""] * len(x) if labels is None else np.asarray(labels))
+    codes, names = pd.factorize(series, sort=True, use_na_sentinel=False)
+    if len(names) > _MOST_LABELS and pd.api.types.is_numeric_dtype(series):
+        ax.figure.colorbar(ax.scatter(x, y, c=series, **style), ax=ax)
+    else:
+        palette = "tab10" if len(names) <= 10 else "tab20" if len(names) <= 20 else "turbo"
+        colours = colormaps[palette].resampled(max(len(names), 10))(np.arange(len(names)))
+        ax.scatter(x, y, c=colours[codes], **style)
+        if labels is not None:
+            dots = [ax.plot([], [], "o", color=colour)[0] for colour in colours]
+            legend(ax, dots, list(names), loc="center left", bbox_to_anchor=(1, 0.5))
+    return label(ax, f"{site.name}[{across}]", f"{site.name}[{up}]")
+
+
+def kl_per_dimension(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    *,
+    var_name: str | None = None,
+    ax: Axes = None,
+) -> Axes:
+    """The mean KL of each latent dimension, with the inactive ones in grey."""
+    from matplotlib.ticker import MaxNLocator
+
+    site, usage = local_site(approx, var_name), approx.latent_usage(data, 10)
+    kl, active = (usage[f"{site.name}_{part}"].to_numpy().ravel() for part in ("kl", "active"))
+    if kl.size != active.size:
+        raise ValueError(
+            f"The KL of {site.name!r} does not split by dimension, since its prior joins them. "
+            "Read approx.latent_usage() for each dimension's activity."
+        )
+    ax = axes(ax)
+    ax.bar(np.arange(kl.size), kl, color=["C0" if flag else "0.7" for flag in active])
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    ax.set_title(f"{active.sum()} of {active.size} dimensions are active")
+    return label(ax, f"dimension of {site.name}", "KL, nats per row")
+
+
+def evidence_by_draws(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    *,
+    n_samples: Sequence[int] = (1, 3, 10, 30, 100, 300, 1000),
+    ax: Axes = None,
+) -> Axes:
+    """The mean log evidence against the number of draws. It levels off when there are enough."""
+    found = [approx.log_evidence(data, count) for count in n_samples]
+    ax = axes(ax)
+    (curve,) = ax.semilogx(n_samples, [float(x["log_evidence"].mean()) for x in found], "o-")
+    bound = float((found[-1]["log_evidence"] - found[-1]["gap"]).mean())
+    floor = ax.axhline(bound, color="0.5", linestyle="--")
+    legend(ax, [curve, floor], ["importance sampling", "ELBO"], loc="center right")
+    return label(ax, "draws for each row", "log evidence, nats per row")
+
+
+def pareto_k(
+    approx: AmortizedApproximation, data: Any = None, *, n_samples: int = 1000, ax: Axes = None
+) -> Axes:
+    """Each row's Pareto k, with the limit above which its evidence cannot be trusted."""
+    k = approx.log_evidence(data, whole_number("n_samples", n_samples, 25))["pareto_k"].to_numpy()
+    is_high, ax = k > PARETO_K_LIMIT, axes(ax)
+    colours = np.where(is_high, "C3", "C0")
+    ax.scatter(np.arange(len(k)), np.clip(k, -1, 5), c=colours, s=8, linewidths=0)
+    ax.axhline(PARETO_K_LIMIT, color="0.3", linestyle="--")
+    ax.set_title(f"{is_high.sum()} of {len(k)} rows are above {PARETO_K_LIMIT}")
+    return label(ax, "row", "Pareto k")

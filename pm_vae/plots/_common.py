@@ -1,0 +1,55 @@
+"""What every plot needs: axes, text that stays text, and the variable that is meant."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pm_vae._approximation import AmortizedApproximation
+from pm_vae._model.structure import Site
+from pm_vae._validate import one_of, whole_number
+
+Axes = Any
+
+
+def axes(ax: Axes, size: tuple[float, float] = (6.4, 4)) -> Axes:
+    import matplotlib.pyplot as plt
+
+    return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
+
+
+def label(ax: Axes, x: str, y: str) -> Axes:
+    ax.set_xlabel(x, parse_math=False)
+    ax.set_ylabel(y, parse_math=False)
+    return ax
+
+
+def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any], **options: Any) -> None:
+    # Set afterwards, since Matplotlib drops a name with a leading "_" and typesets one with "$".
+    made = ax.legend(handles, ["."] * len(handles), frameon=False, **options)
+    for text, name in zip(made.get_texts(), names):
+        text.set(text=str(name), parse_math=False)
+
+
+def _pick(sites: Sequence[Site], name: str | None, kind: str) -> Site:
+    if not sites:
+        raise ValueError(f"This plot needs {kind}, and the model has none.")
+    named = {site.name: site for site in sites}
+    return sites[0] if name is None else named[one_of("var_name", name, named)]
+
+
+def local_site(approx: AmortizedApproximation, name: str | None) -> Site:
+    sites = [site for site in approx._run.source.structure.locals if not site.discrete]
+    return _pick(sites, name, "a continuous local variable")
+
+
+def observed_site(approx: AmortizedApproximation, name: str | None) -> Site:
+    sites = [site for site in approx._run.source.structure.observed if site.per_row]
+    return _pick(sites, name, "an observed variable with rows")
+
+
+def two_dimensions(site: Site, dims: Sequence[int]) -> tuple[int, int]:
+    chosen = [whole_number("dims", dim, 0) for dim in dims]
+    if len(set(chosen)) != 2 or max(chosen) >= site.size:
+        raise ValueError(
+            f"dims must be two of the {site.size} dimension(s) of {site.name!r}, not {dims!r}."
+        )
+    return chosen[0], chosen[1]

@@ -1,0 +1,141 @@
+"""Rows shown as images, side by side in one mosaic."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pm_vae._approximation import AmortizedApproximation
+from pm_vae._results.evaluator import Rows
+from pm_vae._results.forward import Forward
+from pm_vae._validate import whole_number
+from pm_vae.plots._common import Axes, axes, label, local_site, observed_site, two_dimensions
+
+Shape = Sequence[int] | None
+
+
+def _as_images(rows: np.ndarray, shape: Shape) -> np.ndarray:
+    """Rows as (image, height, width, 1 or 3 channels)."""
+    size, own = rows[0].size, [n for n in rows.shape[1:] if n > 1]
+    shape = list(shape or (own if len(own) > 1 else [math.isqrt(size)] * 2))
+    if math.prod(shape) != size or len(shape) < 2 or (len(shape) > 2 and 3 not in shape[::2]):
+        raise ValueError(f"Rows of {size} numbers are not images. Pass shape=(height, width).")
+    images = rows.reshape(len(rows), *shape, *[1] * (len(shape) == 2))
+    return images if images.shape[-1] in (1, 3) else np.moveaxis(images, 1, -1)
+
+
+def _mosaic(rows: np.ndarray, columns: int, shape: Shape, ax: Axes, extent: Any = None) -> Axes:
+    images = _as_images(np.asarray(rows, "float64"), shape)
+    low, high = np.nanmin(images), np.nanmax(images)
+    low, high = (0, 1) if low >= 0 and high <= 1 else (low, high)
+    padding = [(0, -len(images) % columns), (0, 1), (0, 1), (0, 0)]
+    tiles = np.pad((images - low) / ((high - low) or 1), padding, constant_values=np.nan)
+    _, height, width, depth = tiles.shape
+    sheet = tiles.reshape(-1, columns, height, width, depth).swapaxes(1, 2)
+    sheet = sheet.reshape(-1, columns * width, depth)[:-1, :-1]
+    ax = axes(ax, (7, min(7, 0.5 + 7 * sheet.shape[0] / sheet.shape[1])))
+    shown = sheet[..., 0] if depth == 1 else np.nan_to_num(sheet, nan=1)
+    ax.imshow(shown, cmap="gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
+    if extent is None:
+        ax.set(xticks=[], yticks=[], frame_on=False)
+    return ax
+
+
+def _some_rows(approx: AmortizedApproximation, data: Any, positions: Any) -> Rows:
+    rows = approx._run.fitted.rows(data)
+    chosen = np.arange(len(rows))[positions]
+    return Rows(rows.dataset.select(chosen), rows.missing)
+
+
+def reconstructions(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    *,
+    n: int = 10,
+    var_name: str | None = None,
+    shape: Shape = None,
+    ax: Axes = None,
+) -> Axes:
+    """The first `n` rows above their reconstructions. `shape` is of one image, if not square."""
+    site = observed_site(approx, var_name)
+    rows = _some_rows(approx, data, slice(whole_number("n", n)))
+    inputs = rows.dataset.read(slice(None))
+    seen = Forward(approx._run.fitted, 0).interpreter(len(rows), inputs, {}).value(site.observed)
+    ax = _mosaic(np.concatenate([seen, approx.reconstruct(rows)[site.name]]), len(rows), shape, ax)
+    bottom = ax.get_ylim()[0]
+    ax.set_yticks([0.25 * bottom, 0.75 * bottom], ["data", "model"])
+    ax.tick_params(length=0)
+    return ax
+
+
+def samples(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    *,
+    n: int = 64,
+    mean: bool = True,
+    var_name: str | None = None,
+    shape: Shape = None,
+    random_seed: Any = None,
+    ax: Axes = None,
+) -> Axes:
+    """`n` new rows from ``approx.generate``, as their means unless `mean` is False."""
+    site = observed_site(approx, var_name)
+    rows = approx.generate(n, data, mean=mean, random_seed=random_seed)[site.name].to_numpy()
+    return _mosaic(rows, math.ceil(math.sqrt(n)), shape, ax)
+
+
+def decoded_grid(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    *,
+    n: int = 16,
+    limits: tuple[float, float] = (-2.0, 2.0),
+    dims: Sequence[int] = (0, 1),
+    var_name: str | None = None,
+    shape: Shape = None,
+    ax: Axes = None,
+) -> Axes:
+    """The decoder on an `n` by `n` grid in two `dims` of the local variable, with the rest at 0.
+
+    The first row of `data` gives the covariates, if the decoder has any.
+    """
+    site, n = local_site(approx, var_name), whole_number("n", n, 2)
+    across, up = two_dimensions(site, dims)
+    ticks, values = np.linspace(*limits, n), np.zeros((n, n, site.size))
+    values[..., across], values[..., up] = ticks, ticks[::-1, None]
+    given = None
+    if data is not None:
+        rows = approx._run.fitted.rows(data, ())
+        given = _some_rows(approx, rows, np.zeros(n * n, int))
+    decoded = approx.decode({site.name: values.reshape(n * n, *site.shape)}, given)
+    half = (ticks[1] - ticks[0]) / 2
+    extent = (limits[0] - half, limits[1] + half) * 2
+    ax = _mosaic(decoded[observed_site(approx, None).name].to_numpy(), n, shape, ax, extent)
+    return label(ax, f"{site.name}[{across}]", f"{site.name}[{up}]")
+
+
+def interpolation(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    *,
+    rows: tuple[int, int] = (0, 1),
+    n: int = 10,
+    var_name: str | None = None,
+    shape: Shape = None,
+    ax: Axes = None,
+) -> Axes:
+    """`n` decoded points on the line between the latent means of two `rows`, given by position.
+
+    Covariates are those of the first of the two.
+    """
+    site, n = observed_site(approx, var_name), whole_number("n", n, 2)
+    ends = _some_rows(approx, data, list(rows))
+    path = {
+        str(name).removesuffix("_mean"): np.linspace(*means.to_numpy(), n)
+        for name, means in approx.encode(ends).items()
+        if str(name).endswith("_mean")
+    }
+    decoded = approx.decode(path, _some_rows(approx, ends, np.zeros(n, int)))
+    return _mosaic(decoded[site.name].to_numpy(), n, shape, ax)
