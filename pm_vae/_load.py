@@ -45,14 +45,15 @@ def _program(source: Source, header: archive.Header, arrays: archive.Arrays) -> 
     scaling, guide = archive.section(arrays, "scaling"), header["settings"]["global_guide"]
     if changed := {site.name for site in structure.sites} - set(header["probe"]):
         raise ValueError(f"The variable {quoted(changed)} is only in the model. {_FIX}")
-    for item in (*structure.model_inputs, *structure.latents):
-        centre = scaling.get(f"{item.name}/centre")
-        if centre is not None and getattr(item, "transform", None) is None:
-            if centre.shape != item.shape:
-                raise ValueError(
-                    f"{item.name!r} has shape {item.shape} in the model and {centre.shape} in the "
-                    f"file, leaving out the rows. {_FIX}"
-                )
+    shapes = {item.name: item.shape for item in structure.model_inputs}
+    shapes |= {site.name: site.shape for site in structure.latents if site.transform is None}
+    for name, shape in shapes.items():
+        centre = scaling.get(f"{name}/centre")
+        if centre is not None and centre.shape != shape:
+            raise ValueError(
+                f"{name!r} has shape {shape} in the model and {centre.shape} in the file, leaving "
+                f"out the rows. {_FIX}"
+            )
     try:
         return Program.build(structure, source.choices, scaling, masked, guide == "fullrank")
     except KeyError as error:

@@ -17,7 +17,7 @@ from pm_vae._model.support import Support, support_of
 _FIXES = {
     "binary": "For grey levels, pass data=pv.Binarized(images), threshold them, or use a "
     "continuous likelihood.",
-    "counts": "Pass raw counts, not normalized or transformed ones, or use a continuous likelihood.",
+    "counts": "Pass raw counts, not normalized or logged ones, or use a continuous likelihood.",
     "categories": "Code the categories from 0, for example with pd.factorize.",
 }
 _WITH_TOTAL = (pm.Binomial, pm.BetaBinomial, pm.Multinomial, pm.DirichletMultinomial)

@@ -47,8 +47,8 @@ def share_of(validation: Any) -> float | None:
 def _checked(structure: Structure, dataset: Dataset, runner: Runner) -> Rows:
     own = list(dataset.chunks())[runner.process_index :: runner.n_processes]
     found = check(structure, dataset, own)
-    flags = runner.gather(np.array([item in found for item in structure.inputs])).any(axis=0)
-    return Rows(dataset, frozenset(item for item, flag in zip(structure.inputs, flags) if flag))
+    flags = runner.gather(np.array([item in found for item in structure.inputs]))
+    return Rows(dataset, frozenset(x for x, flag in zip(structure.inputs, flags.T) if flag.any()))
 
 
 def split(

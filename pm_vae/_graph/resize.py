@@ -80,7 +80,7 @@ class Resizer:
         return [memo[var] for var in outputs]
 
     def _parents(self, var: Variable) -> Sequence[Variable]:
-        if isinstance(var.type, RandomType) or var in self.axes.counters and self.row_axes(var):
+        if isinstance(var.type, RandomType) or (var in self.axes.counters and self.row_axes(var)):
             return ()
         if self._is_constant(var) or (isinstance(op_of(var), ARange) and var in self.memo):
             return ()

@@ -90,7 +90,7 @@ def param(name: str, initial: ArrayLike, transform: Any = None) -> Variable:
     if transform is not None:
         raw = transform.forward(pt.constant(given))
         value, back = Interpreter({})([raw, transform.backward(raw)])
-        value = value if np.allclose(back, given) else np.nan
+        value = value if np.allclose(back, given) else np.array(np.nan)
     if not np.all(np.isfinite(value)):
         raise ValueError(
             f"The initial value of {name!r} is not finite, or not strictly inside its constraint. "

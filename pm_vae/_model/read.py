@@ -106,7 +106,7 @@ class _Reader:
         per_row = bool(self.resize.row_axes(var))
         given = self.declared.dims(name)
         dims = [
-            given[axis] if len(given) == var.ndim and given[axis] else f"{name}_dim_{axis}"
+            (given[axis] if len(given) == var.ndim else None) or f"{name}_dim_{axis}"
             for axis in range(var.ndim)
         ]
         if per_row:
@@ -159,7 +159,7 @@ class _Reader:
         values = self.declared.reader.values[var] = np.array(container.values)
         self.resize.longer.values.setdefault(var, values)
         self.resize.fixed.add(var)
-        if container.name in self.model.named_vars:
+        if container.name and container.name in self.model.named_vars:
             dims = self._describe(container.name, var, range(var.ndim))[3]
             self.structure.constant_data[container.name] = (dims, values)
 
@@ -243,7 +243,7 @@ class _Reader:
                 )
         return template
 
-    def _stand_ins(self, name: str) -> list[Variable]:
+    def _stand_ins(self, name: Any) -> list[Variable]:
         held = [var for var, c in self.declared.containers.items() if c.name == name]
         return held or [self.declared.values[name]]
 

@@ -103,6 +103,6 @@ def support_of(rv: Variable) -> Support:
         lower, upper = transform.args_fn(*rv.owner.inputs)
         low, high = _bound(lower, -math.inf), _bound(upper, math.inf)
         if low is not None and high is not None:
-            kind = {(0, 1): "unit", (0, math.inf): "positive"}.get((low, high), "bounded")
+            kind = {(0.0, 1.0): "unit", (0.0, math.inf): "positive"}.get((low, high), "bounded")
             return Support(kind, low, high)
     return Support("real" if transform is None else "bounded")

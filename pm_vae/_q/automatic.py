@@ -150,7 +150,8 @@ def global_proposals(
 ) -> list[Proposal]:
     """One Gaussian for each global variable. In a full-rank q, each is given those before it."""
     adopt = structure.parameters.adopt
-    proposals, earlier = [], []
+    proposals = []
+    earlier: list[Variable] = []
     for site in structure.globals:
         name, start = f"{site.name}_q", scaling[f"{site.name}/centre"]
         shape, size = start.shape, start.size

@@ -37,7 +37,9 @@ def sort_choices(model: pm.Model, local_rv: Any) -> Choices:
         raise ValueError("local_rv must say which variable a guide is for: local_rv={'z': guide}.")
     pairs = local_rv if isinstance(local_rv, Mapping) else dict.fromkeys(local_rv or ())
     free = [rv.name for rv in model.free_RVs]
-    choices = Choices(defaults={v.name: getattr(v.tag, "pm_vae_guide", None) for v in model.free_RVs})
+    choices = Choices(
+        defaults={v.name: getattr(v.tag, "pm_vae_guide", None) for v in model.free_RVs}
+    )
     for key, q in pairs.items():
         name = getattr(key, "name", key)
         if name not in free:

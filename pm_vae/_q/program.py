@@ -37,8 +37,8 @@ def check_latents(structure: Structure, choices: Choices) -> None:
             )
         if getattr(site.transform, "name", None) == "circular":
             raise ValueError(
-                f"{site.name!r} is circular, and a Gaussian q has no density on the circle. Declare "
-                "it with default_transform=pm.distributions.transforms.Interval(-np.pi, np.pi)."
+                f"{site.name!r} is circular, and a Gaussian q has no density on the circle. Use "
+                "default_transform=pm.distributions.transforms.Interval(-np.pi, np.pi)."
             )
 
 

@@ -16,7 +16,7 @@ from pm_vae._q import families, kl
 
 def unconstrained_shape(site: Site) -> tuple[int, ...]:
     """The shape of one row of a variable, or of a global one, on the unconstrained scale."""
-    if site.transform is None or not getattr(site.transform, "ndim_supp", 1):
+    if site.transform is None or getattr(site.transform, "ndim_supp", None) == 0:
         return site.shape
     value = pt.tensor(shape=(2, *site.shape) if site.per_row else site.shape)
     forward = site.transform.forward(value, *site.rv.owner.inputs)
@@ -38,11 +38,11 @@ class Proposal:
     hoisted: dict[Variable, Variable] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        is_log = self.unconstrained and isinstance(self.site.transform, LogTransform)
         if self.site.transform is None:
             self.unconstrained = False
-        elif self.unconstrained and isinstance(self.site.transform, LogTransform):
-            if isinstance(self.family, families.Normal):
-                self.family, self.unconstrained = families.LogNormal(), False
+        elif is_log and isinstance(self.family, families.Normal):
+            self.family, self.unconstrained = families.LogNormal(), False
         self.base = pt.tensor(dtype=self.site.value.dtype, shape=(None, *self.shape))
 
     @cached_property

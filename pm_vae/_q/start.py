@@ -62,13 +62,13 @@ def locate(
             value = given
         value = at_start.values[site.value] = np.broadcast_to(value, shape).astype(site.value.dtype)
         if site.observed is None and site.discrete:
-            value = rng.integers(0, min(support_of(site.rv).high, 1) + 1, shape)
+            value = rng.integers(0, 1 + (support_of(site.rv).high > 0), shape)
         elif site.observed is None:
             free = _unconstrain(site, site.value)
             centre = at_start.value(free)
             if not np.all(np.isfinite(centre)):
                 raise ValueError(
-                    f"The initial value of {site.name!r} is not finite or lies outside its support. "
+                    f"The initial value of {site.name!r} is not finite or is outside its support. "
                     "Check the parameters of its prior, or give it an initval."
                 )
             scale = np.minimum(_prior_scale(site, at_start), data_scale) * np.ones_like(centre)

@@ -28,7 +28,7 @@ Outputs = dict[Any, np.ndarray]
 
 @dataclass(frozen=True)
 class Query:
-    """What to compute. `outputs` gives tensors whose first axes are (row, draw), or broadcast so."""
+    """What to compute. The first axes of each output are (row, draw), or broadcast so."""
 
     outputs: Callable[[Terms], Mapping[Any, Variable]]
     closed_form: frozenset[Any] = frozenset()

@@ -13,6 +13,6 @@ def require_memory(shapes: Mapping[str, tuple[int, ...]], way_out: str) -> None:
     if needed > 0.6 * available:
         largest = max(sizes, key=lambda name: sizes[name])
         raise ValueError(
-            f"The result would take {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} GB "
-            f"are free. Its largest part is {largest!r}, of shape {shapes[largest]}. {way_out}"
+            f"The result would take {needed / 1e9:,.1f} GB of memory, and {available / 1e9:,.1f} "
+            f"GB are free. Its largest part is {largest!r}, of shape {shapes[largest]}. {way_out}"
         )

@@ -36,7 +36,7 @@ def translations() -> Any:
 
     Call this outside `jax.enable_x64`, which hides the process's own setting.
     """
-    before = jax.config.jax_enable_x64
+    before = jax.config.values["jax_enable_x64"]
     from pytensor.link.jax.dispatch import jax_funcify
 
     jax.config.update("jax_enable_x64", before)
@@ -94,6 +94,8 @@ class Tracer(Interpreter):
             return [convolve(op, *inputs)]
         if isinstance(op, Map):
             return _map(op, inputs)
+        if isinstance(op, _compat.GET_ITEM + _compat.SET_ITEM):
+            inputs = [jnp.asarray(inputs[0]), *inputs[1:]]  # NumPy cannot take a traced index
         translate = translations()
         if translate.dispatch(type(op)) is translate.dispatch(OpFromGraph):
             return Tracer(dict(zip(node.op.inner_inputs, inputs)))(node.op.inner_outputs)

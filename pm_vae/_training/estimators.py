@@ -46,7 +46,7 @@ def _path_only(program: Program, objective: Objective) -> bool:
     is_iwae = isinstance(objective, IWAE)
     option, asked = ("dreg", objective.dreg) if is_iwae else ("stl", objective.stl)  # type: ignore[union-attr]
     unfit = [
-        p for p in program.proposals if isinstance(p.family, Flow) or is_iwae and p.site.discrete
+        p for p in program.proposals if isinstance(p.family, Flow) or (is_iwae and p.site.discrete)
     ]
     if asked and unfit:
         raise ValueError(

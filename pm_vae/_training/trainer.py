@@ -1,7 +1,7 @@
 """Taking steps: prefetching their input, and keeping non-finite ones from the weights."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -82,7 +82,9 @@ class Trainer:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def run(self, record: Record, stop: int, next_pause: Callable[[int], int]) -> Iterator[None]:
+    def run(
+        self, record: Record, stop: int, next_pause: Callable[[int], int]
+    ) -> Generator[None, None, None]:
         """Train up to step `stop`, yielding now and then, and always at `next_pause(step)`."""
         record.reserve(list(self.step.estimate.statistics), stop)
         if len(record.position.state) < len(self.step.graph.state):

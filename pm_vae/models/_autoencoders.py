@@ -1,5 +1,6 @@
 """Variational autoencoders: dense, convolutional, and with clusters."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -45,7 +46,7 @@ def _decode(h: Variable, hidden: list[int], shape: tuple[int, ...]) -> Variable:
 
 def _decode_with_priors(h: Variable, sizes: list[int], sigma: float) -> Variable:
     rng = np.random.default_rng(0)
-    for i, shape in enumerate(zip(sizes, sizes[1:])):
+    for i, shape in enumerate(itertools.pairwise(sizes)):
         scale = 1 / math.sqrt(shape[0])
         start = rng.normal(0, min(sigma, 1) * scale, shape)
         weight = pm.Normal(f"decoder.{i}.weight", 0, sigma * scale, shape=shape, initval=start)

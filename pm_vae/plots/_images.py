@@ -133,7 +133,7 @@ def interpolation(
     site, n = observed_site(approx, var_name), whole_number("n", n, 2)
     ends = _some_rows(approx, data, list(rows))
     path = {
-        str(name).removesuffix("_mean"): np.linspace(*means.to_numpy(), n)
+        str(name).removesuffix("_mean"): np.linspace(means.to_numpy()[0], means.to_numpy()[1], n)
         for name, means in approx.encode(ends).items()
         if str(name).endswith("_mean")
     }
