@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import matplotlib
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import pm_vae as pv
+from tests.truth import LinearGaussian, fit
+
+matplotlib.use("Agg")
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def linear():
+    return LinearGaussian()
+
+
+@pytest.fixture(scope="session")
+def linear_fit(linear):
+    """A trained automatic encoder. Tests must not change it."""
+    return fit(3000, model=linear.model())
+
+
+@pytest.fixture(scope="session")
+def digits():
+    images = pv.datasets.digits()
+    return images._replace(x_train=images.x_train > 127, x_test=images.x_test > 127)
+
+
+@pytest.fixture(scope="session")
+def digits_fit(digits):
+    return fit(model=pv.models.vae(digits.x_train, 4), validation=digits.x_test)
+
+
+@pytest.fixture
+def real_data(monkeypatch):
+    """The folder of the full data sets, which docs/benchmarks.md describes."""
+    folder = Path(os.environ.get("PM_VAE_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not (folder / "mnist.npz").exists():
+        reason = f"{folder} does not hold the full data sets. Set PM_VAE_DATA."
+        pytest.fail(reason) if os.environ.get("CI") else pytest.skip(reason)
+    monkeypatch.setenv("PM_VAE_DATA", str(folder))
+    return folder

@@ -1,0 +1,49 @@
+"""Each warning is provoked once, and absent from a sound fit."""
+
+import numpy as np
+import pymc as pm
+
+import pm_vae as pv
+from tests.truth import Hierarchy, LinearGaussian, fit, frozen
+
+
+def test_a_sound_fit_has_no_warning(linear_fit):
+    report = linear_fit.diagnose(LinearGaussian(500).x[200:])
+    assert report.warnings == {}
+    assert set(report.notes) == {"not_converged", "overfitted", "collapsed", "unreliable_evidence"}
+    assert str(report).startswith("No warnings.")
+
+
+def test_a_sound_fit_with_global_variables_has_a_caveat_but_no_warning():
+    report = fit(model=Hierarchy().model()).diagnose()
+    assert report.warnings == {} and "global_variables" in report.notes
+
+
+def test_a_default_autoencoder_is_not_accused(digits_fit):
+    assert not {"not_converged", "collapsed"} & set(digits_fit.diagnose().warnings)
+
+
+def test_not_converged(linear):
+    approx = fit(200, model=linear.model(), obj_optimizer=pm.adam(learning_rate=1e-4))
+    assert "approx.refine" in approx.diagnose().warnings["not_converged"]
+
+
+def test_a_global_variable_far_from_its_optimum_shows_though_the_trace_is_flat():
+    assert "'mu'" in frozen(200, model=Hierarchy().model()).diagnose().warnings["not_converged"]
+
+
+def test_collapsed(digits):
+    approx = fit(800, model=pv.models.vae(digits.x_train, 2), objective=pv.ELBO(beta=50))
+    assert "'z'" in approx.diagnose().warnings["collapsed"]
+
+
+def test_overfitted(digits):
+    approx = fit(1000, model=pv.models.vae(digits.x_train[:30], 4))
+    assert "patience" in approx.diagnose(digits.x_test).warnings["overfitted"]
+    assert "not checked" in approx.diagnose().notes["overfitted"]
+
+
+def test_unreliable_evidence(linear):
+    approx = frozen(100, **linear.with_q(0.0, 0.15))
+    assert list(approx.diagnose().warnings) == ["unreliable_evidence"]
+    assert np.isfinite(approx.hist).all()
