@@ -252,7 +252,7 @@ def fit(
     ----------
     n, epochs : int, optional
         The number of steps, or of passes over the rows. The default is 10,000 steps, or for a
-        model with a deep network 100 epochs within 1,000 to 10,000 steps; never under 10 epochs.
+        model with a deep network 200 epochs within 1,000 to 10,000 steps; never under 10 epochs.
     model : pm.Model, optional
         By default, the model of the enclosing ``with`` block.
     local_rv : dict or list, optional

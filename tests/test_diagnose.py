@@ -29,7 +29,9 @@ def test_not_converged(linear):
 
 
 def test_a_global_variable_far_from_its_optimum_shows_though_the_trace_is_flat():
-    assert "'mu'" in frozen(200, model=Hierarchy().model()).diagnose().warnings["not_converged"]
+    model = Hierarchy().model()
+    approx = frozen(200, model=model, local_rv={"z": pm.Normal.dist(model["y"], 0.45)})
+    assert "'mu'" in approx.diagnose().warnings["not_converged"]
 
 
 def test_collapsed(digits):

@@ -85,6 +85,7 @@ def regression(rng):
     return x, x @ [1.0, -2.0] + 0.5 + rng.normal(0, 0.7, 80)
 
 
+@pytest.mark.slow
 def test_without_local_variables_it_agrees_with_advi(rng):
     x, y = regression(rng)
     with pm.Model():

@@ -60,7 +60,8 @@ def test_pareto_k_flags_a_q_that_is_too_narrow(linear):
 
 
 def test_evidence_with_a_global_variable_is_the_predictive_density():
-    approx = fit(1000, model=Hierarchy(5).model())
+    model = Hierarchy(5).model()
+    approx = fit(500, model=model, local_rv={"z": pm.Normal.dist(model["y"], 0.7)})
     mu, new = approx.sample(20_000, var_names="mu").posterior["mu"].values, np.array([2.0, 3, 4])
     exact = stats.norm.logpdf(new, mu.mean(), np.sqrt(1.25 + mu.var()))
     np.testing.assert_allclose(approx.log_evidence(new, 5000)["log_evidence"], exact, atol=0.03)

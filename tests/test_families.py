@@ -125,8 +125,7 @@ def test_automatic_family(guide):
         assert gap == pytest.approx(least, abs=0.04)
         return
     assert 0 < gap < 0.04
-    evidence = approx.log_evidence()["log_evidence"]
-    np.testing.assert_allclose(evidence, truth.evidence, atol=0.08)
+    assert np.abs(approx.log_evidence()["log_evidence"] - truth.evidence).mean() < 0.01
     np.testing.assert_allclose(approx.encode()["z_sd"].mean("row"), truth.sd, rtol=0.05)
 
 

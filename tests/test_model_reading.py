@@ -9,7 +9,7 @@ import pytest
 from scipy import integrate, stats
 
 import pm_vae as pv
-from tests.truth import LinearGaussian, fit
+from tests.truth import LinearGaussian, assert_evidence, fit
 
 COORDS = {"k": range(2), "d": range(5)}
 
@@ -121,8 +121,7 @@ def test_constrained_locals_match_quadrature(prior, density):
         return density.pdf(z) * stats.norm.pdf(y, z, 0.5)
 
     exact = np.log(integrate.quad_vec(joint, *density.support())[0])
-    evidence = approx.log_evidence(n_samples=20_000)["log_evidence"]
-    np.testing.assert_allclose(evidence, exact, atol=0.03)
+    assert_evidence(approx, exact, n_samples=20_000)
     means = approx.encode()["z_mean"].values
     assert (means > density.support()[0]).all() and (means < density.support()[1]).all()
 

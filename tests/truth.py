@@ -121,3 +121,10 @@ def assert_same_fit(a, b, tolerance=0.0):
     np.testing.assert_allclose(a.hist, b.hist, rtol=tolerance)
     for left, right in zip(a.params, b.params, strict=True):
         np.testing.assert_allclose(left.get_value(), right.get_value(), rtol=0, atol=tolerance)
+
+
+def assert_evidence(approx, exact, data=None, n_samples=2000):
+    """Each row is within five of its own standard errors, and those are small."""
+    found = approx.log_evidence(data, n_samples)
+    assert found["mcse"].mean() < 0.02
+    np.testing.assert_array_less(np.abs(found["log_evidence"] - exact), 5 * found["mcse"] + 0.005)

@@ -63,7 +63,13 @@ def _convergence(run: Run, seed: int) -> Finding:
     before, last = np.array_split(objective, 4)[2:]
     gain, error = _difference(last, before)
     seen = f"the objective changed by {gain:+.3g} nats per row over the last quarter of the steps"
-    if abs(gain) > max(3 * error, 0.05, 0.001 * _numbers_per_row(run)):
+    limit = max(0.05, 0.001 * _numbers_per_row(run))
+    if gain > 0 and len(record.validation) >= 8:
+        # A network gains on its training rows long after that has stopped helping.
+        before, last = np.array_split(np.array(list(record.validation.values())), 4)[2:]
+        if (held_out := last.mean() - before.mean()) <= limit:
+            gain, seen = 0, f"{seen}, and the validation ELBO by {held_out:+.3g}"
+    if abs(gain) > max(3 * error, limit):
         return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
     if names := _displaced_globals(run, seed):
         return True, (

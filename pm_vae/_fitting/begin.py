@@ -76,5 +76,5 @@ def default_steps(run: Run) -> int:
     """PyMC's 10,000, but at least 10 epochs, and fewer where a network could memorize the rows."""
     epoch, steps = run.steps_per_epoch, 10_000
     if run.source.structure.has_deep_network:
-        steps = int(np.clip(100 * epoch, 1_000, steps))
+        steps = int(np.clip(200 * epoch, 1_000, steps))
     return max(steps, 10 * epoch)

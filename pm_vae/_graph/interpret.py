@@ -11,7 +11,7 @@ from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar.basic import Second
+from pytensor.scalar.basic import Reciprocal, Second
 from pytensor.scalar.math import Softplus
 from pytensor.scan.op import Scan
 from pytensor.tensor.elemwise import Elemwise
@@ -79,6 +79,9 @@ class Interpreter:
             if isinstance(op_of(node.outputs[0]), Softplus):
                 # PyTensor's own version loops in Python.
                 return [np.logaddexp(0.0, inputs[0])]
+            if isinstance(op_of(node.outputs[0]), Reciprocal):
+                # PyTensor's own version divides whole numbers as whole numbers.
+                return [np.asarray(1.0 / np.asarray(inputs[0]), node.outputs[0].dtype)]
             arrays = [
                 np.asarray(value, var.dtype) if isinstance(var.type, pt.TensorType) else value
                 for var, value in zip(node.inputs, inputs)
@@ -102,8 +105,10 @@ class ShapeReader(Interpreter):
         return var.owner.inputs[1:] if isinstance(op, Second) else operands(var)
 
     def leaf(self, var: Variable) -> Any:
+        if isinstance(var, Constant | SharedVariable) or var not in self.shapes:
+            return super().leaf(var)
         # Only an Op without shape inference asks for the value of a placeholder.
-        return np.ones(self.shapes[var], var.dtype) if var in self.shapes else super().leaf(var)
+        return np.ones(self.shapes[var], var.dtype)
 
     def apply(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
         op = op_of(node.outputs[0])

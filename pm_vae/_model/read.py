@@ -213,7 +213,7 @@ class _Reader:
         value = pt.tensor(name, dtype=dtype, shape=(None, *shape) if per_row else shape)
         declared = value.astype("int64") if whole else value
         in_order = order == sorted(order)
-        self.resize.memo[var] = declared if in_order else declared.transpose(np.argsort(order))
+        self.resize.memo[var] = declared if in_order else declared.transpose(*np.argsort(order))
         return value, order
 
     def _template(self, name: str, var: Variable) -> Variable:

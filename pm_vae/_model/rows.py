@@ -47,7 +47,8 @@ def _trace(declared: Declared, name: str | None, anchor: Variable) -> tuple[Resi
     n_rows = reader.shape(anchor)[0]
     if n_rows == 0:
         raise ValueError(f"{name!r} has no rows. Declare the model on at least one row of data.")
-    axes = Axes(reader, n_rows, fixed_single_row=anchor.type.shape[0] == 1)
+    fixed = any(var.type.shape[:1] == (1,) for var in (anchor, *declared.values.values()))
+    axes = Axes(reader, n_rows, fixed_single_row=fixed and n_rows == 1)
     row = (anchor, 0)
 
     def all_axes(var: Variable) -> list[Axis]:

@@ -61,7 +61,9 @@ def encoder(
     guide: guides.Guide,
     features: Sequence[Variable],
     scaling: Mapping[str, np.ndarray],
+    deviations: Mapping[Site, Variable],
 ) -> Proposal:
+    """`deviations` has each global variable's distance from the mean of its q, in its scale."""
     name, adopt = f"{site.name}_encoder", structure.parameters.adopt
     is_discrete_guide = isinstance(guide, guides.Discrete)
     if site.discrete != is_discrete_guide or type(guide) is guides.Guide:
@@ -82,7 +84,7 @@ def encoder(
     hoisted = {hidden: adopt([trunk])[0]}
 
     if parents := _parents(structure, site, guide):
-        drawn = _matrix([_as_feature(structure, parent, scaling) for parent in parents])
+        drawn = _matrix([_as_feature(p, scaling) if p.per_row else deviations[p] for p in parents])
         mixed = [] if is_linear else [_layers(f"{name}.given", _matrix([hidden, drawn]), [64])]
         hidden = _matrix([hidden, drawn, *mixed])
 
@@ -133,7 +135,7 @@ def _parents(structure: Structure, site: Site, guide: guides.Guide) -> list[Site
     return [others[name] for name in guide.given]
 
 
-def _as_feature(structure: Structure, site: Site, scaling: Mapping[str, np.ndarray]) -> Variable:
+def _as_feature(site: Site, scaling: Mapping[str, np.ndarray]) -> Variable:
     x, support = site.value, support_of(site.rv)
     if support.kind == "categories":
         x = pt.eq(x[..., None], np.arange(support.high + 1))
@@ -141,14 +143,16 @@ def _as_feature(structure: Structure, site: Site, scaling: Mapping[str, np.ndarr
         x = (x - scaling[f"{site.name}/centre"]) / scaling[f"{site.name}/scale"]
     elif support.kind == "positive":
         x = pt.log(x) - scaling[f"{site.name}/centre"]
-    x = x.astype("float64")
-    return x if site.per_row else pt.broadcast_to(x, (structure.n_rows, *site.shape))
+    return x.astype("float64")
 
 
 def global_proposals(
     structure: Structure, scaling: Mapping[str, np.ndarray], full_rank: bool
-) -> list[Proposal]:
-    """One Gaussian for each global variable. In a full-rank q, each is given those before it."""
+) -> tuple[list[Proposal], dict[Site, Variable]]:
+    """One Gaussian for each global variable, and its deviations repeated for each row.
+
+    In a full-rank q, each variable is given those before it.
+    """
     adopt = structure.parameters.adopt
     proposals = []
     earlier: list[Variable] = []
@@ -161,6 +165,7 @@ def global_proposals(
         scale = pt.exp(declare(f"{name}.log_sigma", Fixed(spread), "spread"))[None]
         if not full_rank:
             proposals.append(Proposal(site, families.Normal(), adopt([loc, scale]), shape, True))
+            earlier.append(((proposals[-1].base - loc) / scale).reshape((1, size)))
             continue
         loc, scale = loc.reshape((1, size)), scale.reshape((1, size))
         chol, mean = np.eye(size)[None], loc
@@ -175,5 +180,6 @@ def global_proposals(
             mean = loc + scale * (deviations @ declare(f"{name}.regression", slopes, "spread"))
         params = adopt([mean, scale[:, :, None] * chol])
         proposals.append(Proposal(site, families.MvNormal(), params, (size,), True))
-        earlier.append((proposals[-1].base - loc) / scale)
-    return proposals
+        earlier.append(((proposals[-1].base - loc) / scale).reshape((1, size)))
+    repeated = [pt.broadcast_to(x, (structure.n_rows, x.type.shape[1])) for x in adopt(earlier)]
+    return proposals, dict(zip(structure.globals, repeated))

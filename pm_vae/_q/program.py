@@ -60,7 +60,7 @@ class Program:
         masked: Collection[Input],
         full_rank: bool,
     ) -> "Program":
-        proposals = global_proposals(structure, scaling, full_rank)
+        proposals, deviations = global_proposals(structure, scaling, full_rank)
         inputs = features(structure, scaling, masked)
         for site in structure.locals:
             if site.name in choices.graphs:
@@ -68,7 +68,7 @@ class Program:
             else:
                 default = guides.Discrete() if site.discrete else guides.Diagonal()
                 guide = choices.guides.get(site.name) or choices.defaults[site.name] or default
-                proposals.append(encoder(structure, site, guide, inputs, scaling))
+                proposals.append(encoder(structure, site, guide, inputs, scaling, deviations))
         program = cls(structure, proposals, scaling, frozenset(masked))
         try:
             program.proposals = list(graphlib.TopologicalSorter(program.parents).static_order())

@@ -102,7 +102,7 @@ def _iwae(terms: Terms) -> tuple[Variable, Variable]:
     if terms.enumerated:
         # Summing a variable out removes its q from the bound, so fit that q to the weights.
         joint = terms.log_weights + terms.log_outcome_weights
-        posterior = stop(pt.special.softmax(joint, axis=(1, 2)))
+        posterior = stop(pt.exp(joint - logsumexp(joint, axis=(1, 2))[:, None, None]))
         draws = {b.tensor: stop(b.tensor) for p, b in terms.bases.items() if not p.site.discrete}
         (log_q,) = substitute([terms.log_outcome_weights], draws)
         surrogate = surrogate + (posterior * log_q).sum(axis=(1, 2))

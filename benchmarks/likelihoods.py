@@ -1,0 +1,80 @@
+"""Test likelihoods on MNIST, binarized afresh: ``python -m benchmarks.likelihoods elbo``.
+
+The last 1,000 training images are validation rows. ``--no-test`` scores only those, for choosing
+settings.
+"""
+
+import argparse
+import resource
+import time
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+
+import pm_vae as pv
+from pm_vae.nets import MLP, Dense, Sequential
+
+
+def burda(train: np.ndarray) -> dict:
+    """Two tanh layers of 200 on each side, and 50 latent dimensions."""
+    with pm.Model() as model:
+        x = pm.Data("x", np.zeros((2, 784)))
+        z = pm.Normal("z", 0, 1, shape=(x.shape[0], 50))
+        pm.Bernoulli("obs", logit_p=MLP([200, 200, 784], "tanh")(z), observed=x)
+    encoder = Sequential(Dense(200, "tanh"), Dense(200, "tanh"))
+    return {"model": model, "local_rv": {z: pv.guides.Diagonal(network=encoder)}}
+
+
+def _gated(size: int) -> Sequential:
+    return Sequential(Dense(2 * size), lambda h: h[:, :size] * pt.sigmoid(h[:, size:]))
+
+
+def mixture_and_flow(train: np.ndarray) -> dict:
+    """Gated layers, a learned mixture prior, and a flow for q."""
+    with pm.Model() as model:
+        x = pm.Data("x", np.zeros((2, 784)))
+        z = pv.priors.mixture("z", 100, shape=(x.shape[0], 32))
+        pm.Bernoulli("obs", logit_p=Sequential(_gated(300), _gated(300), Dense(784))(z), observed=x)
+    encoder = Sequential(Dense(400, "silu"), Dense(300, "silu"))
+    return {"model": model, "local_rv": {z: pv.guides.IAF(2, 128, network=encoder)}}
+
+
+# The model, the draws of IWAE, and the epochs.
+RUNS = {"elbo": (burda, 1, 400), "iwae": (burda, 5, 300), "best": (mixture_and_flow, 5, 200)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=RUNS)
+    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--no-test", action="store_true")
+    parser.add_argument("--checkpoint", help="a file from which a stopped run resumes")
+    options = parser.parse_args()
+    build, n_draws, epochs = RUNS[options.name]
+    epochs, images = options.epochs or epochs, pv.datasets.mnist()
+    train, held_out = np.split(images.x_train.reshape(-1, 784), [59_000])
+    start = time.perf_counter()
+    approx = pv.fit(
+        epochs=epochs,
+        **build(train),
+        data=pv.Binarized(train),
+        objective=pv.IWAE(n_draws) if n_draws > 1 else pv.ELBO(beta=pv.Warmup(epochs * 461 // 4)),
+        checkpoint=options.checkpoint,
+        random_seed=1,
+    )
+    processor = resource.getrusage(resource.RUSAGE_SELF).ru_utime
+    print(f"Training: {time.perf_counter() - start:.0f} s, {processor:.0f} s of processor time")
+    print(
+        f"Active dimensions: {int(approx.latent_usage(pv.Binarized(held_out))['z_active'].sum())}"
+    )
+    rows = {"Validation": held_out, "Test": images.x_test.reshape(-1, 784)}
+    for name, x in list(rows.items())[: 1 if options.no_test else 2]:
+        found = approx.log_evidence(pv.Binarized(x), 5000)
+        nll, gap = -found["log_evidence"].to_numpy(), float(found["gap"].mean())
+        error = nll.std() / np.sqrt(len(nll))
+        print(f"{name} NLL: {nll.mean():.2f} ± {error:.2f}, gap to the ELBO {gap:.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

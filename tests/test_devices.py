@@ -1,0 +1,74 @@
+"""Several CPU devices in one process, and two processes on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pm_vae as pv
+from pm_vae._saving import archive
+from tests import worker
+from tests.truth import assert_same_fit
+
+
+@pytest.fixture(scope="module")
+def single():
+    return worker.run()
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def start(*arguments, n_devices=1):
+        started.append(
+            subprocess.Popen(
+                [sys.executable, "-m", "tests.worker", *map(str, arguments)],
+                cwd=Path(__file__).parents[1],
+                env=os.environ | {"JAX_NUM_CPU_DEVICES": str(n_devices), "JAX_PLATFORMS": "cpu"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+            )
+        )
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def finish(process):
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output
+    return output
+
+
+def test_three_devices_equal_one(single, start, tmp_path):
+    finish(start(tmp_path / "fit", n_devices=3))
+    assert_same_fit(pv.load(tmp_path / "fit", worker.model()), single, 1e-4)
+
+
+@pytest.mark.slow
+def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, tmp_path):
+    path, port = tmp_path / "fit", free_port()
+    survivor, victim = start(path, port, 0), start(path, port, 1, 20)
+    victim.communicate(timeout=300)
+    assert victim.returncode == 9
+    survivor.communicate(timeout=worker.HEARTBEAT_SECONDS + 50)
+    assert survivor.returncode != 0
+    assert 0 < archive.read(path)[0]["step"] <= 20
+
+    port = free_port()
+    outputs = [finish(process) for process in [start(path, port, rank) for rank in (0, 1)]]
+    assert ["Average Loss" in output for output in outputs] == [True, False]
+    assert_same_fit(pv.load(path, worker.model()), single, 1e-4)

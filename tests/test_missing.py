@@ -1,0 +1,85 @@
+"""Missing cells, against Gaussian marginals and conditionals."""
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytest
+from scipy import stats
+
+import pm_vae as pv
+from tests.truth import LinearGaussian, assert_evidence, assert_same_fit, fit, small_vae
+
+TRUTH = LinearGaussian(300)
+MASK = np.random.default_rng(1).random((300, 5)) < 0.3
+MASK[0] = True
+HOLED = np.where(MASK, np.nan, TRUTH.x)
+
+
+@pytest.fixture(scope="module")
+def approx():
+    return fit(2000, model=TRUTH.model(), data=HOLED, objective=pv.IWAE(5))
+
+
+def conditional(row):
+    """The mean and variance of all cells, given the observed ones."""
+    seen, cov = ~MASK[row], TRUTH.marginal_cov
+    gain = cov[:, seen] @ np.linalg.inv(cov[np.ix_(seen, seen)])
+    return TRUTH.b + gain @ (TRUTH.x[row] - TRUTH.b)[seen], np.diag(cov - gain @ cov[seen])
+
+
+def test_missing_cells_drop_out_of_the_evidence(approx):
+    exact = [
+        stats.multivariate_normal.logpdf(x[s], TRUTH.b[s], TRUTH.marginal_cov[np.ix_(s, s)])
+        if s.any()
+        else 0
+        for x, s in zip(TRUTH.x, ~MASK)
+    ]
+    assert_evidence(approx, np.array(exact))
+    assert np.isfinite(approx.hist).all()
+
+
+def test_the_encoder_knows_which_cells_are_missing(approx):
+    sd = approx.encode()["z_sd"].values[:, 0]
+    assert sd[0] > 2 * sd[~MASK.any(axis=1)].mean()
+
+
+def test_imputations_follow_the_conditional_distribution(approx):
+    means, variances = map(np.array, zip(*map(conditional, range(40))))
+    filled = approx.impute(HOLED[:40], 5000)["obs"].values
+    np.testing.assert_allclose(filled, means, atol=0.1)
+    np.testing.assert_array_equal(filled[~MASK[:40]], TRUTH.x[:40][~MASK[:40]])
+    draws = approx.impute(HOLED[:40], 100, draws=150)["obs"].values
+    scores = (draws - means)[:, MASK[:40]] / np.sqrt(variances[MASK[:40]])
+    assert abs(scores.mean()) < 0.04 and scores.std() == pytest.approx(1, abs=0.04)
+
+
+def test_what_lies_under_a_mask_changes_nothing():
+    forms = [
+        HOLED,
+        np.ma.masked_array(np.where(MASK, np.inf, TRUTH.x), MASK),
+        pd.DataFrame(HOLED).astype("Float64"),
+    ]
+    first, *others = (fit(5, model=small_vae(HOLED), data=x) for x in forms)
+    for other in others:
+        assert_same_fit(first, other)
+
+
+def test_a_joint_likelihood_is_refused_by_name():
+    with pm.Model():
+        z = pm.Normal("z", shape=(300, 5))
+        pm.MvNormal("joint", z, np.eye(5), observed=TRUTH.x)
+        with pytest.raises(ValueError, match=r"'joint' cannot be marginalized.*row 0"):
+            fit(1, data=HOLED)
+
+
+def test_a_missing_covariate_is_refused():
+    with pytest.raises(ValueError, match="'covariates' is a covariate"):
+        fit(1, model=pv.models.vae(TRUTH.x, likelihood="normal", covariates=HOLED))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nan_given_straight_to_pymc_gets_the_fix():
+    with pm.Model():
+        pm.Normal("obs", pm.Normal("z", shape=(300, 5)), observed=HOLED)
+        with pytest.raises(ValueError, match="pass data=x"):
+            fit(1)

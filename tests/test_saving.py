@@ -1,0 +1,141 @@
+"""Files, checkpoints and resuming."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pymc as pm
+import pytest
+import xarray as xr
+
+import pm_vae as pv
+from pm_vae._saving import archive
+from tests.truth import Hierarchy, LinearGaussian, assert_same_fit, fit, small_vae
+
+X = LinearGaussian().x
+SAVED = Path(__file__).parent / "saved"
+
+
+def python(code, *arguments):
+    command = [
+        sys.executable,
+        "-c",
+        f"from tests.test_saving import *\n{code}",
+        *map(str, arguments),
+    ]
+    return subprocess.run(command, cwd=SAVED.parents[1], capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "fit.npz"
+    approx = fit(50, model=small_vae(X), data=X, obj_optimizer=pm.adam(learning_rate=0.01))
+    approx.save(path)
+    return approx, path
+
+
+def test_a_loaded_fit_is_whole(saved):
+    approx, path = saved
+    loaded = pv.load(path, small_vae(X))
+    assert_same_fit(approx, loaded)
+    xr.testing.assert_identical(loaded.elbo_trace, approx.elbo_trace)
+    xr.testing.assert_identical(loaded.encode(X), approx.encode())
+    with pytest.raises(ValueError, match="without its training data"):
+        loaded.refine(1)
+    with np.load(path, allow_pickle=False) as file:
+        assert json.loads(file["header"].tobytes())["format_version"] == 1
+        assert all(file[name].dtype != object for name in file)
+
+
+def test_fifty_steps_and_fifty_in_a_new_process_equal_a_hundred(saved, tmp_path):
+    code = "pv.load(sys.argv[1], small_vae(X), data=X).refine(50).save(sys.argv[2])"
+    done = python(code, saved[1], tmp_path / "more.npz")
+    assert done.returncode == 0, done.stderr
+    whole = fit(100, model=small_vae(X), data=X, obj_optimizer=pm.adam(learning_rate=0.01))
+    assert_same_fit(pv.load(tmp_path / "more.npz", small_vae(X)), whole)
+
+
+def test_another_model_is_named(saved):
+    with pytest.raises(ValueError, match="pass it as model="):
+        pv.load(saved[1])
+    for sizes, activation, message in [
+        ([9, 5], "relu", r"'mlp.0.weight' has shape \(2, 9\) in the model and \(2, 8\)"),
+        ([8, 5], "tanh", "'obs' is not the one that was saved"),
+    ]:
+        with pm.Model() as model:
+            x = pm.Data("x", X)
+            out = pv.nets.MLP(sizes, activation)(pm.Normal("z", shape=(200, 2)))
+            pm.Normal("obs", out, pv.param("sigma", 1.0, "positive"), observed=x)
+        with pytest.raises(ValueError, match=message):
+            pv.load(saved[1], model)
+
+
+def test_a_written_q_is_passed_again(linear, tmp_path):
+    approx = fit(5, **linear.with_q(0.3))
+    approx.save(tmp_path / "fit")
+    with pytest.raises(ValueError, match="same local_rv"):
+        pv.load(tmp_path / "fit", linear.model())
+    assert_same_fit(pv.load(tmp_path / "fit", **linear.with_q()), approx)
+
+
+def test_truncated_foreign_and_newer_files(saved, tmp_path):
+    (tmp_path / "short").write_bytes(saved[1].read_bytes()[:-200])
+    (tmp_path / "text").write_text("a,b\n1,2\n")
+    np.savez(tmp_path / "other.npz", x=X)
+    for name in ("short", "text", "other.npz"):
+        with pytest.raises(ValueError, match="not a complete file"):
+            pv.load(tmp_path / name)
+    archive.write(tmp_path / "newer", {"format_version": 2}, {})
+    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+        pv.load(tmp_path / "newer")
+
+
+def scheduled(checkpoint=None, **options):
+    objective = pv.ELBO(beta=pv.Warmup(70))
+    options = {"data": X, "validation": 0.2, "patience": 50, **options}
+    return fit(90, model=small_vae(X), objective=objective, checkpoint=checkpoint, **options)
+
+
+KILLED_WHILE_WRITING = """
+import itertools, os, time
+calls, ticks, write = itertools.count(), itertools.count(0, 1000), np.savez
+time.monotonic = lambda: next(ticks) ** 2  # so that a checkpoint is due at every pause
+def dying(file, *args, **kwargs):
+    if next(calls) == 2:
+        file.write(b"PK half a file"), file.flush(), os._exit(9)
+    write(file, *args, **kwargs)
+np.savez = dying
+scheduled(sys.argv[1])
+"""
+
+
+def test_a_run_killed_during_a_write_resumes_bit_for_bit(tmp_path):
+    path = tmp_path / "checkpoint.npz"
+    done = python(KILLED_WHILE_WRITING, path)
+    assert done.returncode == 9, done.stderr
+    assert 0 < archive.read(path)[0]["step"] < 70
+    resumed, whole = scheduled(path), scheduled()
+    assert_same_fit(resumed, whole)
+    xr.testing.assert_identical(resumed.elbo_trace, whole.elbo_trace)
+    assert list(tmp_path.iterdir()) == [path]
+
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="differs in its data"):
+        scheduled(path, data=X + 1)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("generation", [5, 6])
+@pytest.mark.parametrize("kind", ["builder", "written"])
+def test_files_of_format_1_open_under_either_pymc(generation, kind):
+    """Each was written once, under that PyMC. They must never be written again."""
+    path = SAVED / f"format1_pymc{generation}_{kind}.npz"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    options = {"data": X} if kind == "builder" else {"model": Hierarchy(20).model()}
+    approx = pv.load(path, **options)
+    np.testing.assert_allclose(approx.hist, expected["hist"])
+    np.testing.assert_allclose(approx.elbo()["elbo"][:5], expected["elbo"], rtol=1e-4)
+    refined = approx.refine(5, progressbar=False)
+    np.testing.assert_allclose(refined.hist[-5:], expected["next_hist"], rtol=1e-4)
