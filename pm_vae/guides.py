@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, final
 
+from pytensor.graph.basic import Variable
+
 from pm_vae._validate import whole_number
 
 __all__ = ["IAF", "Diagonal", "Discrete", "FullRank", "Guide", "LowRank", "set_default"]
@@ -114,16 +116,17 @@ class Discrete(Guide):
     """
 
 
-def set_default(variable: Any, guide: Guide) -> None:
-    """Choose the guide that a local variable gets when `local_rv` names none for it.
+def set_default(variable: Any, guide: Any) -> None:
+    """Choose the q that a local variable gets when `local_rv` names none for it.
 
-    This lets a function that builds a model bring the encoder that suits it.
+    This lets a function that builds a model bring the encoder that suits it: a family of this
+    module, or a PyMC ``.dist()``.
 
     Examples
     --------
     >>> z = pm.Normal("z", 0, 1, dims=("row", "latent"))
     >>> pv.guides.set_default(z, pv.guides.FullRank())
     """
-    if not isinstance(guide, Guide) or not hasattr(variable, "tag"):
+    if not isinstance(guide, Guide | Variable) or not hasattr(variable, "tag"):
         raise ValueError("set_default takes a model's variable and a guide such as FullRank().")
     variable.tag.pm_vae_guide = guide

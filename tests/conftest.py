@@ -4,14 +4,20 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import pm_vae as pv
 from tests.truth import LinearGaussian, fit
 
 matplotlib.use("Agg")
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=HealthCheck,
+    # Shrinking a fit would take many minutes.
+    phases=[Phase.explicit, Phase.generate],
 )
 settings.load_profile("seeded")
 

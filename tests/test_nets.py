@@ -84,7 +84,7 @@ def test_a_pymc3_script_ports(digits):
         zs = pm.Normal("zs", mu=0, sigma=1, shape=(16, 2))
         pm.Normal("xs_", mu=decoder(zs), sigma=0.1, observed=xs, total_size=len(data))
         approx = fit(
-            800,
+            1500,
             local_rv={zs: (out[:, :2], out[:, 2:])},
             more_obj_params=encoder.params + decoder.params,
             obj_optimizer=pm.adam(learning_rate=3e-3),

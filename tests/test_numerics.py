@@ -49,7 +49,7 @@ LIKELIHOODS = {
         negative_binomial,
     ),
 }
-SMALL_COUNTS, LARGE_COUNTS = [[0, 0, 4], [3, 1, 0]], [[10**6, 1_002_000, 1_999_000], [998_000] * 3]
+SMALL_COUNTS, LARGE_COUNTS = [[0, 0, 4], [3, 1, 0]], [[10**6, 1_004_000, 1_999_000], [998_000] * 3]
 
 
 @pytest.mark.parametrize(

@@ -131,3 +131,15 @@ def test_discrete_and_continuous_together(objective, rng):
     assert np.abs(approx.log_evidence()["log_evidence"] - exact).mean() < 0.01
     probs = approx.encode()["cluster_probs"]
     np.testing.assert_allclose(probs, np.exp(joint - exact[:, None]), atol=0.05)
+
+
+@pytest.mark.parametrize("kl", ["analytic", "monte_carlo"])
+@pytest.mark.parametrize("name", ["Bernoulli", "Categorical"])
+def test_a_confident_discrete_q_keeps_a_finite_gradient(name, kl):
+    family, logit = getattr(pm, name), pv.param("logit", 200.0)
+    with pm.Model():
+        z = family("z", 0.5 if name == "Bernoulli" else [0.5, 0.5], shape=4)
+        pm.Normal("obs", z, observed=np.ones(4))
+        q = family.dist(logit_p=logit if name == "Bernoulli" else logit * np.arange(2))
+        approx = fit(3, local_rv={z: q}, objective=pv.ELBO(2, kl))
+    np.testing.assert_allclose(-approx.hist / 4, stats.norm.logpdf(0) - np.log(2), 1e-5)

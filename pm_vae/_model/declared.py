@@ -184,4 +184,9 @@ class Declared:
         return rewrite_graph(tensors, include=("lower_xtensor",))
 
     def dims(self, name: str | None) -> Sequence[str | None]:
-        return self.model.named_vars_to_dims.get(name, ())
+        """A variable's dims; for an observed one without any, those of its data."""
+        known, held = (
+            self.model.named_vars_to_dims,
+            self.containers.get(self.observations.get(name)),
+        )
+        return known.get(name) or known.get(held and held.name, ())

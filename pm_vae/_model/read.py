@@ -167,7 +167,7 @@ class _Reader:
         observers = [name for name, value in self.declared.observations.items() if value is var]
         keys = tuple(dict.fromkeys(filter(None, [container.name, *observers])))
         name = keys[0] if keys else f"array_{len(self.structure.inputs)}"
-        labelled = next((key for key in keys if self.declared.dims(key)), name)
+        labelled = next((key for key in keys if self.declared.dims(key)), (name, *keys)[-1])
         order = self._order(var)
         _, shape, dims, _ = self._describe(labelled, var, order)
         variable = pt.tensor(name, dtype="float64", shape=(None, *shape))

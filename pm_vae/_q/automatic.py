@@ -95,12 +95,13 @@ def encoder(
     if site.discrete:
         support = support_of(site.rv)
         if support.kind == "binary":
-            p = pt.sigmoid(head("logit", site.size).reshape((-1, *site.shape)))
-            return Proposal(site, families.Bernoulli(), adopt([p]), site.shape, hoisted=hoisted)
+            logits = head("logit", site.size).reshape((-1, *site.shape))
+            return Proposal(
+                site, families.Bernoulli(), adopt([logits]), site.shape, hoisted=hoisted
+            )
         n = int(support.high) + 1
         logits = head("logit", site.size * n, gain=1).reshape((-1, *site.shape, n))
-        p = pt.special.softmax(logits, axis=-1)
-        return Proposal(site, families.Categorical(), adopt([p]), site.shape, hoisted=hoisted)
+        return Proposal(site, families.Categorical(), adopt([logits]), site.shape, hoisted=hoisted)
 
     shape = unconstrained_shape(site)
     size = math.prod(shape)

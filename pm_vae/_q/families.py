@@ -25,7 +25,7 @@ Params = Sequence[Variable]
 class Family(ABC):
     distribution: ClassVar[Any] = None
     support: ClassVar[str] = "real"
-    # For each parameter: "location", "real", "positive", "unit", "simplex" or "cholesky".
+    # For each parameter: "location", "real", "positive" or "cholesky".
     constraints: ClassVar[tuple[str, ...]]
     # For each parameter, how many axes it has beyond those of a draw.
     extra_axes: ClassVar[tuple[int, ...]] = (0, 0, 0)
@@ -212,34 +212,58 @@ def _share_moments(part: Variable, total: Variable) -> tuple[Variable, Variable]
 
 
 class Discrete(Family):
-    def log_density(self, base: Variable, params: Params) -> Variable:
-        # An outcome that q rules out has weight 0, which must not meet an infinite term.
-        return pt.maximum(super().log_density(base, params), -1e30)
+    """The parameter is on the scale of logits, since a confident probability rounds to 0 or 1."""
+
+    constraints = ("real",)
+
+    @abstractmethod
+    def probabilities(self, logits: Variable) -> Variable: ...
+
+    def rv(self, params: Params) -> Variable:
+        return self.distribution.rv_op(self.probabilities(params[0]))
 
     def moments(self, params: Params) -> tuple[Variable, Variable]:
-        return params[0], params[0] * (1 - params[0])
+        p = self.probabilities(params[0])
+        return p, p * (1 - p)
+
+
+def _log(p: Variable) -> Variable:
+    """Finite even for an outcome that q rules out."""
+    known = stable.known_log(p)
+    return pt.log(pt.maximum(p.astype("float64"), 1e-30)) if known is None else known
 
 
 @final
 class Bernoulli(Discrete):
     distribution = pm.Bernoulli
     support = "binary"
-    constraints = ("unit",)
+
+    def probabilities(self, logits: Variable) -> Variable:
+        return pt.sigmoid(logits)
 
     def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
-        return (noise("uniform") < params[0]).astype("int64"), None
+        return (noise("uniform") < self.probabilities(params[0])).astype("int64"), None
+
+    def from_pymc(self, params: Params) -> list[Variable]:
+        logit = stable.known_logit(params[0])
+        return [_log(params[0]) - _log(1 - params[0]) if logit is None else logit]
 
 
 @final
 class Categorical(Discrete):
     distribution = pm.Categorical
     support = "categories"
-    constraints = ("simplex",)
     extra_axes = (1,)
 
+    def probabilities(self, logits: Variable) -> Variable:
+        return pt.special.softmax(logits, axis=-1)
+
     def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
-        below = pt.cumsum(params[0], axis=-1)[..., :-1] < noise("uniform")[..., None]
-        return below.sum(axis=-1).astype("int64"), None
+        edges = pt.cumsum(self.probabilities(params[0]), axis=-1)[..., :-1]
+        return (edges < noise("uniform")[..., None]).sum(axis=-1).astype("int64"), None
+
+    def from_pymc(self, params: Params) -> list[Variable]:
+        return [_log(params[0])]
 
 
 _FAMILIES = (

@@ -27,7 +27,7 @@ class Choices:
     graphs: dict[str, list[Variable]] = field(default_factory=dict)
     guides: dict[str, Guide | None] = field(default_factory=dict)
     # From `guides.set_default`.
-    defaults: dict[str, Guide | None] = field(default_factory=dict)
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 def sort_choices(model: pm.Model, local_rv: Any) -> Choices:
@@ -37,11 +37,11 @@ def sort_choices(model: pm.Model, local_rv: Any) -> Choices:
         raise ValueError("local_rv must say which variable a guide is for: local_rv={'z': guide}.")
     pairs = local_rv if isinstance(local_rv, Mapping) else dict.fromkeys(local_rv or ())
     free = [rv.name for rv in model.free_RVs]
-    choices = Choices(
-        defaults={v.name: getattr(v.tag, "pm_vae_guide", None) for v in model.free_RVs}
-    )
-    for key, q in pairs.items():
-        name = getattr(key, "name", key)
+    defaults = {rv.name: getattr(rv.tag, "pm_vae_guide", None) for rv in model.free_RVs}
+    pairs = {getattr(key, "name", key): q for key, q in pairs.items()}
+    pairs |= {n: q for n, q in defaults.items() if isinstance(q, Variable) and pairs.get(n) is None}
+    choices = Choices(defaults=defaults)
+    for name, q in pairs.items():
         if name not in free:
             raise ValueError(
                 f"{name!r} in local_rv is not a free variable of the model. Use {quoted(free)}."

@@ -3,7 +3,6 @@
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._graph import stable
 from pm_vae._q.families import Family, Params
 
 
@@ -18,11 +17,6 @@ def shifted(family: Family, params: Params, offsets: Params) -> list[Variable]:
             param = param + scale * offset
         elif constraint == "positive":
             param = param * pt.exp(offset)
-        elif constraint == "unit":
-            logit = stable.known_logit(param)
-            param = pt.sigmoid((pt.logit(param) if logit is None else logit) + offset)
-        elif constraint == "simplex":
-            param = pt.special.softmax(stable.log(param) + offset, axis=-1)
         elif constraint == "cholesky":
             size = param.type.shape[-1]
             param = param @ (pt.exp(offset) * pt.eye(size) + offset * pt.tri(size, k=-1))

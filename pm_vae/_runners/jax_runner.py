@@ -133,7 +133,7 @@ class _Loop(Loop):
     ) -> tuple[list[Any], np.ndarray, bool]:
         runner = self.runner
         with runner.precision():
-            if isinstance(state[0], np.ndarray):
+            if state and isinstance(state[0], np.ndarray):
                 state = [runner.distribute(np.array(value, runner.dtype)) for value in state]
             live = [np.asarray(var.get_value(), runner.dtype) for var in self.graph.live]
             span = np.array([start, stop], "int32")

@@ -143,7 +143,9 @@ def _mixture_vae(
     observe(x, _decode(z, hidden, shape), dims, **likelihood)
     # In this order the decoder runs once for each row, not once for each cluster.
     guides.set_default(z, guides.Diagonal(given=[]))
-    guides.set_default(cluster, guides.Discrete(given=["z"]))
+    # The exact posterior given z. A network would lag behind the clusters, and starve some.
+    logits = pt.log(weights) - (0.5 * ((z[:, None] - means) / sigmas) ** 2 + pt.log(sigmas)).sum(-1)
+    guides.set_default(cluster, pm.Categorical.dist(logit_p=logits))
 
 
 def mixture_vae(

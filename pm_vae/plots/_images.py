@@ -107,7 +107,7 @@ def decoded_grid(
     values[..., across], values[..., up] = ticks, ticks[::-1, None]
     given = None
     if data is not None:
-        rows = approx._run.fitted.rows(data, ())
+        rows = approx._run.fitted.rows(data, () if isinstance(data, dict) else None)
         given = _some_rows(approx, rows, np.zeros(n * n, int))
     decoded = approx.decode({site.name: values.reshape(n * n, *site.shape)}, given)
     half = (ticks[1] - ticks[0]) / 2
