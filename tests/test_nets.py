@@ -92,7 +92,7 @@ def test_a_pymc3_script_ports(digits):
         )
     without_latents = -stats.norm.logpdf(data, data.mean(axis=0), 0.1).sum()
     assert approx.hist[-100:].mean() < 0.85 * without_latents
-    assert approx.hist[-180:].mean() == pytest.approx(-approx.elbo()["elbo"].sum(), rel=0.03)
+    assert approx.hist[-180:].mean() == pytest.approx(-float(approx.elbo()["elbo"].sum()), rel=0.03)
 
 
 def test_pytensor_ml_networks_fit(linear):

@@ -122,6 +122,10 @@ class Axes:
             inner = inline(node, node.inputs)
             for inner_output, output in zip(inner, node.outputs):
                 self.align(_axes(inner_output), _axes(output))
+            # An input may only lend its shape, as the image does in a transposed convolution.
+            for var in set(node.inputs) - set(postorder(inner, data_inputs)):
+                if self.reader.shape(var)[:1] == self.reader.shape(out)[:1] == (self.n_rows,):
+                    self.join((out, 0), (var, 0))
             return [axis for part in self.add(inner) for axis in self.mixed[part]]
         if isinstance(
             op, DimShuffle | CAReduce | Argmax | Dot | ExtractDiag | MakeVector | _compat.PortableOp
