@@ -4,7 +4,6 @@ It writes 9 GB there: MNIST in float32, sorted by class and repeated. Linux only
 """
 
 import argparse
-
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor

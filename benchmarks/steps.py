@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.timing import alternate, report
 from benchmarks.workloads import Work, binarize, work
 
-STEPS = {"dense": 300, "fresh": 300, "iwae": 10, "irt": 10_000, "conv": 5}
+STEPS = {"dense": 300, "fresh": 300, "iwae": 10, "irt": 10_000, "conv": 20}
 
 
 def check_objectives(job: Work, approx, peers) -> None:
@@ -54,12 +54,14 @@ def main() -> None:
     for name in options.names:
         job, n = work(name), STEPS[name]
         approx = job.fit(n)
-        # Pyro's RenyiELBO weights whole batches, not rows, so it is another objective.
+        # The Pyro peer is written for the ELBO only.
         chosen = [p for p in options.peers if not (name == "iwae" and p == "pyro")]
         modules = {p: importlib.import_module(f"benchmarks.peers.in_{p}") for p in chosen}
         peers = {p: module.Peer(job, approx.point_estimates) for p, module in modules.items()}
         check_objectives(job, approx, peers)
         counts = {p: n if p == "numpyro" else min(n, 100) for p in peers} | {"pm_vae": n}
+        if name == "conv" and "numpyro" in peers:
+            counts["numpyro"] = 3
         runs = {"pm_vae": partial(quietly, approx.refine, n, True)}
         runs |= {p: partial(peer.run, counts[p]) for p, peer in peers.items()}
         if name == "dense":

@@ -25,7 +25,7 @@ def _lines(run: Run) -> list[str]:
     if len(record.skipped):
         lines.append(f"Skipped steps: {len(record.skipped):,}")
     count = sum(math.prod(p.shape) for p in run.parameters if not p.internal)
-    return [*lines, f"Point estimates: {count:,} numbers"]
+    return lines + [f"Point estimates: {count:,} numbers"] * bool(count)
 
 
 def _table(run: Run, kl_forms: Mapping[str, str]) -> pd.DataFrame:
@@ -35,7 +35,7 @@ def _table(run: Run, kl_forms: Mapping[str, str]) -> pd.DataFrame:
         site.name: {
             "role": "observed" if site not in families else "local" if site.per_row else "global",
             "distribution": site.distribution,
-            "shape": f"({', '.join(['rows'] * site.per_row + [str(n) for n in site.shape])})",
+            "shape": " × ".join(["rows"] * site.per_row + [*map(str, site.shape)]) or "scalar",
             "q": families.get(site, "") + ", transformed" * (site in unconstrained),
             "KL": kl_forms.get(site.name, ""),
         }

@@ -1,17 +1,21 @@
 """Several CPU devices in one process, and two processes on loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import pm_vae as pv
 from pm_vae._saving import archive
 from tests import worker
 from tests.truth import assert_same_fit
+
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +27,11 @@ def single():
 def start():
     started = []
 
-    def start(*arguments, n_devices=1):
+    def start(*arguments, n_devices=1, module="tests.worker", folder=ROOT):
         started.append(
             subprocess.Popen(
-                [sys.executable, "-m", "tests.worker", *map(str, arguments)],
-                cwd=Path(__file__).parents[1],
+                [sys.executable, "-m", module, *map(str, arguments)],
+                cwd=folder,
                 env=os.environ | {"JAX_NUM_CPU_DEVICES": str(n_devices), "JAX_PLATFORMS": "cpu"},
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -72,3 +76,16 @@ def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, 
     outputs = [finish(process) for process in [start(path, port, rank) for rank in (0, 1)]]
     assert ["Average Loss" in output for output in outputs] == [True, False]
     assert_same_fit(pv.load(path, worker.model()), single, 1e-4)
+
+
+@pytest.mark.slow
+def test_the_script_in_the_manual_fits_a_file_on_two_processes(digits, start, tmp_path):
+    page = (ROOT / "docs" / "scaling.md").read_text("utf-8")
+    (tmp_path / "train.py").write_text(re.search(r"python train\.py\n(.*?)```", page, re.DOTALL)[1])
+    np.save(tmp_path / "rows.npy", digits.x_train)
+    address = f"127.0.0.1:{free_port()}"
+    for process in [start(address, 2, rank, module="train", folder=tmp_path) for rank in (0, 1)]:
+        finish(process)
+    model = pv.models.vae(np.load(tmp_path / "rows.npy", mmap_mode="r"), latent=4)
+    alone = pv.fit(epochs=20, model=model, random_seed=1, progressbar=False)
+    np.testing.assert_allclose(pv.load(tmp_path / "fit.npz").hist, alone.hist, rtol=0.01)

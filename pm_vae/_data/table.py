@@ -36,6 +36,7 @@ class Binarized:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of `images`."""
         return np.shape(self.images)
 
 

@@ -17,6 +17,7 @@ from pm_vae._validate import quoted
 Finding = tuple[bool, str]
 
 _FEWEST_STEPS = 40
+_NEGLIGIBLE_GAP = 0.02
 _MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
 
 
@@ -116,14 +117,18 @@ def _overfit(run: Run, held_out: Rows | None, seed: int) -> Finding:
 def _evidence(run: Run, rows: Rows, seed: int) -> Finding:
     evidence = bounds.log_evidence(run.fitted, rows.spread(_EVIDENCE_ROWS), 1000, seed, None)
     share = np.mean(~(evidence["pareto_k"].to_numpy() <= bounds.PARETO_K_LIMIT))
+    gap = float(evidence["gap"].mean())
     seen = (
         f"at 1,000 draws Pareto k is above {bounds.PARETO_K_LIMIT} in {share:.0%} of the rows, and "
-        f"the evidence is {float(evidence['gap'].mean()):.3g} nats per row above the ELBO"
+        f"the evidence is {gap:.3g} nats per row above the ELBO"
     )
+    # A tail a little heavier than q's gives a high k even when the weights are nearly equal.
+    if share > 0.1 and gap <= _NEGLIGIBLE_GAP:
+        return False, f"Reliable evidence: {seen}. With so small a gap, those tails weigh little."
     if share > 0.1:
         return True, (
-            f"Unreliable evidence: {seen}. Read log_evidence as a lower bound. Train with pv.IWAE, "
-            "or use a richer q such as pv.guides.FullRank or IAF."
+            f"Unreliable evidence: {seen}. Read log_evidence as a lower bound, and see whether it "
+            "rises with n_samples. A richer q such as pv.guides.FullRank or IAF helps."
         )
     return False, f"Reliable evidence: {seen}."
 
