@@ -55,7 +55,7 @@ def _load(name: str, openml_name: str) -> Images:
     from sklearn.datasets import fetch_openml
 
     try:
-        x, y = fetch_openml(openml_name, version=1, return_X_y=True, as_frame=False, n_retries=0)
+        x, y = fetch_openml(openml_name, version=1, return_X_y=True, as_frame=False, n_retries=1)
     except OSError as error:
         raise OSError(
             f"Could not download {name} from OpenML ({error}). Go online, or put {name}.npz, with "

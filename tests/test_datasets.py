@@ -9,13 +9,11 @@ import pm_vae as pv
 
 @pytest.fixture
 def openml(monkeypatch, tmp_path):
-    """A stand-in for the download, which is offline until it is given an answer."""
+    """A stand-in for the download."""
     server = SimpleNamespace(answer=None, asked=[])
 
     def fetch_openml(name, **options):
         server.asked.append(name)
-        if server.answer is None:
-            raise URLError("no network")
         return server.answer
 
     monkeypatch.setattr("sklearn.datasets.fetch_openml", fetch_openml)
@@ -48,6 +46,14 @@ def test_a_download_becomes_images(openml):
     assert images.x_train.shape == (60_000, 28, 28) and images.y_test.tolist() == [7, 7]
 
 
-def test_offline_the_error_says_what_to_do(openml):
+@pytest.mark.filterwarnings("ignore:A network error")
+def test_offline_the_error_says_what_to_do(monkeypatch, tmp_path):
+    def urlopen(*args, **kwargs):
+        raise URLError("no network")
+
+    # Only the network is replaced, so scikit-learn checks the arguments that it is given.
+    monkeypatch.setattr("sklearn.datasets._openml.urlopen", urlopen)
+    monkeypatch.setenv("SCIKIT_LEARN_DATA", str(tmp_path))
+    monkeypatch.delenv("PM_VAE_DATA", raising=False)
     with pytest.raises(OSError, match=r"mnist\.npz.*PM_VAE_DATA"):
         pv.datasets.mnist()

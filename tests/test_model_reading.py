@@ -1,4 +1,4 @@
-"""Every way to declare rows gives the same model, and rows that depend on each other are refused."""
+"""Every way to declare rows gives one model, and rows that depend on each other are refused."""
 
 import numpy as np
 import pymc as pm

@@ -169,13 +169,13 @@ class Table:
 
     def raw(self, rows: np.ndarray | slice) -> np.ndarray:
         """Rows as they are stored, before any binarizing."""
-        block = (
+        block: Any = (
             self.values[rows] if isinstance(rows, slice) or not self.on_disk else self._runs(rows)
         )
         if scipy.sparse.issparse(block):
             block = block.toarray()
         if isinstance(block, np.ma.MaskedArray):
-            block = block.astype("float64").filled(np.nan)
+            block = np.ma.filled(block.astype("float64"), np.nan)
         block = np.asarray(block)
         for axis, positions in self._selections.items():
             block = block.take(positions, axis)

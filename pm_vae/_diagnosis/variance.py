@@ -65,7 +65,7 @@ def estimator_variance(
                 losses.append(loss)
                 total, squares = total + flat, squares + flat @ flat
             spread = (squares - total @ total / repeats) / (repeats - 1)
-            table[:, i, j] = [-np.mean(losses), np.var(losses, ddof=1), max(float(spread), 0)]
+            table[:, i, j] = np.r_[-np.mean(losses), np.var(losses, ddof=1), max(spread, 0)]
     names, dims = ("value", "value_variance", "gradient_variance"), ("estimator", "n_samples")
     coords = {"estimator": list(estimators), "n_samples": list(counts)}
     return xr.Dataset({name: (dims, values) for name, values in zip(names, table)}, coords)

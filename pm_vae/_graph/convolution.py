@@ -55,9 +55,9 @@ class Convolution(PortableOp):
             padded = np.pad(a, [(0, 0), *self.padding, (0, 0)])
             patches = sliding_window_view(padded, (height, width), (1, 2))[:, ::down, ::across]
             if self.wanted == 2:
-                result = np.tensordot(patches, b, [(4, 5, 3), (0, 1, 2)])
+                result = np.tensordot(patches, b, ((4, 5, 3), (0, 1, 2)))
             else:
-                result = np.tensordot(patches, b, [(0, 1, 2), (0, 1, 2)]).transpose(1, 2, 0, 3)
+                result = np.tensordot(patches, b, ((0, 1, 2), (0, 1, 2))).transpose(1, 2, 0, 3)
         else:
             (top, bottom), (left, right) = self.padding
             _, rows, columns, channels = self.sizes[0]

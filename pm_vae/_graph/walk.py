@@ -48,7 +48,7 @@ def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     """Apply a node's Op to inputs of other dtypes or static shapes."""
     op = node.op
     if isinstance(op, _compat.SELF_BUILDING):
-        outputs = op(*inputs)  # some take no return_list
+        outputs = node.op(*inputs)  # some take no return_list
         return outputs if isinstance(outputs, list | tuple) else [outputs]
     if isinstance(op, OpFromGraph):
         inner = [var.type() for var in inputs]
