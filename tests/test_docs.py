@@ -10,6 +10,10 @@ import pytest
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+OFFLINE = """
+from unittest.mock import Mock, patch
+patch("sklearn.datasets.fetch_openml", Mock(side_effect=OSError("offline"))).start()
+"""
 
 
 def blocks(page):
@@ -53,6 +57,7 @@ def test_a_notebook_runs_on_packaged_data(path, tmp_path, monkeypatch):
     monkeypatch.setenv("PM_VAE_QUICK", "1")
     monkeypatch.delenv("PM_VAE_DATA", raising=False)
     notebook = nbformat.read(path, 4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(OFFLINE))
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [out for cell in notebook.cells for out in cell.get("outputs", [])]
     assert any("image/png" in out.get("data", {}) for out in outputs)
