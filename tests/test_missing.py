@@ -83,3 +83,14 @@ def test_nan_given_straight_to_pymc_gets_the_fix():
         pm.Normal("obs", pm.Normal("z", shape=(300, 5)), observed=HOLED)
         with pytest.raises(ValueError, match="pass data=x"):
             fit(1)
+
+
+def test_a_container_without_dims_holds_missing_cells():
+    def fitted(container, values, **options):
+        with pm.Model():
+            x = container("x", values)
+            z = pm.Normal("z", shape=(x.shape[0], 1))
+            pm.Normal("obs", z * pv.param("w", np.ones(5)), observed=x)
+            return fit(20, **options)
+
+    assert_same_fit(fitted(pv.Data, HOLED), fitted(pm.Data, TRUTH.x, data=HOLED))

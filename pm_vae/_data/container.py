@@ -15,7 +15,11 @@ _MOST_CELLS_TO_EXPAND = 2**22
 
 
 def Data(
-    name: str, values: Any, dims: str | Sequence[str], *, categories: Sequence[Any] | None = None
+    name: str,
+    values: Any,
+    dims: str | Sequence[str] | None = None,
+    *,
+    categories: Sequence[Any] | None = None,
 ) -> Variable:
     """A ``pm.Data`` for per-row data in any form that ``fit(data=...)`` takes.
 
@@ -27,7 +31,7 @@ def Data(
     name : str
     values : array_like
         With the rows first.
-    dims : str or sequence of str
+    dims : str or sequence of str, optional
         A name for each axis. Labels of `values` become the coords of those that are new.
     categories : sequence, optional
         The labels that `values`, and new data for it, may hold. The model sees their positions.
@@ -37,13 +41,13 @@ def Data(
     >>> site = pv.Data("site", frame["site"], "row", categories=["north", "south"])
     >>> x = pv.Data("x", frame[["height", "weight"]], ("row", "measure"))
     """
-    model, dims = pm.modelcontext(None), (dims,) if isinstance(dims, str) else tuple(dims)
+    model, dims = pm.modelcontext(None), (dims,) if isinstance(dims, str) else tuple(dims or ())
     table = Table(name, values if categories is None else coded(name, values, categories))
-    if len(dims) != len(table.shape):
+    if dims and len(dims) != len(table.shape):
         raise ValueError(f"{name!r} has shape {table.shape}. Give one name in dims for each axis.")
     is_dense = isinstance(table.values, np.ndarray) and not table.on_disk
     is_whole = is_dense or (not table.on_disk and math.prod(table.shape) <= _MOST_CELLS_TO_EXPAND)
-    if dims[0] in model.dim_lengths and model.dim_lengths[dims[0]].eval() != len(table):
+    if dims and dims[0] in model.dim_lengths and model.dim_lengths[dims[0]].eval() != len(table):
         is_whole = False  # another container of these rows is a stand-in already
     if is_whole:
         shown = table.observe(table.raw(slice(None)), _noise.key("fixed", np.arange(len(table))))
@@ -55,7 +59,7 @@ def Data(
             coords = plain_labels(labels) if has_labels(labels) else None
             model.add_coord(dim, coords, length=shown.shape[axis])
     # pm.Data refuses NaN, but a shared variable takes it, and then PyMC's samplers fail loudly.
-    container = pm.Data(name, np.nan_to_num(shown), dims=dims)
+    container = pm.Data(name, np.nan_to_num(shown), dims=dims or None)
     if shown.dtype.kind == "f":
         container.set_value(shown.astype(container.dtype), borrow=True)
     container.tag.pm_vae_data = (container.get_value(borrow=True), values)
