@@ -144,3 +144,19 @@ def test_persistent_bad_steps_raise_with_the_last_good_fit():
             fit(1000)
     approx = error.value.approx
     assert np.isfinite(approx.point_estimates["edge"]) and np.isfinite(approx.hist[0])
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_ordered_cutpoints_are_recovered_whatever_lay_in_memory(monkeypatch):
+    def stale(op, node, lengths, out):
+        out[0][0] = np.full(tuple(map(int, lengths)), 1e300)
+
+    monkeypatch.setattr(pt.basic.AllocEmpty, "perform", stale)
+    rng, cuts = np.random.default_rng(0), np.array([-1.5, 0, 1.2])
+    answers = np.digitize(rng.normal(size=(1000, 1)) + rng.logistic(size=(1000, 6)), cuts)
+    with pm.Model():
+        cut = pm.Normal("cut", [-1, 0, 1], 2, transform=pm.distributions.transforms.ordered)
+        z = pm.Normal("z", shape=(1000, 1))
+        pm.OrderedLogistic("obs", z * np.ones(6), cut, observed=answers, compute_p=False)
+        draws = fit(2000).sample(100, random_seed=1).posterior["cut"]
+    np.testing.assert_allclose(draws.mean(("chain", "draw")), cuts, atol=0.15)

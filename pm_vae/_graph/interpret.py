@@ -14,6 +14,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar.basic import Reciprocal, Second
 from pytensor.scalar.math import Softplus
 from pytensor.scan.op import Scan
+from pytensor.tensor.basic import AllocEmpty
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
@@ -75,6 +76,9 @@ class Interpreter:
             return Interpreter(dict(zip(op.inner_inputs, inputs)))(op.inner_outputs)
         if isinstance(op, Scan):
             return _compiled(node)(*inputs)
+        if isinstance(op, AllocEmpty):
+            # Stale memory can overflow, with a warning, when it is cast to float32.
+            return [np.zeros(tuple(map(int, inputs)), op.dtype)]
         with np.errstate(all="ignore"):
             if isinstance(op_of(node.outputs[0]), Softplus):
                 # PyTensor's own version loops in Python.
