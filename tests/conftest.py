@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, Phase, settings
 import pm_vae as pv
 from tests.truth import LinearGaussian, fit
 
+# The workers inherit this. Their BLAS threads would otherwise spin on each other's cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 matplotlib.use("Agg")
 settings.register_profile(
     "seeded",

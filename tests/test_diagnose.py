@@ -2,6 +2,7 @@
 
 import numpy as np
 import pymc as pm
+import pytest
 
 import pm_vae as pv
 from tests.truth import Hierarchy, LinearGaussian, fit, frozen
@@ -19,8 +20,14 @@ def test_a_sound_fit_with_global_variables_has_a_caveat_but_no_warning():
     assert report.warnings == {} and "global_variables" in report.notes
 
 
-def test_a_default_autoencoder_is_not_accused(digits_fit):
-    assert not {"not_converged", "collapsed"} & set(digits_fit.diagnose().warnings)
+@pytest.mark.parametrize(("steps", "helps"), [(1500, True), (6000, False)])
+def test_an_autoencoder_is_told_to_train_on_only_where_that_helps(digits, steps, helps):
+    approx = fit(steps, model=pv.models.vae(digits.x_train, 4), validation=digits.x_test)
+    warnings = approx.diagnose().warnings
+    assert ("not_converged" in warnings) == helps and "collapsed" not in warnings
+    before = approx.elbo(digits.x_test, 100)["elbo"].mean()
+    approx.refine(steps, progressbar=False)
+    assert (approx.elbo(digits.x_test, 100)["elbo"].mean() > before + 0.1) == helps
 
 
 def test_not_converged(linear):

@@ -6,7 +6,7 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import integrate, stats
+from scipy import integrate, special, stats
 
 import pm_vae as pv
 from pm_vae._q import kl
@@ -31,7 +31,7 @@ def divergence(q, p):
 def test_scalar_rules(family, reference, values):
     q, p = reference(*values[:2]), reference(*values[2:])
     # Over quantiles, so that one rule suits every support.
-    u, weights = np.polynomial.legendre.leggauss(1500)
+    u, weights = special.roots_legendre(1500)
     x = q.ppf((u + 1) / 2)
     expected = weights / 2 @ (q.logpdf(x) - p.logpdf(x))
     found = divergence(family.dist(*values[:2]), family.dist(*values[2:]))

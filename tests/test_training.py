@@ -15,6 +15,7 @@ import pm_vae as pv
 from tests.truth import Hierarchy, assert_same_fit, fit, gradients, small_vae
 
 
+@pytest.mark.slow
 def test_runners_agree_on_loss_and_gradient(linear):
     with pm.Model() as model:
         z = pm.Normal("z", pm.Normal("centre"), 1, shape=(200, 2))
