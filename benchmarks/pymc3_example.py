@@ -19,17 +19,17 @@ def main() -> None:
 
     encoder = Sequential(
         lambda x: x.transpose(0, 2, 3, 1),
-        *(Conv2D(64, size, activation="relu") for size in (3, 1, 3)),
+        *(Conv2D(64, size, activation="relu", init="glorot") for size in (3, 1, 3)),
         lambda h: h.reshape((-1, 24 * 24 * 64)),
-        Dense(128, "relu"),
-        Dense(4),
+        Dense(128, "relu", init="glorot"),
+        Dense(4, init="glorot"),
     )
     decoder = Sequential(
-        Dense(128, "relu"),
-        Dense(24 * 24 * 64, "relu"),
+        Dense(128, "relu", init="glorot"),
+        Dense(24 * 24 * 64, "relu", init="glorot"),
         lambda h: h.reshape((-1, 24, 24, 64)),
-        *(ConvTranspose2D(64, size, activation="relu") for size in (3, 1)),
-        ConvTranspose2D(1, 3, activation="sigmoid"),
+        *(ConvTranspose2D(64, size, activation="relu", init="glorot") for size in (3, 1)),
+        ConvTranspose2D(1, 3, activation="sigmoid", init="glorot"),
         lambda x: x.transpose(0, 3, 1, 2),
     )
     xs = pt.tensor("xs", shape=(None, 1, 28, 28))

@@ -52,9 +52,10 @@ def _lengths(name: str, x: Variable, count: int) -> tuple[int, ...]:
 
 
 class _Layer(ABC):
-    def __init__(self, size: int, activation: str | _Function | None, name: str) -> None:
+    def __init__(self, size: int, activation: str | _Function | None, init: str, name: str) -> None:
         self._size, self._name = size, name
-        self._is_output = activation in (None, "sigmoid")
+        self._glorot = one_of("init", init, ("auto", "glorot")) == "glorot"
+        self._fits_mean = activation in (None, "sigmoid") and not self._glorot
         self._activation = _activation(activation)
         self._weights: list[Variable] = []
         self._input_size = 0
@@ -73,8 +74,11 @@ class _Layer(ABC):
 
     def _declare(self, input_size: int, shape: tuple[int, ...]) -> list[Variable]:
         if not self._weights:
-            limit = math.sqrt(3 * self._size / math.prod(shape))
-            role = "output_bias" if self._is_output else "bias"
+            if self._glorot:
+                limit = math.sqrt(6 / (math.prod(shape[:-2]) * sum(shape[-2:])))
+            else:
+                limit = math.sqrt(3 * self._size / math.prod(shape))
+            role = "output_bias" if self._fits_mean else "bias"
             self._input_size = input_size
             self._weights = [
                 declare(
@@ -99,14 +103,23 @@ class Dense(_Layer):
     size : int
         The number of outputs.
     activation : {"relu", "elu", "silu", "tanh", "sigmoid", "softplus"} or callable, optional
+    init : {"auto", "glorot"}
+        "auto" draws weights of variance 1 / fan-in, and starts a bias that feeds a likelihood at
+        the data's mean. "glorot" starts as Keras does, with variance 2 / (fan-in + fan-out) and
+        a zero bias, for porting a script whose learning rate was chosen for that.
     name : str
         The prefix of its weights in ``approx.point_estimates``.
     """
 
     def __init__(
-        self, size: int, activation: str | _Function | None = None, *, name: str = "dense"
+        self,
+        size: int,
+        activation: str | _Function | None = None,
+        *,
+        init: str = "auto",
+        name: str = "dense",
     ) -> None:
-        super().__init__(whole_number("size", size), activation, name)
+        super().__init__(whole_number("size", size), activation, init, name)
 
     def _linear(self, x: Variable) -> Variable:
         if x.ndim < 2:
@@ -136,9 +149,10 @@ class _Convolutional(_Layer):
         activation: str | _Function | None = None,
         *,
         channels_first: bool = False,
+        init: str = "auto",
         name: str = "conv",
     ) -> None:
-        super().__init__(whole_number("channels", channels), activation, name)
+        super().__init__(whole_number("channels", channels), activation, init, name)
         self._kernel, self._stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
         if isinstance(padding, str):
             one_of("padding", padding, ("valid", "same"))
@@ -192,6 +206,8 @@ class Conv2D(_Convolutional):
         As for `Dense`.
     channels_first : bool
         Images are (rows, channels, height, width) rather than (rows, height, width, channels).
+    init : {"auto", "glorot"}
+        As for `Dense`.
     name : str
         The prefix of its weights in ``approx.point_estimates``.
     """
@@ -262,6 +278,8 @@ class MLP(Sequential):
         The size of each layer. The last is the output; the input size comes from the first call.
     activation : str or callable
         As for `Dense`.
+    init : {"auto", "glorot"}
+        As for `Dense`.
     name : str
         The prefix of its weights in ``approx.point_estimates``, as in ``"mlp.0.weight"``.
 
@@ -271,11 +289,15 @@ class MLP(Sequential):
     """
 
     def __init__(
-        self, sizes: Sequence[int], activation: str | _Function = "relu", *, name: str = "mlp"
+        self,
+        sizes: Sequence[int],
+        activation: str | _Function = "relu",
+        *,
+        init: str = "auto",
+        name: str = "mlp",
     ) -> None:
         if np.ndim(sizes) != 1 or not len(sizes):
             raise ValueError(f"sizes must be a list such as [400, 784], not {sizes!r}.")
         activations = [_activation(activation)] * (len(sizes) - 1) + [None]
-        super().__init__(
-            [Dense(n, f, name=f"{name}.{i}") for i, (n, f) in enumerate(zip(sizes, activations))]
-        )
+        layers = enumerate(zip(sizes, activations))
+        super().__init__([Dense(n, f, init=init, name=f"{name}.{i}") for i, (n, f) in layers])

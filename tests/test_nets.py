@@ -10,7 +10,7 @@ from scipy import signal, stats
 import pm_vae as pv
 from pm_vae._runners.choose import make_runner
 from pm_vae.nets import Conv2D, ConvTranspose2D, Dense, Sequential
-from tests.truth import fit, slope
+from tests.truth import fit, frozen, slope
 
 
 def correlation(x, kernel, stride, padding):
@@ -64,6 +64,18 @@ def test_mlp_is_its_formula_and_shares_weights_between_calls(rng):
     np.testing.assert_allclose(net(x).eval(mode="FAST_COMPILE"), np.tanh(x @ w0 + b0) @ w1 + b1)
     with pytest.raises(ValueError, match="first called on inputs of size 4"):
         net(x[:, :3])
+
+
+@pytest.mark.parametrize(
+    ("init", "variance", "bias"), [("auto", 1 / 4, 5), ("glorot", 2 / (4 + 500), 0)]
+)
+def test_the_start_of_a_layer(init, variance, bias):
+    with pm.Model() as model:
+        z = pm.Normal("z", shape=(20, 4))
+        pm.Normal("y", pv.nets.MLP([500], init=init)(z), 1, observed=np.full((20, 500), 5.0))
+    start = frozen(1, model=model).point_estimates
+    assert float(start["mlp.0.weight"].var()) == pytest.approx(variance, rel=0.1)
+    np.testing.assert_allclose(start["mlp.0.bias"], bias)
 
 
 def test_a_pymc3_script_ports(digits):
