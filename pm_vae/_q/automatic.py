@@ -40,6 +40,16 @@ def _layers(name: str, x: Variable, sizes: Sequence[int]) -> Variable:
     return x
 
 
+def _damped(structure: Structure, inputs: Variable) -> Variable:
+    """Wide rows of pixels, scaled down: Adam moves a unit in proportion to its summed inputs."""
+    width = inputs.type.shape[1]
+    supports = [support_of(site.rv) for site in structure.sites if site.observed is not None]
+    if width <= 256 or not supports or any(s.low < 0 or s.high > 1 for s in supports):
+        return inputs
+    # Past 1024 columns the optimizer lowers the rate instead.
+    return inputs * (256 / min(width, 1024))
+
+
 def _small(name: str, x: Variable, size: int, gain: float) -> Variable:
     """A linear map that starts near zero, so that q starts near where it is centred."""
     shape = (x.type.shape[1], size)
@@ -76,7 +86,8 @@ def encoder(
         trunk = _flat(guide.network(features[0] if len(features) == 1 else inputs))
     else:
         default = (400,) if width > 256 else (128, 128) if width > 16 else (64, 64)
-        trunk = _layers(name, inputs, default if guide.hidden is None else guide.hidden)
+        sizes = default if guide.hidden is None else guide.hidden
+        trunk = _layers(name, _damped(structure, inputs) if sizes else inputs, sizes)
     is_linear = trunk is inputs
     parts = [trunk, inputs] if width <= _NARROW and not is_linear else [trunk]
     trunk = _matrix(parts)
