@@ -1,6 +1,7 @@
 """Options of a fit, its runners, and what happens between its steps."""
 
 import _thread
+import signal
 import threading
 
 import numpy as np
@@ -134,7 +135,11 @@ def test_a_validation_share_is_held_out(linear):
     np.testing.assert_allclose(approx.hist, -150 * approx.elbo_trace["elbo"], rtol=1e-5)
 
 
-def test_ctrl_c_returns_the_fit_so_far(linear):
+def test_ctrl_c_returns_the_fit_so_far(linear, request):
+    # A shell starts its background jobs deaf to Ctrl-C.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def press_soon(approx, losses, i):
         if i == 3:
             threading.Timer(0.05, _thread.interrupt_main).start()
