@@ -19,6 +19,15 @@ def test_exact_posterior_gives_exact_evidence_in_every_row(linear):
     np.testing.assert_allclose(evidence[["gap", "mcse"]].to_array(), 0, atol=1e-8)
 
 
+def test_a_float32_fit_leaves_no_trace_in_a_float64_one():
+    linear = LinearGaussian()
+    single = fit(5, **linear.with_q())
+    single.elbo()
+    double = fit(0, **linear.with_q(), dtype="float64")
+    elbo = double.elbo(n_samples=1, kl="monte_carlo")["elbo"]
+    np.testing.assert_allclose(elbo, linear.evidence, rtol=1e-9)
+
+
 def test_automatic_encoder_finds_the_posterior(linear, linear_fit):
     elbo = linear_fit.elbo(n_samples=200, kl="monte_carlo")["elbo"]
     assert 0 <= linear.evidence.mean() - elbo.mean() < 0.05

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
-from pytensor.graph.basic import Apply
+from pytensor.graph.basic import Apply, Variable
 from pytensor.scalar.basic import Cast
 from pytensor.scalar.math import Softplus
 from pytensor.tensor.basic import Alloc, Split
@@ -51,6 +51,11 @@ def _map(op: Map, inputs: list[Any]) -> Sequence[Any]:
 
 
 class Tracer(Interpreter):
+    def leaf(self, var: Variable) -> Any:
+        # JAX remembers its conversion of each array object, even from a fit of another precision.
+        value = super().leaf(var)
+        return value.view() if isinstance(value, np.ndarray) else value
+
     def apply(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
         op = node.op
         if isinstance(op, PASS_THROUGH):
