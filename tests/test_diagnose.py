@@ -7,6 +7,8 @@ import pytest
 import pm_vae as pv
 from tests.truth import Hierarchy, LinearGaussian, fit, frozen
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_sound_fit_has_no_warning(linear_fit):
     report = linear_fit.diagnose(LinearGaussian(500).x[200:])

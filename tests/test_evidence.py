@@ -11,6 +11,8 @@ from scipy.special import logsumexp
 import pm_vae as pv
 from tests.truth import Hierarchy, LinearGaussian, assert_mean, fit
 
+pytestmark = pytest.mark.slow
+
 
 def assert_identity(approx, exact, kl):
     assert_mean(approx.elbo(n_samples=2000)["elbo"] + kl - exact, 0)

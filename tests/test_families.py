@@ -10,6 +10,8 @@ from scipy.special import logsumexp
 import pm_vae as pv
 from tests.truth import LinearGaussian, assert_mean, fit, gradients, slope
 
+pytestmark = pytest.mark.slow
+
 N = 500
 CHOL = np.array([[1, 0], [0.6, 0.5]])
 

@@ -13,6 +13,8 @@ from sklearn.metrics import adjusted_rand_score
 import pm_vae as pv
 from tests.truth import fit
 
+pytestmark = pytest.mark.slow
+
 
 def assert_loads_alone(approx, data, folder):
     approx.save(folder / "fit.npz")

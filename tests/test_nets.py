@@ -12,6 +12,8 @@ from pm_vae._runners.choose import make_runner
 from pm_vae.nets import Conv2D, ConvTranspose2D, Dense, Sequential
 from tests.truth import fit, frozen, slope
 
+pytestmark = pytest.mark.slow
+
 
 def correlation(x, kernel, stride, padding):
     padded = np.pad(x, [(0, 0), *padding, (0, 0)])

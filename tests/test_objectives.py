@@ -12,6 +12,8 @@ from scipy.special import expit, logsumexp
 import pm_vae as pv
 from tests.truth import Hierarchy, assert_mean, fit, frozen, gradients, slope
 
+pytestmark = pytest.mark.slow
+
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 WEIGHTS = WEIGHTS / WEIGHTS.sum()
 

@@ -16,6 +16,8 @@ from pm_vae._data.order import BlockOrder, Order
 from pm_vae._data.table import Table
 from tests.truth import LinearGaussian, assert_same_fit, fit
 
+pytestmark = pytest.mark.slow
+
 TRUTH = LinearGaussian(700)
 
 

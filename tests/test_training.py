@@ -15,8 +15,9 @@ from pytensor.graph.op import Op
 import pm_vae as pv
 from tests.truth import Hierarchy, assert_same_fit, fit, gradients, small_vae
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_runners_agree_on_loss_and_gradient(linear):
     with pm.Model() as model:
         z = pm.Normal("z", pm.Normal("centre"), 1, shape=(200, 2))
