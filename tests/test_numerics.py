@@ -10,6 +10,7 @@ from scipy import stats
 from scipy.special import expit, gammaln, log_expit, log_softmax
 
 import pm_vae as pv
+from pm_vae._runners.choose import make_runner
 from tests.truth import fit, gradients, slope
 
 EXTREME = [-100.0, 0.0, 100.0]
@@ -76,6 +77,15 @@ def test_terms_and_gradients_in_float32(name, eta, y):
     expected = slope(lambda x: exact(y, x).mean(), eta, 1e-4)
     found = gradients(approx, pv.ELBO(), 1)["eta"][0]
     np.testing.assert_allclose(found, expected, rtol=3e-3, atol=2e-4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("axis", [0, (0, 1), 1, (0, 2), None])
+def test_sums_of_wide_arrays(axis, dtype, rng):
+    values, x = rng.normal(size=(3, 4, 300)).astype(dtype), pt.tensor3(dtype=dtype)
+    values[1, 2, 3], values[2, 0, 7] = -np.inf, np.nan
+    (found,) = make_runner("jax", dtype, None).function([x], [x.sum(axis)])([values])
+    np.testing.assert_allclose(found, values.sum(axis), atol=100 * np.finfo(dtype).eps)
 
 
 GENERATED = {

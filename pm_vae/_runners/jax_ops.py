@@ -19,7 +19,7 @@ from pytensor.graph.basic import Apply, Variable
 from pytensor.scalar.basic import Cast
 from pytensor.scalar.math import Softplus
 from pytensor.tensor.basic import Alloc, Split
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 
 from pm_vae import _compat
@@ -48,6 +48,18 @@ def _map(op: Map, inputs: list[Any]) -> Sequence[Any]:
         return Tracer(dict(zip(op.inputs, [*entries, *inputs[op.n_mapped :]])))(op.outputs)
 
     return jax.vmap(once)(*inputs[: op.n_mapped])
+
+
+def _sums_columns(op: Sum, x: Any) -> bool:
+    """Whether this sums a wide array over its leading axes, as the gradient of a bias does."""
+    count = len(op.axis or ())
+    return (
+        jax.default_backend() == "cpu"
+        and jnp.issubdtype(x.dtype, jnp.floating)
+        and op.axis == tuple(range(count))
+        and 1 < math.prod(x.shape[:count])
+        and math.prod(x.shape[count:]) >= max(256, math.prod(x.shape[:count]))
+    )
 
 
 class Tracer(Interpreter):
@@ -95,6 +107,10 @@ class Tracer(Interpreter):
             return jnp.split(inputs[0], np.cumsum(inputs[-1])[:-1], axis)
         if isinstance(getattr(op, "core_op", None), Dot):
             return [jnp.matmul(*inputs)]
+        if isinstance(node.op, Sum) and _sums_columns(node.op, x := inputs[0]):
+            # XLA's own reduction walks down each column, up to a hundred times slower.
+            count = len(node.op.axis)
+            return [jnp.tensordot(jnp.ones(x.shape[:count], x.dtype), x, count)]
         if isinstance(op, Convolution):
             return [convolve(op, *inputs)]
         if isinstance(op, Map):
