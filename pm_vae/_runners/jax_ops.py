@@ -57,7 +57,7 @@ def _sums_columns(op: Sum, x: Any) -> bool:
         jax.default_backend() == "cpu"
         and jnp.issubdtype(x.dtype, jnp.floating)
         and op.axis == tuple(range(count))
-        and 1 < math.prod(x.shape[:count])
+        and math.prod(x.shape[:count]) > 1
         and math.prod(x.shape[count:]) >= max(256, math.prod(x.shape[:count]))
     )
 
