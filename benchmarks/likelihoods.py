@@ -5,18 +5,20 @@ settings.
 """
 
 import argparse
+import math
 import resource
 import time
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 
 import pm_vae as pv
 from pm_vae.nets import MLP, Dense, Sequential
 
 
-def burda(train: np.ndarray) -> dict:
+def burda(steps: int) -> dict:
     """Two tanh layers of 200 on each side, and 50 latent dimensions."""
     with pm.Model() as model:
         x = pm.Data("x", np.zeros((2, 784)))
@@ -30,18 +32,30 @@ def _gated(size: int) -> Sequential:
     return Sequential(Dense(2 * size), lambda h: h[:, :size] * pt.sigmoid(h[:, size:]))
 
 
-def mixture_and_flow(train: np.ndarray) -> dict:
+def mixture_and_flow(steps: int) -> dict:
     """Gated layers, a learned mixture prior, and a flow for q."""
     with pm.Model() as model:
         x = pm.Data("x", np.zeros((2, 784)))
         z = pv.priors.mixture("z", 100, shape=(x.shape[0], 32))
         pm.Bernoulli("obs", logit_p=Sequential(_gated(300), _gated(300), Dense(784))(z), observed=x)
-    encoder = Sequential(Dense(400, "silu"), Dense(300, "silu"))
-    return {"model": model, "local_rv": {z: pv.guides.IAF(2, 128, network=encoder)}}
+    encoder = Sequential(_gated(300), _gated(300))
+    # Half the default rate, and clipping: networks this deep can diverge in a long fit.
+    rate = pytensor.shared(0.0)
+
+    def schedule(approx: object, losses: np.ndarray, step: int) -> None:
+        rate.set_value(1.5e-3 * min(step / 200, 1, 1.5 * (1 - step / steps)))
+
+    return {
+        "model": model,
+        "local_rv": {z: pv.guides.IAF(2, 128, network=encoder)},
+        "obj_optimizer": pm.adam(learning_rate=rate, beta2=0.99),
+        "total_grad_norm_constraint": 1000,
+        "callbacks": [schedule],
+    }
 
 
 # The model, the draws of IWAE, and the epochs.
-RUNS = {"elbo": (burda, 1, 400), "iwae": (burda, 5, 300), "best": (mixture_and_flow, 5, 200)}
+RUNS = {"elbo": (burda, 1, 1000), "iwae": (burda, 5, 300), "best": (mixture_and_flow, 5, 160)}
 
 
 def main() -> None:
@@ -54,12 +68,12 @@ def main() -> None:
     build, n_draws, epochs = RUNS[options.name]
     epochs, images = options.epochs or epochs, pv.datasets.mnist()
     train, held_out = np.split(images.x_train.reshape(-1, 784), [59_000])
-    start = time.perf_counter()
+    steps, start = epochs * math.ceil(len(train) / 128), time.perf_counter()
     approx = pv.fit(
         epochs=epochs,
-        **build(train),
+        **build(steps),
         data=pv.Binarized(train),
-        objective=pv.IWAE(n_draws) if n_draws > 1 else pv.ELBO(beta=pv.Warmup(epochs * 461 // 4)),
+        objective=pv.IWAE(n_draws) if n_draws > 1 else pv.ELBO(beta=pv.Warmup(steps // 4)),
         checkpoint=options.checkpoint,
         random_seed=1,
     )
