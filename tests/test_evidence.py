@@ -148,3 +148,15 @@ def test_compare_refuses_what_it_cannot_rank(linear_fit, digits_fit, linear):
         pv.compare({"a": linear_fit}, None)
     with pytest.raises(ValueError, match="observe different numbers"):
         pv.compare({"a": linear_fit, "b": digits_fit}, linear.x)
+
+
+@pytest.mark.parametrize("n_samples", [100, 250])
+def test_many_draws_of_a_wide_model_do_not_depend_on_chunks(n_samples, rng):
+    # Wide enough that a call holds fewer rows than the data, and so the last call has filler.
+    loadings = rng.normal(size=(2, 700)) / 30
+    with pm.Model():
+        z = pm.Normal("z", shape=(40, 2))
+        pm.Normal("obs", z @ loadings, observed=rng.normal(size=(40, 700)))
+        approx = fit(0)
+    chosen, given = (approx.log_evidence(n_samples=n_samples, chunk_size=n) for n in (None, 40))
+    xr.testing.assert_allclose(chosen, given)

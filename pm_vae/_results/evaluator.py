@@ -21,7 +21,7 @@ from pm_vae._runners.base import Function, Runner
 
 # A call works on about this many numbers in its largest array.
 _NUMBERS_PER_CALL = 2**21
-_MOST_ROWS = 256
+_FEWEST_ROWS, _MOST_ROWS = 16, 256
 
 Outputs = dict[Any, np.ndarray]
 
@@ -128,13 +128,18 @@ class Evaluator:
         outcomes = math.prod(p.n_outcomes**p.site.size for p in self.program.enumerable)
         width = max(8, structure.width, *(q.type.shape[-1] or 1 for q in self._hidden()))
         room = max(1, _NUMBERS_PER_CALL // max(width, outcomes * self._latent_size()))
-        n_rows = chunk_size or min(_MOST_ROWS, max(room // 8, min(room, 32)))
-        most = max(fewest_draws, room // n_rows)
         separate = bool(structure.globals) and not shared_globals
+        # Few distinct sizes, so that other numbers of draws seldom compile anew.
+        wanted = 1 if n_draws == 1 else 10 if n_draws < 100 else 100
+        n_rows = max(room // 8, min(room, 32))
+        if not separate and room // wanted >= _FEWEST_ROWS and wanted > 10:
+            # More draws of fewer rows: the encoder runs less often, and short data has less filler.
+            n_rows = room // wanted
+        n_rows = chunk_size or min(_MOST_ROWS, n_rows)
+        most = max(fewest_draws, room // n_rows)
         if separate:
             most = min(most, max(1, _NUMBERS_PER_CALL // sum(s.size for s in structure.globals)))
-        # Few distinct sizes, so that other numbers of draws seldom compile anew.
-        per_call = 1 if n_draws == 1 else min(most, 10 if n_draws < 100 else 100)
+        per_call = min(most, wanted)
         key = (query, missing, n_rows, per_call, separate)
         if key not in self._kernels:
             self._kernels[key] = self._compile(*key)
