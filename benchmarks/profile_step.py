@@ -1,10 +1,14 @@
-"""Where a compiled step spends its time: ``python -m benchmarks.profile_step dense``."""
+"""Where a compiled step spends its time: ``python -m benchmarks.profile_step dense``.
+
+The name ``evidence`` profiles `log_evidence` with 5,000 draws, and gives times per row.
+"""
 
 import gzip
 import json
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -13,12 +17,23 @@ from benchmarks.steps import STEPS
 from benchmarks.workloads import work
 
 
-def main(name: str) -> None:
+def _compiled(name: str) -> tuple[Callable[[], object], int]:
+    """A call that is ready to run, and the number of steps or rows in it."""
+    if name == "evidence":
+        job, n = work("dense"), 260
+        approx = job.fit(500)
+        approx.log_evidence(job.data[:2], 5000)
+        return lambda: approx.log_evidence(job.data[:n], 5000), n
     n = min(STEPS[name], 200)
     approx = work(name).fit(n)
+    return lambda: approx.refine(n, progressbar=False), n
+
+
+def main(name: str) -> None:
+    run, n = _compiled(name)
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, create_perfetto_trace=True):
-            approx.refine(n, progressbar=False)
+            run()
         with gzip.open(next(Path(folder).rglob("perfetto_trace.json.gz"))) as file:
             events = json.load(file)["traceEvents"]
     spent = Counter()

@@ -103,7 +103,7 @@ class Peer:
         losses = [evaluate(self.state._replace(rng_key=key), x.astype("float32")) for key in keys]
         return -np.array(losses) / len(x)
 
-    def evidence_function(self, rows_per_call=50, draws_per_call=100):
+    def evidence_function(self, rows_per_call=5, draws_per_call=100):
         """Importance sampling in chunks, with the encoder run once per chunk of rows."""
 
         @partial(jax.jit, static_argnums=3)
