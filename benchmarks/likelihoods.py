@@ -55,7 +55,7 @@ def mixture_and_flow(steps: int) -> dict:
 
 
 # The model, the draws of IWAE, and the epochs.
-RUNS = {"elbo": (burda, 1, 740), "iwae": (burda, 5, 300), "best": (mixture_and_flow, 5, 160)}
+RUNS = {"elbo": (burda, 1, 700), "iwae": (burda, 5, 300), "best": (mixture_and_flow, 5, 160)}
 
 
 def main() -> None:
