@@ -1,6 +1,7 @@
 """Files, checkpoints and resuming."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import xarray as xr
 
 import pm_vae as pv
 from pm_vae._saving import archive
+from tests.saved import fits
 from tests.truth import Hierarchy, LinearGaussian, assert_same_fit, fit, small_vae
 
 X = LinearGaussian().x
@@ -139,3 +141,29 @@ def test_files_of_format_1_open_under_either_pymc(generation, kind):
     np.testing.assert_allclose(approx.elbo()["elbo"][:5], expected["elbo"], rtol=1e-4)
     refined = approx.refine(5, progressbar=False)
     np.testing.assert_allclose(refined.hist[-5:], expected["next_hist"], rtol=1e-4)
+
+
+def assert_as_recorded(approx, path):
+    expected = json.loads(path.with_suffix(".json").read_text())
+    np.testing.assert_allclose(approx.hist, expected["hist"], rtol=1e-4)
+    np.testing.assert_allclose(approx.elbo()["elbo"][:5], expected["elbo"], rtol=1e-4)
+    refined = approx.refine(5, progressbar=False)
+    np.testing.assert_allclose(refined.hist[-5:], expected["next_hist"], rtol=1e-4)
+
+
+@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("builder", fits.BUILDERS)
+def test_a_released_file_of_each_builder_opens_and_trains_on(version, builder):
+    path = SAVED / f"format{version}_{builder}.npz"
+    assert_as_recorded(pv.load(path, data=fits.BUILDERS[builder][1]), path)
+
+
+@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("name", fits.CHECKPOINTS)
+def test_a_released_checkpoint_ends_as_it_would_have(version, name, tmp_path):
+    path, steps = SAVED / f"format{version}_checkpoint_{name}.npz", []
+    resumed = fits.run_checkpoint(
+        name, shutil.copy(path, tmp_path), callbacks=[lambda approx, losses, i: steps.append(i)]
+    )
+    assert steps == list(range(18, 41))
+    assert_as_recorded(resumed, path)
