@@ -10,6 +10,7 @@ import pymc as pm
 
 from pm_vae._approximation import AmortizedApproximation
 from pm_vae._data.dataset import bind
+from pm_vae._data.sample import Scale
 from pm_vae._fitting.run import Run
 from pm_vae._fitting.source import Source, double_precision, read_source
 from pm_vae._fitting.split import Split, split
@@ -54,10 +55,12 @@ def _program(source: Source, header: archive.Header, arrays: archive.Arrays) -> 
                 f"{name!r} has shape {shape} in the model and {centre.shape} in the file, leaving "
                 f"out the rows. {_FIX}"
             )
+    names = {key.rpartition("/")[0] for key in scaling}
+    scales = {name: Scale(scaling[f"{name}/centre"], scaling[f"{name}/scale"]) for name in names}
     try:
-        return Program.build(structure, source.choices, scaling, masked, guide == "fullrank")
+        return Program.build(structure, source.choices, scales, masked, guide == "fullrank")
     except KeyError as error:
-        name = error.args[0].rpartition("/")[0]
+        name = error.args[0]
         raise ValueError(f"{name!r} is only in the model. {_FIX}") from None
 
 

@@ -16,12 +16,12 @@ _BLOCK_ROWS = 256
 class Order:
     """Batches of rows in memory, freshly permuted for each epoch.
 
-    An epoch's last batch is filled up with repeated rows. `share` is the positions in a batch
+    An epoch's last batch is filled up with repeated rows. `places` are the positions in a batch
     that this process reads.
     """
 
-    def __init__(self, dataset: Dataset, batch_size: int, seed: int, share: np.ndarray) -> None:
-        self.dataset, self.batch_size, self.seed, self.share = dataset, batch_size, seed, share
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int, places: np.ndarray) -> None:
+        self.dataset, self.batch_size, self.seed, self.places = dataset, batch_size, seed, places
         self.steps_per_epoch = math.ceil(len(dataset) / batch_size)
         self._permutation = lru_cache(1)(self._permute)
 
@@ -33,7 +33,7 @@ class Order:
     def read(self, steps: np.ndarray) -> Batch:
         """The raw rows of consecutive steps, one after another."""
         epochs, within = np.divmod(steps, self.steps_per_epoch)
-        positions = self.share % self.sizes(steps)[:, None]
+        positions = self.places % self.sizes(steps)[:, None]
         parts = [
             part
             for epoch in np.unique(epochs)
@@ -47,8 +47,8 @@ class Order:
         return _noise.generator(self.seed, "epoch", epoch).permutation(len(self.dataset))
 
     def _read(self, epoch: int, steps: np.ndarray, positions: np.ndarray) -> Iterator[Batch]:
-        places = steps[:, None] * self.batch_size + positions
-        yield self.dataset.raw(self._permutation(epoch)[places.ravel()])
+        in_epoch = steps[:, None] * self.batch_size + positions
+        yield self.dataset.raw(self._permutation(epoch)[in_epoch.ravel()])
 
 
 class BlockOrder(Order):
@@ -59,8 +59,8 @@ class BlockOrder(Order):
     lanes go through their blocks, and through the rows of a block, in random order.
     """
 
-    def __init__(self, dataset: Dataset, batch_size: int, seed: int, share: np.ndarray) -> None:
-        super().__init__(dataset, batch_size, seed, share)
+    def __init__(self, dataset: Dataset, batch_size: int, seed: int, places: np.ndarray) -> None:
+        super().__init__(dataset, batch_size, seed, places)
         arrays = [table.values for table in dataset.tables.values()]
         row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
         # A compressed chunk costs the same to read in part as whole.
@@ -85,15 +85,15 @@ class BlockOrder(Order):
         start = (blocks[window] if window < len(blocks) else window) * self._block_rows
         length = min(self._block_rows, self.steps_per_epoch - 1 - start)
         depths = start + _noise.generator(self.seed, "window", epoch, window).permutation(length)
-        lanes = self.share % self.batch_size
+        lanes = self.places % self.batch_size
         return self.dataset.raw(self._rows(epoch, depths[:, None], lanes).ravel())
 
     def _read(self, epoch: int, steps: np.ndarray, positions: np.ndarray) -> Iterator[Batch]:
         last = self.steps_per_epoch - 1
         windows, within = np.divmod(steps[steps < last], self._block_rows)
         for window in np.unique(windows):
-            wanted = within[windows == window] * len(self.share)
-            rows = slice(wanted[0], wanted[-1] + len(self.share))
+            wanted = within[windows == window] * len(self.places)
+            rows = slice(wanted[0], wanted[-1] + len(self.places))
             yield {item: block[rows] for item, block in self._window(epoch, int(window)).items()}
         if steps[-1] == last:
             yield self.dataset.raw(self._rows(epoch, np.array(last), positions[-1]))

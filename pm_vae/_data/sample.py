@@ -1,10 +1,19 @@
 """A sample of the training rows, from which encoders and starting values get their scale."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from pm_vae._data.dataset import Batch, Dataset
 
 _RUNS = 64
+
+
+class Scale(NamedTuple):
+    """Where the values of an input or a free variable lie, and how widely."""
+
+    centre: np.ndarray
+    unit: np.ndarray
 
 
 def sampled_rows(n_rows: int, row_size: int) -> np.ndarray:

@@ -13,6 +13,7 @@ from pm_vae._fitting.run import Run
 from pm_vae._fitting.source import Source
 from pm_vae._fitting.split import split
 from pm_vae._model.structure import Structure
+from pm_vae._q.check import check_independence
 from pm_vae._q.features import measure
 from pm_vae._q.program import Program
 from pm_vae._q.start import locate, output_biases
@@ -62,6 +63,7 @@ def begin(
     full_rank = settings.global_guide == "fullrank"
     program = Program.build(structure, source.choices, scaling, rows.given.missing, full_rank)
     weights = _fresh_weights(structure, seed) | weights
+    check_independence(program, weights, examples)
     if not weights and not structure.latents:
         raise ValueError(
             "The model has nothing to fit. Give it a free variable, or a point estimate made with "

@@ -82,13 +82,13 @@ def _negative_binomial(y: Variable, n: Variable, p: Variable) -> Variable:
     seen = y > 0
     count = pt.switch(seen, y, 1.0)
     log_p, log_q = -pt.softplus(-logit), -pt.softplus(pt.switch(seen, logit, 0.0))
-    log_share = pt.log1p(count / n)
+    log_growth = pt.log1p(count / n)
     positive = (
         _stirling(n + count)
         - _stirling(n)
         - _stirling(count)
-        - log_share
-        - _deviance(n, log_p + log_share)
+        - log_growth
+        - _deviance(n, log_p + log_growth)
         - _deviance(count, log_q + pt.log1p(n / count))
     )
     return pt.switch(seen, positive, n * log_p)

@@ -82,7 +82,7 @@ class _Reader:
         for name, potential in declared.potentials.items():
             structure.potentials += self._potential(name, potential)
         for name, group in declared.extra.items():
-            structure.guides[name] = [self._guide(name, v, placeholders[name][1]) for v in group]
+            structure.written_q[name] = [self._guide(name, v, placeholders[name][1]) for v in group]
         for name, var in declared.deterministics.items():
             order = self._order(var)
             value = self.resize([var])[0].transpose(order)

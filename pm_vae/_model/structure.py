@@ -98,7 +98,7 @@ class Structure:
     potentials: list[Quantity] = field(default_factory=list)
     deterministics: list[Deterministic] = field(default_factory=list)
     # Hand-written q, by the name of its variable.
-    guides: dict[str, list[Variable]] = field(default_factory=dict)
+    written_q: dict[str, list[Variable]] = field(default_factory=dict)
     # Indices made from inputs, each with the length of the axis that it indexes.
     indices: list[tuple[Variable, int]] = field(default_factory=list)
     constant_data: dict[str, tuple[tuple[str, ...], np.ndarray]] = field(default_factory=dict)
@@ -156,7 +156,7 @@ class Structure:
     @cached_property
     def fit_inputs(self) -> list[Input]:
         """The inputs that the joint density or a hand-written q reads."""
-        guided = self.inputs_of(graph for graphs in self.guides.values() for graph in graphs)
+        guided = self.inputs_of(graph for graphs in self.written_q.values() for graph in graphs)
         return [item for item in self.inputs if item in self.model_inputs or item in guided]
 
     def observers(self, item: Input) -> list[Site]:

@@ -8,6 +8,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae import guides, nets
+from pm_vae._data.sample import Scale
 from pm_vae._model.parameters import Fixed, declare
 from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
@@ -70,7 +71,7 @@ def encoder(
     site: Site,
     guide: guides.Guide,
     features: Sequence[Variable],
-    scaling: Mapping[str, np.ndarray],
+    scaling: Mapping[str, Scale],
     deviations: Mapping[Site, Variable],
 ) -> Proposal:
     """`deviations` has each global variable's distance from the mean of its q, in its scale."""
@@ -116,7 +117,7 @@ def encoder(
 
     shape = unconstrained_shape(site)
     size = math.prod(shape)
-    centre, unit = (scaling[f"{site.name}/{part}"].ravel() for part in ("centre", "scale"))
+    centre, unit = map(np.ravel, scaling[site.name])
     loc = centre + unit * head("loc", size, gain=1)
     scale = unit * pt.softplus(head("scale", size))
     family: families.Family = families.MvNormal()
@@ -147,19 +148,19 @@ def _parents(structure: Structure, site: Site, guide: guides.Guide) -> list[Site
     return [others[name] for name in guide.given]
 
 
-def _as_feature(site: Site, scaling: Mapping[str, np.ndarray]) -> Variable:
+def _as_feature(site: Site, scaling: Mapping[str, Scale]) -> Variable:
     x, support = site.value, support_of(site.rv)
     if support.kind == "categories":
         x = pt.eq(x[..., None], np.arange(support.high + 1))
     elif site.transform is None and not site.discrete:
-        x = (x - scaling[f"{site.name}/centre"]) / scaling[f"{site.name}/scale"]
+        x = (x - scaling[site.name].centre) / scaling[site.name].unit
     elif support.kind == "positive":
-        x = pt.log(x) - scaling[f"{site.name}/centre"]
+        x = pt.log(x) - scaling[site.name].centre
     return x.astype("float64")
 
 
 def global_proposals(
-    structure: Structure, scaling: Mapping[str, np.ndarray], full_rank: bool
+    structure: Structure, scaling: Mapping[str, Scale], full_rank: bool
 ) -> tuple[list[Proposal], dict[Site, Variable]]:
     """One Gaussian for each global variable, and its deviations repeated for each row.
 
@@ -169,7 +170,7 @@ def global_proposals(
     proposals = []
     earlier: list[Variable] = []
     for site in structure.globals:
-        name, start = f"{site.name}_q", scaling[f"{site.name}/centre"]
+        name, start = f"{site.name}_q", scaling[site.name].centre
         shape, size = start.shape, start.size
         loc = declare(f"{name}.mu", Fixed(start))[None]
         # Many weights with a wide q would drown the signal at the start.

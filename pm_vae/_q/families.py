@@ -187,7 +187,7 @@ class Beta(Family):
         return pt.sigmoid(base)
 
     def moments(self, params: Params) -> tuple[Variable, Variable]:
-        return _share_moments(params[0], params[0] + params[1])
+        return _proportion_moments(params[0], params[0] + params[1])
 
 
 @final
@@ -203,10 +203,10 @@ class Dirichlet(Family):
         return pt.special.softmax(base, axis=-1)
 
     def moments(self, params: Params) -> tuple[Variable, Variable]:
-        return _share_moments(params[0], params[0].sum(axis=-1, keepdims=True))
+        return _proportion_moments(params[0], params[0].sum(axis=-1, keepdims=True))
 
 
-def _share_moments(part: Variable, total: Variable) -> tuple[Variable, Variable]:
+def _proportion_moments(part: Variable, total: Variable) -> tuple[Variable, Variable]:
     mean = part / total
     return mean, mean * (1 - mean) / (total + 1)
 

@@ -7,7 +7,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._data.dataset import Batch
-from pm_vae._data.sample import moments
+from pm_vae._data.sample import Scale, moments
 from pm_vae._model.structure import Input, Structure
 from pm_vae._model.support import support_of
 
@@ -25,7 +25,7 @@ def _kind(structure: Structure, item: Input) -> tuple[str, int]:
     return "counts" if any(support.kind == "counts" for support in supports) else "numbers", 0
 
 
-def measure(structure: Structure, sample: Batch) -> dict[str, np.ndarray]:
+def measure(structure: Structure, sample: Batch) -> dict[str, Scale]:
     """The centre and scale of each input."""
     scaling = {}
     for item in structure.model_inputs:
@@ -44,13 +44,13 @@ def measure(structure: Structure, sample: Batch) -> dict[str, np.ndarray]:
             reach = np.max(np.abs(values - centre), axis=0, initial=0, where=~np.isnan(values))
             scale = np.maximum(scale, reach / 10)
         constant = scale <= 1e-6 * np.abs(centre)
-        scaling[f"{item.name}/centre"] = centre
-        scaling[f"{item.name}/scale"] = np.where(constant, np.maximum(np.abs(centre), 1), scale)
+        unit = np.where(constant, np.maximum(np.abs(centre), 1), scale)
+        scaling[item.name] = Scale(centre, unit)
     return scaling
 
 
 def features(
-    structure: Structure, scaling: Mapping[str, np.ndarray], masked: Collection[Input]
+    structure: Structure, scaling: Mapping[str, Scale], masked: Collection[Input]
 ) -> list[Variable]:
     """One tensor for each input, and one that flags the missing cells of each in `masked`."""
     result = []
@@ -61,7 +61,7 @@ def features(
             x, missing = pt.eq(x[..., None], np.arange(levels)), missing[..., None]
         else:
             x = pt.log1p(x) if kind == "counts" else x
-            x = (x - scaling[f"{item.name}/centre"]) * (1 / scaling[f"{item.name}/scale"])
+            x = (x - scaling[item.name].centre) * (1 / scaling[item.name].unit)
         result.append(pt.switch(missing, 0, x).astype("float64"))
         if item in masked:
             result.append(pt.isnan(item.variable).astype("float64"))

@@ -84,7 +84,7 @@ def _spread(structure: Structure, site: Site, param: Variable, shape: tuple[int,
 
 
 def handwritten(structure: Structure, site: Site) -> Proposal:
-    graphs = structure.guides[site.name]
+    graphs = structure.written_q[site.name]
     support = support_of(site.rv)
     if len(graphs) == 2:
         if site.discrete:

@@ -5,9 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-
 from pm_vae import guides
+from pm_vae._data.sample import Scale
 from pm_vae._graph.walk import leaves
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._model.support import support_of
@@ -47,7 +46,7 @@ class Program:
     structure: Structure
     # In an order in which they can be drawn.
     proposals: list[Proposal]
-    scaling: Mapping[str, np.ndarray]
+    scaling: Mapping[str, Scale]
     # The inputs whose missing cells the automatic encoders are told about.
     masked: frozenset[Input]
 
@@ -56,7 +55,7 @@ class Program:
         cls,
         structure: Structure,
         choices: Choices,
-        scaling: Mapping[str, np.ndarray],
+        scaling: Mapping[str, Scale],
         masked: Collection[Input],
         full_rank: bool,
     ) -> "Program":

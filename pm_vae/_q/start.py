@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
-import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import DimShuffle
@@ -15,14 +14,12 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from scipy.special import logit
 
 from pm_vae._data.dataset import Batch
-from pm_vae._data.sample import moments
+from pm_vae._data.sample import Scale, moments
 from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import op_of
 from pm_vae._model.densities import deterministic
-from pm_vae._model.independence import check_independence
 from pm_vae._model.structure import Site, Structure
-from pm_vae._model.support import support_of
 
 _PROBE_ROWS = 5
 
@@ -35,19 +32,13 @@ def _unconstrain(site: Site, value: Variable) -> Variable:
 
 def locate(
     structure: Structure, sample: Batch, weights: Mapping[str, np.ndarray], start: Mapping[str, Any]
-) -> dict[str, np.ndarray]:
-    """Each continuous variable's centre and scale on the unconstrained scale.
-
-    On the way this evaluates the model on a few rows, and tests that they are independent.
-    """
+) -> dict[str, Scale]:
+    """Each continuous variable's centre and unit on the unconstrained scale."""
     n_sampled = len(next(iter(sample.values()), [0]))
     rows = np.linspace(0, n_sampled - 1, _PROBE_ROWS).astype(int)
-    rng = np.random.default_rng(0)
     shared: dict[Variable, Any] = {p.variable: weights[p.name] for p in structure.parameters}
     per_row = {item.variable: np.nan_to_num(values[rows]) for item, values in sample.items()}
     at_start = Interpreter({**shared, **per_row, structure.n_rows: np.int64(len(rows))})
-    # Weights at zero would hide a dependence.
-    shared = {var: value + rng.normal(0, 0.01, value.shape) for var, value in shared.items()}
     data_scale = max([1.0, *(float(moments(x)[1].max()) for x in sample.values())])
 
     scaling = {}
@@ -60,10 +51,8 @@ def locate(
             value = at_start.value(deterministic(support_point(site.rv)))
         else:
             value = given
-        value = at_start.values[site.value] = np.broadcast_to(value, shape).astype(site.value.dtype)
-        if site.observed is None and site.discrete:
-            value = rng.integers(0, 1 + (support_of(site.rv).high > 0), shape)
-        elif site.observed is None:
+        at_start.values[site.value] = np.broadcast_to(value, shape).astype(site.value.dtype)
+        if site.observed is None and not site.discrete:
             free = _unconstrain(site, site.value)
             centre = at_start.value(free)
             if not np.all(np.isfinite(centre)):
@@ -72,17 +61,8 @@ def locate(
                     "Check the parameters of its prior, or give it an initval."
                 )
             scale = np.minimum(_prior_scale(site, at_start), data_scale) * np.ones_like(centre)
-            for part, found in (("centre", centre), ("scale", scale)):
-                scaling[f"{site.name}/{part}"] = found.mean(axis=0) if site.per_row else found
-            moved = pt.constant(centre + rng.normal(0, 0.5, centre.shape))
-            if site.transform is not None:
-                moved = deterministic(site.transform.backward(moved, *site.rv.owner.inputs))
-            value = at_start.value(moved)
-        (per_row if site.per_row else shared)[site.value] = value
-
-    graphs = {site.name: site.log_density for site in structure.sites if site.per_row}
-    graphs.update((term.name, term.value) for term in structure.potentials if term.per_row)
-    check_independence(structure, shared, per_row, graphs)
+            parts = (x.mean(axis=0) if site.per_row else x for x in (centre, scale))
+            scaling[site.name] = Scale(*parts)
     return scaling
 
 

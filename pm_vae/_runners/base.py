@@ -46,7 +46,7 @@ class Runner(ABC):
     process_index = 0
     n_processes = 1
 
-    def share(self, padded_size: int) -> np.ndarray:
+    def own_places(self, padded_size: int) -> np.ndarray:
         """The positions in a batch that this process supplies."""
         return np.arange(padded_size)
 

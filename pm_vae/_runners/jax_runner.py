@@ -50,7 +50,7 @@ class JaxRunner(Runner):
     def precision(self) -> Any:
         return jax.enable_x64(self.dtype == np.float64)
 
-    def share(self, padded_size: int) -> np.ndarray:
+    def own_places(self, padded_size: int) -> np.ndarray:
         positions = np.arange(padded_size).reshape(self.n_devices, -1)
         if self.mesh is not None:
             positions = positions[

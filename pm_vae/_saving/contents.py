@@ -30,7 +30,8 @@ def save(run: Run, path: Path) -> None:
     arrays = _state(run, "", record.position) | {"trace": record.table[: record.step]}
     if record.best is not None:
         arrays |= _state(run, "best/", record.best)
-    arrays |= {f"scaling/{name}": x for name, x in run.evaluator.program.scaling.items()}
+    for name, (centre, unit) in run.evaluator.program.scaling.items():
+        arrays |= {f"scaling/{name}/centre": centre, f"scaling/{name}/scale": unit}
     arrays |= {f"coords/{dim}": plain_labels(x) for dim, x in structure.coords.items()}
     arrays["validation/steps"] = np.array(list(record.validation), "int64")
     arrays["validation/elbo"] = np.array(list(record.validation.values()), "float64")

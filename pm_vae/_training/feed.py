@@ -29,9 +29,9 @@ class Feed:
     ) -> None:
         self.estimate, self.dataset, self.seed, self.dtype = estimate, dataset, seed, runner.dtype
         self.beta = getattr(objective, "beta", 1.0)
-        self.share = runner.share(padded_size(batch_size, runner))
+        self.places = runner.own_places(padded_size(batch_size, runner))
         self.order = (BlockOrder if dataset.on_disk else Order)(
-            dataset, batch_size, seed, self.share
+            dataset, batch_size, seed, self.places
         )
 
     @property
@@ -46,7 +46,7 @@ class Feed:
     def __call__(self, steps: np.ndarray) -> dict[Variable, np.ndarray]:
         estimate, count = self.estimate, len(steps)
         step_keys = _noise.key(self.seed, "step", steps)
-        row_keys = _noise.key(step_keys[:, None], self.share)
+        row_keys = _noise.key(step_keys[:, None], self.places)
         arrays = {}
         for item, rows in self.dataset.observe(self.order.read(steps), row_keys.ravel()).items():
             is_compact = rows.dtype.itemsize == 1
@@ -54,7 +54,7 @@ class Feed:
             arrays[estimate.data[item]] = rows.reshape(count, -1, *item.shape)
 
         sizes = self.order.sizes(steps)[:, None]
-        arrays[estimate.shares] = ((self.share < sizes) / sizes).astype(self.dtype)
+        arrays[estimate.shares] = ((self.places < sizes) / sizes).astype(self.dtype)
         beta = [self.beta(int(step)) for step in steps] if callable(self.beta) else self.beta
         arrays[estimate.beta] = np.full(count, beta, self.dtype)
 

@@ -66,14 +66,14 @@ def _count_vae(
         codes = Data("batch", batch, dims[0], categories=batch_levels)
         h = pt.concatenate([z, pt.eye(len(batch_levels))[codes]], axis=1)
     logits = nets.MLP([*hidden, n_genes], name="decoder")(h)
-    # The total is of the genes that were measured, so their shares must sum to 1.
+    # The total is of the genes that were measured, so their proportions must sum to 1.
     missing = pt.isnan(x)
     library = pt.maximum(pt.switch(missing, 0, x).sum(axis=1, keepdims=True), 1)
-    shares = pt.special.softmax(logits, axis=1)
-    unmeasured = pt.switch(missing, shares, 0).sum(axis=1, keepdims=True)
+    proportions = pt.special.softmax(logits, axis=1)
+    unmeasured = pt.switch(missing, proportions, 0).sum(axis=1, keepdims=True)
     library = library / pt.maximum(1 - unmeasured, 1e-3)
     alpha = param("alpha", np.full(n_genes, 2.0), "positive")
-    pm.NegativeBinomial("obs", mu=library * shares, alpha=alpha, observed=x, dims=dims)
+    pm.NegativeBinomial("obs", mu=library * proportions, alpha=alpha, observed=x, dims=dims)
     guides.set_default(z, guides.Diagonal(hidden=hidden[::-1]))
 
 

@@ -1,0 +1,67 @@
+"""A numerical test of a complete program: no row's density or q may depend on other rows.
+
+The analysis of axes cannot see inside every Op, nor into an encoder that is built after it.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pm_vae import _noise
+from pm_vae._data.dataset import Batch
+from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph.walk import substitute
+from pm_vae._model.read import coupled_rows
+from pm_vae._q.program import Program
+from pm_vae._q.terms import Plan, Terms
+
+_ROWS = 5
+
+
+def _graphs(program: Program) -> list[tuple[str, Variable]]:
+    structure = program.structure
+    graphs = [(site.name, site.log_density) for site in structure.sites if site.per_row]
+    graphs += [(term.name, term.value) for term in structure.potentials if term.per_row]
+    for q in program.proposals:
+        if q.site.per_row:
+            graphs += [
+                (f"local_rv[{q.site.name}]", x) for x in substitute(q.params, dict(q.hoisted))
+            ]
+    return graphs
+
+
+def check_independence(program: Program, weights: Mapping[str, np.ndarray], sample: Batch) -> None:
+    """Raise unless each of a few rows of `sample` gets the same values in company and alone."""
+    structure, rng = program.structure, np.random.default_rng(0)
+    # Weights at zero would hide a dependence.
+    shared = {
+        p.variable: weights[p.name] + rng.normal(0, 0.01, p.shape) for p in structure.parameters
+    }
+    rows = np.linspace(0, len(next(iter(sample.values()), [0])) - 1, _ROWS).astype(int)
+    per_row = {item.variable: np.nan_to_num(values[rows]) for item, values in sample.items()}
+
+    terms = Terms(program, Plan(_ROWS, enumerate=False))
+    known = {terms.inputs[item]: per_row[item.variable] for item in sample}
+    for noise in terms.noise:
+        keys = _noise.key("check", np.arange(_ROWS if noise.per_row else 1))
+        known[noise.variable] = noise.draw(keys)
+    drawn = Interpreter(shared | known)
+    placeholders = [site.value for site in structure.sites] + [q.base for q in program.proposals]
+    for placeholder in placeholders:
+        value = terms.scope.values[placeholder]
+        (per_row if value.copies else shared)[placeholder] = drawn.value(value.tensor)
+
+    def evaluate(rows: list[int]) -> Interpreter:
+        selected = {var: values[rows] for var, values in per_row.items()}
+        return Interpreter({**shared, **selected, structure.n_rows: np.int64(len(rows))})
+
+    together, graphs = evaluate(list(range(_ROWS))), _graphs(program)
+    for chosen in ([_ROWS - 1], list(range(_ROWS - 2, -1, -1))):
+        apart = evaluate(chosen)
+        for name, graph in graphs:
+            expected, found = together.value(graph), apart.value(graph)
+            if len(expected) != _ROWS or len(found) != len(chosen):
+                raise coupled_rows(name, "")
+            if not np.allclose(expected[chosen], found, rtol=1e-4, atol=1e-6, equal_nan=True):
+                raise coupled_rows(name, "")
