@@ -9,6 +9,7 @@ from typing import Any
 import pm_vae as pv
 
 PAGE = Path(__file__).with_name("reference.md")
+PROTOCOLS = (pv.extend.Objective, pv.extend.Guide)
 
 
 def public(owner: Any = pv, prefix: str = "pv") -> Iterator[tuple[str, Any]]:
@@ -16,6 +17,8 @@ def public(owner: Any = pv, prefix: str = "pv") -> Iterator[tuple[str, Any]]:
     if inspect.isclass(owner):
         kinds = (property, classmethod, type(public))
         ours = [base for base in owner.__mro__[::-1] if base.__module__.startswith("pm_vae")]
+        if owner not in PROTOCOLS:  # their methods are listed once
+            ours = [base for base in ours if not any(issubclass(p, base) for p in PROTOCOLS)]
         members = {n: x for base in ours for n, x in vars(base).items()}.items()
         # Those without a docstring are hooks that PyMC calls.
         names = [n for n, x in members if n[0] != "_" and isinstance(x, kinds) and x.__doc__]
@@ -31,8 +34,9 @@ def public(owner: Any = pv, prefix: str = "pv") -> Iterator[tuple[str, Any]]:
 
 def signature(item: Any) -> str:
     """The parameters without annotations, which differ between versions of Python."""
-    # Only fit and load make the first two, and a distribution's own signature is PyMC's.
-    is_result = item in (pv.AmortizedApproximation, pv.NonFiniteError)
+    # Only pm_vae makes these, and a distribution's own signature is PyMC's.
+    made = (pv.AmortizedApproximation, pv.NonFiniteError, pv.extend.Encoder, pv.extend.Terms)
+    is_result = item in made
     if not callable(item) or is_result or hasattr(item, "rv_op"):
         return ""
     found = inspect.signature(item).parameters.values()

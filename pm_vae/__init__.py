@@ -1,6 +1,6 @@
 """Amortized variational inference and variational autoencoders for PyMC models."""
 
-from pm_vae import datasets, distributions, guides, models, nets, plots, priors
+from pm_vae import datasets, distributions, extend, guides, models, nets, plots, priors
 from pm_vae._approximation import AmortizedApproximation
 from pm_vae._compare import compare
 from pm_vae._data.container import Data
@@ -28,6 +28,7 @@ __all__ = [
     "compare",
     "datasets",
     "distributions",
+    "extend",
     "fit",
     "guides",
     "kl_divergence",

@@ -1,6 +1,7 @@
 """The result of a fit. Its methods check their options and hand over to `_results`."""
 
 import os
+import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, final
@@ -10,24 +11,21 @@ import pymc as pm
 import pytensor
 import xarray as xr
 
-from pm_vae import _summary
+from pm_vae import _limits, _summary
+from pm_vae._data.rows import Rows
 from pm_vae._diagnosis.findings import diagnose
 from pm_vae._diagnosis.report import Report
 from pm_vae._diagnosis.variance import estimator_variance
-from pm_vae._fitting.run import Run
-from pm_vae._fitting.source import double_precision
+from pm_vae._fit import Fit, double_precision
+from pm_vae._fitting.train import Watchers, plan, train
 from pm_vae._results import bounds, completion, forward, latents, posterior, refinement
-from pm_vae._results.evaluator import Rows
-from pm_vae._results.fitted import Fitted
-from pm_vae._saving import contents
-from pm_vae._training.estimators import closed_forms
-from pm_vae._training.objectives import ELBO, IWAE
-from pm_vae._training.supervise import Watchers
+from pm_vae._saving import contents, pickling
+from pm_vae._training.objective import Objective, closed_forms
 from pm_vae._validate import whole_number
 
 
 def _size(chunk_size: int | None) -> int | None:
-    return None if chunk_size is None else whole_number("chunk_size", chunk_size)
+    return None if chunk_size is None else _limits.size("chunk_size", chunk_size)
 
 
 @final
@@ -41,23 +39,22 @@ class AmortizedApproximation:
     computed at once, changes only speed and memory.
     """
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
 
-    def _ask(self, data: Any, n_samples: int, random_seed: Any) -> tuple[Fitted, Rows, int, int]:
-        fitted, n_draws = self._run.fitted, whole_number("n_samples", n_samples)
-        return fitted, fitted.rows(data), n_draws, fitted.seed(random_seed)
+    def _ask(self, data: Any, n_samples: int, random_seed: Any) -> tuple[Fit, Rows, int, int]:
+        fit, n_draws = self._fit, _limits.draws("n_samples", n_samples)
+        return fit, fit.rows(data), n_draws, fit.seed(random_seed)
 
     @property
     def model(self) -> pm.Model:
         """The model that was fitted."""
-        return self._run.source.model
+        return self._fit.model
 
     @property
     def hist(self) -> np.ndarray:
         """The loss of each step: the negative objective for the whole data set. NaN if skipped."""
-        record = self._run.record
-        return record.table[: record.step, :1].ravel() * self._run.n_train
+        return self._fit.history.loss * self._fit.n_train
 
     @property
     def elbo_trace(self) -> xr.Dataset:
@@ -65,28 +62,26 @@ class AmortizedApproximation:
 
         They are never weighted by beta. `validation_elbo` runs along `validation_step`.
         """
-        return self._run.record.trace()
+        return self._fit.history.trace()
 
     @property
     def point_estimates(self) -> dict[str, np.ndarray]:
         """The value of each `param`, network weight and listed variable, on its own scale."""
-        weights = self._run.weights
-        return {p.name: p.constrained(value) for p, value in weights.items() if not p.internal}
+        weights, parameters = self._fit.weights, self._fit.program.parameters
+        return {p.name: p.constrained(weights[p.name]) for p in parameters if not p.internal}
 
     @property
     def params(self) -> list[Any]:
         """Copies of all trained arrays as shared variables, which PyMC's callbacks read."""
-        return [pytensor.shared(np.array(x), name=p.name) for p, x in self._run.weights.items()]
+        return [pytensor.shared(np.array(x), name=name) for name, x in self._fit.weights.items()]
 
     @property
     @double_precision()
     def kl_forms(self) -> dict[str, str]:
         """For each free variable, "analytic" or "monte_carlo": how training took its KL."""
-        program = self._run.evaluator.program
-        closed = closed_forms(program, self._run.settings.objective)
-        return {
-            p.site.name: "analytic" if p in closed else "monte_carlo" for p in program.proposals
-        }
+        program = self._fit.program
+        closed = closed_forms(program, self._fit.settings.objective.sampling())
+        return {p.site.name: "analytic" if p in closed else "monte_carlo" for p in program.qs}
 
     @double_precision()
     def elbo(
@@ -138,8 +133,8 @@ class AmortizedApproximation:
             which a better encoder closes, `approximation_gap`, which needs a richer family, and
             their sum `gap`.
         """
-        fitted, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
-        return refinement.gaps(fitted, rows, n_draws, whole_number("steps", steps), seed)
+        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        return refinement.gaps(fit, rows, n_draws, _limits.steps("steps", steps), seed)
 
     @double_precision()
     def encode(
@@ -156,9 +151,9 @@ class AmortizedApproximation:
         A discrete variable has `<name>_probs`. `refine` first optimizes each row's q for that many
         steps. Draws are used only where the moments have no closed form.
         """
-        fitted, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
-        steps = whole_number("refine", refine, 0)
-        return latents.encode(fitted, rows, n_draws, steps, seed, _size(chunk_size))
+        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        steps = _limits.steps("refine", refine, 0)
+        return latents.encode(fit, rows, n_draws, steps, seed, _size(chunk_size))
 
     @double_precision()
     def latent_usage(
@@ -182,8 +177,8 @@ class AmortizedApproximation:
         `data` gives the covariates of those rows, if the model has any. Global variables are
         averaged over 100 draws from q, unless `values` has them too.
         """
-        fitted = self._run.fitted
-        return forward.decode(fitted, values, data, fitted.seed(random_seed))
+        fit = self._fit
+        return forward.decode(fit, values, data, fit.seed(random_seed))
 
     @double_precision()
     def reconstruct(
@@ -206,10 +201,10 @@ class AmortizedApproximation:
         With `draws`, that many completed data sets along a `draw` dimension, for multiple
         imputation. Cells are assumed to be missing at random.
         """
-        fitted, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
         if draws is None:
-            return completion.impute(fitted, rows, n_draws, seed)
-        return completion.imputations(fitted, rows, n_draws, whole_number("draws", draws), seed)
+            return completion.impute(fit, rows, n_draws, seed)
+        return completion.imputations(fit, rows, n_draws, _limits.draws("draws", draws), seed)
 
     @double_precision()
     def generate(
@@ -220,8 +215,8 @@ class AmortizedApproximation:
         `data` gives covariates, as one row or `n`; by default they come from random training rows.
         With `mean`, each row is the likelihood's mean rather than a draw from it.
         """
-        fitted = self._run.fitted
-        return forward.generate(fitted, whole_number("n", n), data, mean, fitted.seed(random_seed))
+        fit = self._fit
+        return forward.generate(fit, whole_number("n", n), data, mean, fit.seed(random_seed))
 
     @double_precision()
     def sample(
@@ -247,16 +242,16 @@ class AmortizedApproximation:
             Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
             variables are integrated out with `n_samples` importance draws.
         """
-        fitted, count = self._run.fitted, whole_number("draws", draws)
-        n_inner = whole_number("n_samples", n_samples) if log_likelihood else None
-        seed, extra = fitted.seed(random_seed), {"elbo_trace": self.elbo_trace}
-        return posterior.sample(fitted, data, count, var_names, n_inner, seed, extra)
+        fit, count = self._fit, _limits.draws("draws", draws)
+        n_inner = _limits.draws("n_samples", n_samples) if log_likelihood else None
+        seed, extra = fit.seed(random_seed), {"elbo_trace": self.elbo_trace}
+        return posterior.sample(fit, data, count, var_names, n_inner, seed, extra)
 
     @double_precision()
     def estimator_variance(
         self,
         n_samples: Sequence[int] = (1, 4, 16),
-        estimators: Mapping[str, ELBO | IWAE] | None = None,
+        estimators: Mapping[str, Objective] | None = None,
         *,
         data: Any = None,
         repeats: int = 200,
@@ -272,10 +267,10 @@ class AmortizedApproximation:
             By `estimator` and `n_samples`: the objective's `value` per row, its `value_variance`,
             and `gradient_variance`, summed over all parameters.
         """
-        counts = [whole_number("n_samples", count) for count in np.ravel(n_samples).tolist()]
-        fitted, repeats = self._run.fitted, whole_number("repeats", repeats, 2)
-        rows, seed = fitted.rows(data), fitted.seed(random_seed)
-        return estimator_variance(fitted, rows, counts, estimators, repeats, seed)
+        counts = [_limits.draws("n_samples", count) for count in np.ravel(n_samples).tolist()]
+        fit, repeats = self._fit, _limits.draws("repeats", repeats, 2)
+        rows, seed = fit.rows(data), fit.seed(random_seed)
+        return estimator_variance(fit, rows, counts, estimators, repeats, seed)
 
     @double_precision()
     def diagnose(self, data: Any = None, *, random_seed: Any = None) -> Report:
@@ -283,7 +278,7 @@ class AmortizedApproximation:
 
         `data` is held-out rows; by default the validation rows, if there are any.
         """
-        return diagnose(self._run, data, self._run.fitted.seed(random_seed))
+        return diagnose(self._fit, data, self._fit.seed(random_seed))
 
     @double_precision()
     def refine(self, n: int, progressbar: bool = True) -> "AmortizedApproximation":
@@ -292,8 +287,8 @@ class AmortizedApproximation:
         The default optimizer finishes an interrupted schedule, or else starts a new one, whose
         peak rate is lower where `n` is less than the steps so far.
         """
-        stop = self._run.plan(whole_number("n", n, 0))
-        self._run.train(stop, Watchers(self, progressbar=progressbar))
+        stretch = plan(self._fit, _limits.steps("n", n, 0))
+        train(self._fit, stretch, Watchers(self, progressbar=progressbar))
         return self
 
     def update_model(self) -> None:
@@ -301,15 +296,27 @@ class AmortizedApproximation:
 
         Fitting and loading do this too, so it is needed only after another fit of the same model.
         """
-        self._run.update_model()
+        self._fit.update_model()
 
     @double_precision()
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit to one file for `load`, without the training data or any code."""
-        contents.save(self._run, Path(path))
+        contents.save(self._fit, Path(path))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (pickling.dumps(self._fit),)
 
     def __repr__(self) -> str:
-        return _summary.as_text(self._run, self.kl_forms)
+        return _summary.as_text(self._fit, self.kl_forms)
 
     def _repr_html_(self) -> str:
-        return _summary.as_html(self._run, self.kl_forms)
+        return _summary.as_html(self._fit, self.kl_forms)
+
+
+def fit_of(approx: AmortizedApproximation) -> Fit:
+    """For the functions that take a result: `compare` and the plots."""
+    return approx._fit
+
+
+def _unpickle(content: bytes) -> AmortizedApproximation:
+    return AmortizedApproximation(pickle.loads(content))

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pm_vae._approximation import AmortizedApproximation
+from pm_vae._approximation import AmortizedApproximation, fit_of
 from pm_vae._results.bounds import PARETO_K_LIMIT
 from pm_vae._validate import quoted
 
 
 def _observations(approx: AmortizedApproximation) -> dict[str, int]:
     counts: dict[str, int] = {}
-    for site in approx._run.source.structure.observed:
+    for site in fit_of(approx).structure.observed:
         kind = "discrete" if site.discrete else "continuous"
         counts[kind] = counts.get(kind, 0) + site.size * site.per_row
     return {kind: count for kind, count in counts.items() if count}
@@ -30,7 +30,7 @@ def _own_part(approx: AmortizedApproximation, data: Any, known: set[str]) -> Any
 
 
 def _keys(approx: AmortizedApproximation) -> set[str]:
-    return {key for item in approx._run.source.structure.inputs for key in item.keys}
+    return {key for item in fit_of(approx).structure.inputs for key in item.keys}
 
 
 def compare(
@@ -57,7 +57,7 @@ def compare(
     xarray.Dataset
         Along `model`, best first, in nats per row: the mean `log_evidence` and its standard error
         over rows `se`; the `difference` from the best and its paired `difference_se`; and
-        `unreliable`, the share of rows whose Pareto k is above 0.7.
+        `unreliable`, the fraction of rows whose Pareto k is above 0.7.
 
     Examples
     --------
@@ -84,7 +84,7 @@ def compare(
     order = np.argsort(-evidence.mean(axis=1), kind="stable")
     differences = evidence - evidence[order[0]]
     unreliable = np.array([np.mean(result["pareto_k"] > PARETO_K_LIMIT) for result in scored])
-    if doubtful := [name for name, share in zip(fits, unreliable) if share > 0.1]:
+    if doubtful := [name for name, fraction in zip(fits, unreliable) if fraction > 0.1]:
         warnings.warn(
             f"Pareto k is above {PARETO_K_LIMIT} in over a tenth of the rows for {quoted(doubtful)}"
             ", whose evidence may be too low. See whether the ranking holds with more n_samples.",

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,18 +11,19 @@ import numpy as np
 import pymc as pm
 from pymc.variational.inference import Inference
 
-from pm_vae import _noise
+from pm_vae import _limits, _noise
 from pm_vae._approximation import AmortizedApproximation
-from pm_vae._fitting.begin import begin, default_steps
-from pm_vae._fitting.run import Run
-from pm_vae._fitting.source import double_precision, read_source
-from pm_vae._fitting.split import share_of
+from pm_vae._fit import Fit, double_precision
+from pm_vae._fitting.assemble import Request, assemble
+from pm_vae._fitting.checkpoint import opened
+from pm_vae._fitting.split import fraction_of
+from pm_vae._fitting.train import Stretch, Watchers, default_steps, plan, train
 from pm_vae._runners.base import Runner
 from pm_vae._runners.choose import make_runner
-from pm_vae._saving import archive, contents
-from pm_vae._training.objectives import ELBO, IWAE
-from pm_vae._training.settings import Settings
-from pm_vae._training.supervise import Watchers
+from pm_vae._saving import verify
+from pm_vae._training.objective import Objective
+from pm_vae._training.objectives import ELBO
+from pm_vae._training.settings import Optimizer, Settings
 from pm_vae._validate import non_negative, one_of, whole_number
 
 
@@ -53,7 +55,7 @@ class AmortizedADVI(Inference):
         local_rv: Any = None,
         data: Any = None,
         batch_size: int = _BATCH_SIZE,
-        objective: ELBO | IWAE | None = None,
+        objective: Objective | None = None,
         validation: Any = None,
         backend: str = "jax",
         random_seed: Any = None,
@@ -63,19 +65,23 @@ class AmortizedADVI(Inference):
         dtype: str | None = None,
         devices: int | str | Sequence[Any] | None = None,
     ) -> None:
-        self._model = pm.Model.get_context(error_if_none=False) if model is None else model
-        if self._model is None:
+        model = pm.Model.get_context(error_if_none=False) if model is None else model
+        if model is None:
             raise ValueError("There is no model. Pass model=, or call this inside `with model:`.")
-        if not isinstance(objective, ELBO | IWAE | None):
-            raise ValueError(f"objective must be pv.ELBO(...) or pv.IWAE(...), not {objective!r}.")
         if patience is not None and validation is None:
             raise ValueError("patience needs rows to judge by. Pass validation=0.1, for example.")
-        self._local_rv, self._data, self._validation = local_rv, data, validation
-        self._objective, self._start, self._dtype, self._devices = objective, start, dtype, devices
+        self._request = Request(
+            model,
+            local_rv,
+            data,
+            validation,
+            start=start,
+            has_batch_size=batch_size is not _BATCH_SIZE,
+        )
+        self._objective, self._dtype, self._devices = objective, dtype, devices
         self._is_seeded = random_seed is not None
-        self._has_batch_size = batch_size is not _BATCH_SIZE
         self._settings = Settings(
-            objective=objective or ELBO(),
+            objective=ELBO() if objective is None else objective,
             optimizer=None,
             batch_size=whole_number("batch_size", batch_size),
             seed=_noise.seed_from(random_seed),
@@ -84,8 +90,9 @@ class AmortizedADVI(Inference):
             global_guide=one_of("global_guide", global_guide, ("meanfield", "fullrank")),
             total_grad_norm_constraint=None,
             patience=None if patience is None else whole_number("patience", patience),
-            validation_share=share_of(validation),
+            validation_fraction=fraction_of(validation),
         )
+        self._fit: Fit | None = None
         self._approx: AmortizedApproximation | None = None
 
     @property
@@ -111,7 +118,7 @@ class AmortizedADVI(Inference):
         *,
         epochs: int | None = None,
         obj_n_mc: int | None = None,
-        obj_optimizer: Callable[..., Any] | None = None,
+        obj_optimizer: Optimizer | None = None,
         more_obj_params: Any = None,
         more_replacements: Mapping[Any, Any] | None = None,
         total_grad_norm_constraint: float | None = None,
@@ -127,36 +134,42 @@ class AmortizedADVI(Inference):
         """
         if n is not None and epochs is not None:
             raise ValueError("n and epochs both say how long to train. Pass only one of them.")
-        n = None if n is None else whole_number("n", n, 0)
+        n = None if n is None else _limits.steps("n", n, 0)
         epochs = None if epochs is None else whole_number("epochs", epochs)
         callbacks = [callbacks] if callable(callbacks) else list(callbacks or ())
         if not all(map(callable, callbacks)):
             raise ValueError("callbacks must be functions of (approx, losses, i).")
         settings = self._with_options(obj_n_mc, obj_optimizer, total_grad_norm_constraint, backend)
-        path = None if checkpoint is None else Path(checkpoint)
-        saved = None
-        if path is not None:
-            archive.require_folder(path)
-            saved = archive.read(path) if path.exists() else None
-        if saved is not None and not self._is_seeded:
-            settings = replace(settings, seed=saved[0]["settings"]["seed"])
-
-        if self._approx is None:
-            run = self._begin(settings, more_obj_params, more_replacements)
-        else:
-            run = self._approx._run.continued(settings)
-        if n is None:
-            n = default_steps(run) if epochs is None else epochs * run.steps_per_epoch
-        stop = run.plan(n)
-        if path is not None and saved is not None:
-            contents.resume(run, stop, path, *saved)
-        approx = AmortizedApproximation(run)
-        save = None if path is None else lambda: contents.save(run, path)
-        watchers = Watchers(
-            approx, callbacks, checkpoint=save, progressbar=progressbar, theme=progressbar_theme
+        request = replace(
+            self._request, more_obj_params=more_obj_params, more_replacements=more_replacements
         )
-        run.train(stop, watchers)
-        self._approx, self._settings = approx, run.settings
+        earlier = self._fit
+        runner = (
+            earlier.runner if earlier else make_runner(settings.backend, self._dtype, self._devices)
+        )
+
+        with nullcontext() if checkpoint is None else opened(Path(checkpoint), runner) as file:
+            saved = file.saved if file else None
+            if earlier is None:
+                seed = saved.settings.seed if saved and not self._is_seeded else settings.seed
+                settings = replace(
+                    settings, dtype=runner.dtype.name, seed=_first_seed(seed, runner)
+                )
+                fit = assemble(request, settings, runner, saved)
+            else:
+                fit = earlier.continued(settings)
+            if n is None:
+                n = default_steps(fit) if epochs is None else epochs * fit.steps_per_epoch
+            if file and saved:
+                file.require_same_fit(fit, request, n + (earlier.state.step if earlier else 0))
+                if earlier:
+                    verify.restore(fit, saved)
+                stretch = Stretch(fit.cycle.stop, fit.cycle, fit.stopping)
+            else:
+                stretch = plan(fit, n)
+            approx = AmortizedApproximation(fit)
+            train(fit, stretch, Watchers(approx, callbacks, file, progressbar, progressbar_theme))
+        self._fit, self._approx, self._settings = fit, approx, fit.settings
         return approx
 
     def refine(self, n: int, progressbar: bool = True, progressbar_theme: Any = None) -> None:
@@ -175,12 +188,8 @@ class AmortizedADVI(Inference):
                     "obj_n_mc and objective both set the number of draws. Pass only "
                     "objective=pv.ELBO(n_samples=...)."
                 )
-            settings = replace(settings, objective=ELBO(whole_number("obj_n_mc", n_mc)))
+            settings = replace(settings, objective=ELBO(_limits.draws("obj_n_mc", n_mc)))
         if optimizer is not None:
-            if not callable(optimizer):
-                raise ValueError(
-                    f"obj_optimizer must be like pm.adam(learning_rate=1e-3), not {optimizer!r}."
-                )
             settings = replace(settings, optimizer=optimizer)
         if norm is not None:
             norm = non_negative("total_grad_norm_constraint", norm)
@@ -190,25 +199,6 @@ class AmortizedADVI(Inference):
                 raise ValueError(f"This fit began with backend={settings.backend!r}. Keep to it.")
             settings = replace(settings, backend=backend)
         return settings
-
-    def _begin(self, settings: Settings, more_obj_params: Any, more_replacements: Any) -> Run:
-        runner = make_runner(settings.backend, self._dtype, self._devices)
-        source = read_source(
-            self._model, self._local_rv, more_obj_params, more_replacements, self._data
-        )
-        declared = source.structure.batch_size
-        if declared and self._has_batch_size and declared != settings.batch_size:
-            raise ValueError(
-                f"batch_size is {settings.batch_size}, but pm.Minibatch has {declared}. Leave out "
-                "batch_size, or make them equal."
-            )
-        settings = replace(
-            settings,
-            batch_size=declared or settings.batch_size,
-            dtype=runner.dtype.name,
-            seed=_first_seed(settings.seed, runner),
-        )
-        return begin(source, settings, runner, self._data, self._validation, self._start)
 
 
 def _first_seed(seed: int, runner: Runner) -> int:
@@ -225,9 +215,9 @@ def fit(
     local_rv: Any = None,
     data: Any = None,
     batch_size: int = _BATCH_SIZE,
-    objective: ELBO | IWAE | None = None,
+    objective: Objective | None = None,
     obj_n_mc: int | None = None,
-    obj_optimizer: Callable[..., Any] | None = None,
+    obj_optimizer: Optimizer | None = None,
     more_obj_params: Any = None,
     more_replacements: Mapping[Any, Any] | None = None,
     validation: Any = None,
@@ -246,7 +236,8 @@ def fit(
     """Fit a PyMC model by amortized variational inference.
 
     Each free variable with one entry per data row gets an encoder, every other one gets a
-    Gaussian, and point estimates are trained with them. Ctrl-C returns the fit so far.
+    Gaussian, and point estimates are trained with them. Ctrl-C returns the fit so far, and any
+    exception during training carries it as its `approx`.
 
     Parameters
     ----------
@@ -258,13 +249,13 @@ def fit(
     local_rv : dict or list, optional
         From local variables, or their names, to their q: a PyMC ``.dist()`` built from the data;
         ``(mu, rho)`` for a Gaussian on the unconstrained scale with sigma = softplus(rho); or a
-        family from `pm_vae.guides`. Variables without one get an automatic encoder.
+        guide from `pm_vae.guides`. Variables without one get an automatic encoder.
     data : array_like or dict, optional
         Rows in place of the model's own. A dict is keyed by the names of ``pm.Data`` containers
         or observed variables. It may be sparse, on disk, or hold NaN for missing cells.
     batch_size : int
         Rows in each step. A ``pm.Minibatch`` in the model brings its own.
-    objective : ELBO or IWAE, optional
+    objective : ELBO, IWAE or extend.Objective, optional
         By default ``ELBO()``.
     obj_n_mc : int, optional
         Short for ``objective=ELBO(n_samples=obj_n_mc)``.
@@ -276,7 +267,7 @@ def fit(
     more_replacements : dict, optional
         From placeholder tensors to their data, as arrays or ``pm.Minibatch``.
     validation : float or data, optional
-        A share of the rows to hold out at random, or held-out rows in any form that `data`
+        A fraction of the rows to hold out at random, or held-out rows in any form that `data`
         takes. Their ELBO is recorded after each epoch, or 200 times in a longer fit.
     callbacks : list of callable, optional
         Called as ``callback(approx, losses, i)`` after each step; ``StopIteration`` ends the fit.

@@ -1,36 +1,38 @@
 """A fit at a glance, as text and as HTML."""
 
+import html
 import math
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
-from pm_vae._fitting.run import Run
+from pm_vae._fit import Fit
 
 
-def _lines(run: Run) -> list[str]:
-    record, settings = run.record, run.settings
+def _lines(fit: Fit) -> list[str]:
+    history, settings, step = fit.history, fit.settings, fit.state.step
     lines = [
-        f"Amortized fit of {run.n_train:,} rows: {record.step:,} steps "
-        f"({record.step / run.steps_per_epoch:,.1f} epochs) of "
+        f"Amortized fit of {fit.n_train:,} rows: {step:,} steps "
+        f"({step / fit.steps_per_epoch:,.1f} epochs) of "
         f"{type(settings.objective).__name__} on {settings.backend}"
     ]
-    recent = record.trace()["elbo"].to_numpy()[-max(1, record.step // 20) :]
+    recent = history.trace()["elbo"].to_numpy()[-max(1, step // 20) :]
     if np.isfinite(recent).any():
         lines.append(f"ELBO per row over the last steps: {np.nanmean(recent):,.5g}")
-    if record.validation:
-        step = record.best.step if record.best else max(record.validation)
-        lines.append(f"Validation ELBO per row at step {step:,}: {record.validation[step]:,.5g}")
-    if len(record.skipped):
-        lines.append(f"Skipped steps: {len(record.skipped):,}")
-    count = sum(math.prod(p.shape) for p in run.parameters if not p.internal)
+    if scores := history.validation:
+        best = fit.stopping.best
+        at, score = (best.step, fit.stopping.best_score) if best else max(scores.items())
+        lines.append(f"Validation ELBO per row at step {at:,}: {score:,.5g}")
+    if len(history.skipped):
+        lines.append(f"Skipped steps: {len(history.skipped):,}")
+    count = sum(math.prod(p.shape) for p in fit.program.parameters if not p.internal)
     return lines + [f"Point estimates: {count:,} numbers"] * bool(count)
 
 
-def _table(run: Run, kl_forms: Mapping[str, str]) -> pd.DataFrame:
-    families = {p.site: type(p.family).__name__ for p in run.evaluator.program.proposals}
-    unconstrained = {p.site for p in run.evaluator.program.proposals if p.unconstrained}
+def _table(fit: Fit, kl_forms: Mapping[str, str]) -> pd.DataFrame:
+    families = {p.site: type(p.family).__name__ for p in fit.program.qs}
+    unconstrained = {p.site for p in fit.program.qs if p.unconstrained}
     rows = {
         site.name: {
             "role": "observed" if site not in families else "local" if site.per_row else "global",
@@ -39,16 +41,16 @@ def _table(run: Run, kl_forms: Mapping[str, str]) -> pd.DataFrame:
             "q": families.get(site, "") + ", transformed" * (site in unconstrained),
             "KL": kl_forms.get(site.name, ""),
         }
-        for site in run.source.structure.sites
+        for site in fit.structure.sites
     }
     return pd.DataFrame.from_dict(rows, orient="index")
 
 
-def as_text(run: Run, kl_forms: Mapping[str, str]) -> str:
-    return "\n".join([*_lines(run), _table(run, kl_forms).to_string()])
+def as_text(fit: Fit, kl_forms: Mapping[str, str]) -> str:
+    return "\n".join([*_lines(fit), _table(fit, kl_forms).to_string()])
 
 
-def as_html(run: Run, kl_forms: Mapping[str, str]) -> str:
+def as_html(fit: Fit, kl_forms: Mapping[str, str]) -> str:
     # These classes keep Jupyter from reading a dollar sign in a name as mathematics.
-    table = _table(run, kl_forms).to_html(escape=True, classes="tex2jax_ignore mathjax_ignore")
-    return f"<p>{'<br>'.join(_lines(run))}</p>{table}"
+    table = _table(fit, kl_forms).to_html(escape=True, classes="tex2jax_ignore mathjax_ignore")
+    return f"<p>{'<br>'.join(map(html.escape, _lines(fit)))}</p>{table}"

@@ -2,14 +2,23 @@
 
 import math
 import numbers
+import sys
+import warnings
 from collections.abc import Collection
 from typing import Any
 
 
-def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+def whole_number(
+    name: str, value: Any, minimum: int = 1, limit: tuple[int, str] | None = None
+) -> int:
+    """`limit` is the largest value, with its unit."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not (is_number and math.isfinite(value) and value == int(value) and value >= minimum):
+    if not (is_number and minimum <= value < math.inf and value == int(value)):
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    if limit is not None and value > limit[0]:
+        raise ValueError(
+            f"{name} is {int(value):,}, above the limit of {limit[0]:,} {limit[1]}. Lower it."
+        )
     return int(value)
 
 
@@ -29,6 +38,16 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {quoted(choices)}, not {value!r}.")
     return value
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line, however deep the call."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("pm_vae.", "contextlib")
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def quoted(names: Collection[Any], most: int = 8) -> str:

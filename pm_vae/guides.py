@@ -1,53 +1,24 @@
-"""Families for automatic encoders: ``pv.fit(local_rv={"z": pv.guides.FullRank()})``.
+"""Guides for automatic encoders: ``pv.fit(local_rv={"z": pv.guides.FullRank()})``.
 
-An automatic encoder reads all of a row's inputs, standardized. Continuous families describe their
+An automatic encoder reads all of a row's inputs, standardized. Continuous guides describe their
 variable on PyMC's unconstrained scale, so they suit positive, interval and simplex variables too.
 """
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, final
+from typing import ClassVar, final
 
+import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._validate import whole_number
+from pm_vae import _limits
+from pm_vae._q import families
+from pm_vae._q.encoder import Encoder, lower_triangle
+from pm_vae._q.families import Family, Params
+from pm_vae._q.flow import Flow
+from pm_vae._q.guide import Guide
 
 __all__ = ["IAF", "Diagonal", "Discrete", "FullRank", "Guide", "LowRank", "set_default"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Guide:
-    """The options that all families share.
-
-    Parameters
-    ----------
-    hidden : sequence of int, optional
-        Sizes of the ReLU layers. Empty gives a linear encoder. By default there is one layer of
-        400 for rows of more than 256 numbers, and otherwise two of 64 or 128.
-    network : callable, optional
-        In place of `hidden`: any function from tensor to tensor, such as ``pv.nets.Sequential``.
-        A model's only input reaches it in its own shape, and several inputs as one matrix. A
-        linear layer is added to give the family's parameters.
-    given : sequence of str, optional
-        Local or global variables on whose draws this q depends. By default, the local variables
-        on which the prior depends.
-    """
-
-    hidden: Sequence[int] | None = None
-    network: Callable[[Any], Any] | None = None
-    given: Sequence[str] | None = None
-
-    def __post_init__(self) -> None:
-        if self.hidden is not None and self.network is not None:
-            raise ValueError("A guide takes either hidden or network. Leave one out.")
-        if self.network is not None and not callable(self.network):
-            raise ValueError("network must be a function of a tensor, such as pv.nets.MLP([64]).")
-        if self.hidden is not None:
-            sizes = [self.hidden] if isinstance(self.hidden, int) else self.hidden
-            object.__setattr__(self, "hidden", tuple(whole_number("hidden", n) for n in sizes))
-        if self.given is not None:
-            names = self.given if isinstance(self.given, list | tuple) else [self.given]
-            object.__setattr__(self, "given", tuple(getattr(v, "name", v) for v in names))
 
 
 @final
@@ -58,11 +29,21 @@ class Diagonal(Guide):
     It takes the options of `Guide`.
     """
 
+    def build(self, encoder: Encoder) -> tuple[Family, Params]:
+        return families.Normal(), [encoder.loc, encoder.scale]
+
 
 @final
 @dataclass(frozen=True, kw_only=True)
 class FullRank(Guide):
     """A Gaussian with any covariance. It takes the options of `Guide`."""
+
+    def build(self, encoder: Encoder) -> tuple[Family, Params]:
+        size, loc, scale = encoder.size, encoder.loc, encoder.scale
+        if size == 1:
+            return families.Normal(), [loc, scale]
+        below = lower_triangle(encoder.output("correlation", size * (size - 1) // 2), size)
+        return families.MvNormal(), [loc, scale[:, :, None] * (np.eye(size) + below)]
 
 
 @final
@@ -80,7 +61,14 @@ class LowRank(Guide):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "rank", whole_number("rank", self.rank))
+        object.__setattr__(self, "rank", _limits.size("rank", self.rank))
+
+    def build(self, encoder: Encoder) -> tuple[Family, Params]:
+        size, loc, scale = encoder.size, encoder.loc, encoder.scale
+        _limits.require_room_for(f"{encoder.name}.covariance", (8, size, size))
+        factor = encoder.output("factor", size * self.rank, gain=1).reshape((-1, size, self.rank))
+        chol = pt.linalg.cholesky(np.eye(size) + factor @ factor.mT)
+        return families.MvNormal(), [loc, scale[:, :, None] * chol]
 
 
 @final
@@ -103,8 +91,12 @@ class IAF(Guide):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("n_flows", "flow_hidden"):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        object.__setattr__(self, "n_flows", _limits.depth("n_flows", self.n_flows))
+        object.__setattr__(self, "flow_hidden", _limits.size("flow_hidden", self.flow_hidden))
+
+    def build(self, encoder: Encoder) -> tuple[Family, Params]:
+        params = [encoder.loc, encoder.scale, encoder.output("context", self.flow_hidden, gain=1)]
+        return Flow(f"{encoder.name}.flow", encoder.size, self.n_flows, self.flow_hidden), params
 
 
 @final
@@ -115,11 +107,20 @@ class Discrete(Guide):
     It takes the options of `Guide`.
     """
 
+    discrete: ClassVar[bool] = True
 
-def set_default(variable: Any, guide: Any) -> None:
+    def build(self, encoder: Encoder) -> tuple[Family, Params]:
+        if encoder.support.kind == "binary":
+            return families.Bernoulli(), [encoder.output("logit", encoder.size)]
+        count = int(encoder.support.high) + 1
+        logits = encoder.output("logit", encoder.size * count, gain=1)
+        return families.Categorical(), [logits.reshape((-1, encoder.size, count))]
+
+
+def set_default(variable: Variable, guide: Guide | Variable) -> None:
     """Choose the q that a local variable gets when `local_rv` names none for it.
 
-    This lets a function that builds a model bring the encoder that suits it: a family of this
+    This lets a function that builds a model bring the encoder that suits it: a guide of this
     module, or a PyMC ``.dist()``.
 
     Examples

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import pm_vae as pv
-from pm_vae._saving import archive
+from pm_vae._saving import contents
 from tests import worker
 from tests.truth import assert_same_fit
 
@@ -71,7 +71,7 @@ def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, 
     assert victim.returncode == 9
     survivor.communicate(timeout=worker.HEARTBEAT_SECONDS + 50)
     assert survivor.returncode != 0
-    assert 0 < archive.read(path)[0]["step"] <= 20
+    assert 0 < contents.read(path).state.step <= 20
 
     port = free_port()
     outputs = [finish(process) for process in [start(path, port, rank) for rank in (0, 1)]]

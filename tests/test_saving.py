@@ -12,7 +12,7 @@ import pytest
 import xarray as xr
 
 import pm_vae as pv
-from pm_vae._saving import archive
+from pm_vae._saving import archive, contents
 from tests.saved import fits
 from tests.truth import Hierarchy, LinearGaussian, assert_same_fit, fit, small_vae
 
@@ -47,7 +47,7 @@ def test_a_loaded_fit_is_whole(saved):
     with pytest.raises(ValueError, match="without its training data"):
         loaded.refine(1)
     with np.load(path, allow_pickle=False) as file:
-        assert json.loads(file["header"].tobytes())["format_version"] == 1
+        assert json.loads(file["header"].tobytes())["format_version"] == 2
         assert all(file[name].dtype != object for name in file)
 
 
@@ -89,8 +89,8 @@ def test_truncated_foreign_and_newer_files(saved, tmp_path):
     for name in ("short", "text", "other.npz"):
         with pytest.raises(ValueError, match="not a complete file"):
             pv.load(tmp_path / name)
-    archive.write(tmp_path / "newer", {"format_version": 2}, {})
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    archive.write(tmp_path / "newer", {"format": "pm_vae", "format_version": 3})
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         pv.load(tmp_path / "newer")
 
 
@@ -117,7 +117,7 @@ def test_a_run_killed_during_a_write_resumes_bit_for_bit(tmp_path):
     path = tmp_path / "checkpoint.npz"
     done = python(KILLED_WHILE_WRITING, path)
     assert done.returncode == 9, done.stderr
-    assert 0 < archive.read(path)[0]["step"] < 70
+    assert 0 < contents.read(path).state.step < 70
     resumed, whole = scheduled(path), scheduled()
     assert_same_fit(resumed, whole)
     xr.testing.assert_identical(resumed.elbo_trace, whole.elbo_trace)

@@ -5,6 +5,7 @@ import pymc as pm
 from scipy import stats
 
 import pm_vae as pv
+from pm_vae._approximation import fit_of
 from pm_vae._diagnosis.variance import estimates
 
 
@@ -23,12 +24,10 @@ def rho(sigma):
 
 def gradients(approx, objective, count, batch_size=None):
     """`count` estimates of the gradient of the objective per row, by parameter."""
-    run = approx._run
-    found = estimates(
-        run.fitted, objective, run.split.train, batch_size or run.settings.batch_size, count, 0
-    )
-    columns = zip(*(slopes for _, slopes in found))
-    return {p.name: -np.array(column) for p, column in zip(run.parameters, columns)}
+    whole = fit_of(approx)
+    size = batch_size or whole.settings.batch_size
+    found = [slopes for _, slopes in estimates(whole, objective, whole.split.train, size, count, 0)]
+    return {name: -np.array([slopes[name] for slopes in found]) for name in found[0]}
 
 
 def slope(function, at, step=1e-5):

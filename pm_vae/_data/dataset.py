@@ -33,6 +33,13 @@ class Dataset:
         return any(table.on_disk for table in self.tables.values())
 
     @property
+    def is_borrowed(self) -> bool:
+        return any(table.is_borrowed for table in self.tables.values())
+
+    def copied(self) -> "Dataset":
+        return replace(self, tables={item: table.copied() for item, table in self.tables.items()})
+
+    @property
     def row_size(self) -> int:
         return max(1, sum(math.prod(item.shape) for item in self.tables))
 

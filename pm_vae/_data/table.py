@@ -14,6 +14,8 @@ import xarray as xr
 from pm_vae import _noise
 from pm_vae._validate import quoted
 
+_MOST_BYTES_TO_COPY = 2**28
+
 
 @dataclass(frozen=True, eq=False)
 class Binarized:
@@ -89,6 +91,8 @@ class Table:
         self.labels: dict[int, pd.Index] = {}
         self.dims: tuple[Any, ...] = ()
         self._selections: dict[int, np.ndarray] = {}
+        # Whether `values` is still the caller's, who may edit it.
+        self.is_borrowed = True
 
         if isinstance(data, pd.DataFrame | pd.Series):
             self.index = data.index
@@ -131,6 +135,14 @@ class Table:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def copied(self) -> "Table":
+        """A table with values of its own, unless they are on disk or too large to hold twice."""
+        if self.on_disk or self.values.size * self.values.dtype.itemsize > _MOST_BYTES_TO_COPY:
+            return self
+        table = copy.copy(self)
+        table.values, table.is_borrowed = self.values.copy(), False
+        return table
 
     def conform(
         self, shape: tuple[int, ...], dims: Sequence[str], coords: Mapping[str, np.ndarray]

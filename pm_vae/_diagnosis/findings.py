@@ -1,17 +1,15 @@
 """The checks behind `diagnose`. Each says whether it is a warning, and what it saw."""
 
 import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from pm_vae._data.rows import Rows
 from pm_vae._diagnosis.report import Report
 from pm_vae._diagnosis.variance import estimates
-from pm_vae._fitting.run import Run
+from pm_vae._fit import Fit
 from pm_vae._results import bounds, latents
-from pm_vae._results.evaluator import Rows
-from pm_vae._training.objectives import ELBO, IWAE
 from pm_vae._validate import quoted
 
 Finding = tuple[bool, str]
@@ -21,8 +19,8 @@ _NEGLIGIBLE_GAP = 0.02
 _MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
 
 
-def _numbers_per_row(run: Run) -> int:
-    return sum(site.size for site in run.source.structure.observed if site.per_row)
+def _numbers_per_row(fit: Fit) -> int:
+    return sum(site.size for site in fit.structure.observed if site.per_row)
 
 
 def _difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
@@ -30,49 +28,43 @@ def _difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
     return a.mean() - b.mean(), math.sqrt(a.var() / len(a) + b.var() / len(b))
 
 
-def _displaced_globals(run: Run, seed: int) -> list[str]:
+def _displaced_globals(fit: Fit, seed: int) -> list[str]:
     """Global variables whose mean the gradient would still move by over a standard deviation.
 
     With many rows that is far too little to show in the trace.
     """
-    sites = run.source.structure.globals
-    if not sites or run.split is None or "objective" in run.lacking:
+    gaussians, settings = fit.program.gaussians, fit.settings
+    if not gaussians or fit.split is None or "objective" in settings.lacking:
         return []
-    objective = run.settings.objective
-    if isinstance(objective, ELBO) and callable(objective.beta):
-        objective = replace(objective, beta=objective.beta(run.record.step))
-    weights = {parameter.name: value for parameter, value in run.weights.items()}
-    positions = [list(weights).index(f"{site.name}_q.mu") for site in sites]
-    found = estimates(run.fitted, objective, run.split.train, run.settings.batch_size, 400, seed)
-    slopes = zip(*([gradients[i] for i in positions] for _, gradients in found))
+    found = estimates(fit, settings.objective, fit.split.train, settings.batch_size, 400, seed)
+    slopes = zip(*([gradients[x.mean.name] for x in gaussians.values()] for _, gradients in found))
     names = []
-    for site, slope in zip(sites, slopes):
-        pull = np.array(slope) * run.n_train * np.exp(weights[f"{site.name}_q.log_sigma"])
+    for (site, gaussian), slope in zip(gaussians.items(), slopes):
+        pull = np.array(slope) * fit.n_train * np.exp(fit.weights[gaussian.log_scale.name])
         if np.any(np.abs(pull.mean(axis=0)) > 1 + 5 * pull.std(axis=0) / math.sqrt(len(pull))):
             names.append(site.name)
     return names
 
 
-def _convergence(run: Run, seed: int) -> Finding:
-    record, fix = run.record, f"Train on with approx.refine({max(run.record.step, 1000)})."
-    if record.best is not None and record.stopped_early:
-        return False, f"Converged: the validation ELBO was best at step {record.best.step:,}."
-    objective = -record.table[: record.step, :1].ravel()
-    objective = objective[np.isfinite(objective)]
+def _convergence(fit: Fit, seed: int) -> Finding:
+    history, fix = fit.history, f"Train on with approx.refine({max(fit.state.step, 1000)})."
+    if (best := fit.stopping.best) and fit.stopping.stopped:
+        return False, f"Converged: the validation ELBO was best at step {best.step:,}."
+    objective = -history.loss[np.isfinite(history.loss)]
     if len(objective) < _FEWEST_STEPS:
         return True, f"Not converged: {len(objective)} steps are too few to tell. {fix}"
     before, last = np.array_split(objective, 4)[2:]
     gain, error = _difference(last, before)
     seen = f"the objective changed by {gain:+.3g} nats per row over the last quarter of the steps"
-    limit = max(0.05, 0.001 * _numbers_per_row(run))
-    if gain > 0 and len(record.validation) >= 8:
+    limit = max(0.05, 0.001 * _numbers_per_row(fit))
+    if gain > 0 and len(history.validation) >= 8:
         # A network gains on its training rows long after that has stopped helping.
-        before, last = np.array_split(np.array(list(record.validation.values())), 4)[2:]
+        before, last = np.array_split(np.array(list(history.validation.values())), 4)[2:]
         if (held_out := last.mean() - before.mean()) <= limit:
             gain, seen = 0, f"{seen}, and the validation ELBO by {held_out:+.3g}"
     if abs(gain) > max(3 * error, limit):
         return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
-    if names := _displaced_globals(run, seed):
+    if names := _displaced_globals(fit, seed):
         return True, (
             f"Not converged: the mean of {quoted(names)} is more than one standard deviation from "
             f"its optimum. {fix} A larger batch_size helps too."
@@ -80,9 +72,9 @@ def _convergence(run: Run, seed: int) -> Finding:
     return False, f"Converged: {seen}."
 
 
-def _collapse(run: Run, rows: Rows, seed: int) -> Finding:
-    usage = latents.usage(run.fitted, rows.spread(_MOST_ROWS), 10, seed)
-    sites = run.source.structure.locals
+def _collapse(fit: Fit, rows: Rows, seed: int) -> Finding:
+    usage = latents.usage(fit, rows.spread(_MOST_ROWS), 10, seed)
+    sites = fit.structure.locals
     counts = {site.name: int(usage[f"{site.name}_active"].sum()) for site in sites}
     if unused := [name for name, count in counts.items() if not count]:
         return True, (
@@ -94,19 +86,19 @@ def _collapse(run: Run, rows: Rows, seed: int) -> Finding:
     return False, f"Not collapsed: the active dimensions are {', '.join(parts)}."
 
 
-def _overfit(run: Run, held_out: Rows | None, seed: int) -> Finding:
-    if held_out is None or run.split is None:
+def _overfit(fit: Fit, held_out: Rows | None, seed: int) -> Finding:
+    if held_out is None or fit.split is None:
         return False, (
             "Overfitting was not checked, which takes both the training rows and held-out ones. "
             "Pass held-out rows to diagnose, or fit with validation=0.1."
         )
     train, test = (
-        bounds.elbo(run.fitted, rows.spread(_MOST_ROWS), 10, seed, None, None)["elbo"].to_numpy()
-        for rows in (run.split.train, held_out)
+        bounds.elbo(fit, rows.spread(_MOST_ROWS), 10, seed)["elbo"].to_numpy()
+        for rows in (fit.split.train, held_out)
     )
     gap, error = _difference(train, test)
     seen = f"the ELBO per row is {train.mean():.5g} on training rows and {test.mean():.5g} held out"
-    if not gap <= max(3 * error, 0.25, 0.01 * _numbers_per_row(run)):
+    if not gap <= max(3 * error, 0.25, 0.01 * _numbers_per_row(fit)):
         return True, (
             f"Overfitted: {seen}. Stop earlier with patience=, use smaller networks, or give the "
             "weights priors. The held-out rows may also differ in kind from the others."
@@ -114,18 +106,18 @@ def _overfit(run: Run, held_out: Rows | None, seed: int) -> Finding:
     return False, f"Not overfitted: {seen}."
 
 
-def _evidence(run: Run, rows: Rows, seed: int) -> Finding:
-    evidence = bounds.log_evidence(run.fitted, rows.spread(_EVIDENCE_ROWS), 1000, seed, None)
-    share = np.mean(~(evidence["pareto_k"].to_numpy() <= bounds.PARETO_K_LIMIT))
+def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
+    evidence = bounds.log_evidence(fit, rows.spread(_EVIDENCE_ROWS), 1000, seed, None)
+    fraction = np.mean(~(evidence["pareto_k"].to_numpy() <= bounds.PARETO_K_LIMIT))
     gap = float(evidence["gap"].mean())
     seen = (
-        f"at 1,000 draws Pareto k is above {bounds.PARETO_K_LIMIT} in {share:.0%} of the rows, and "
-        f"the evidence is {gap:.3g} nats per row above the ELBO"
+        f"at 1,000 draws Pareto k is above {bounds.PARETO_K_LIMIT} in {fraction:.0%} of the rows, "
+        f"and the evidence is {gap:.3g} nats per row above the ELBO"
     )
     # A tail a little heavier than q's gives a high k even when the weights are nearly equal.
-    if share > 0.1 and gap <= _NEGLIGIBLE_GAP:
+    if fraction > 0.1 and gap <= _NEGLIGIBLE_GAP:
         return False, f"Reliable evidence: {seen}. With so small a gap, those tails weigh little."
-    if share > 0.1:
+    if fraction > 0.1:
         return True, (
             f"Unreliable evidence: {seen}. Read log_evidence as a lower bound, and see whether it "
             "rises with n_samples. A richer q such as pv.guides.FullRank or IAF helps."
@@ -133,13 +125,10 @@ def _evidence(run: Run, rows: Rows, seed: int) -> Finding:
     return False, f"Reliable evidence: {seen}."
 
 
-def _caveats(run: Run) -> dict[str, str]:
-    notes, objective = {}, run.settings.objective
-    if isinstance(objective, IWAE):
-        notes["objective"] = "IWAE trains q as a proposal, so its sd is not the posterior's."
-    elif objective.free_bits or getattr(objective.beta, "end", objective.beta) != 1:
-        notes["objective"] = "With beta or free_bits, q need not be close to the posterior."
-    if run.source.structure.globals:
+def _caveats(fit: Fit) -> dict[str, str]:
+    caveat = fit.settings.objective.caveat()
+    notes = {"objective": caveat} if caveat else {}
+    if fit.structure.globals:
         notes["global_variables"] = (
             "The sd of a global variable is too small where it is correlated with variables that "
             "q holds independent. Check it against pm.sample on a subset of the rows."
@@ -147,15 +136,15 @@ def _caveats(run: Run) -> dict[str, str]:
     return notes
 
 
-def diagnose(run: Run, data: Any, seed: int) -> Report:
-    held_out = run.split.validation if run.split else None
-    held_out = held_out if data is None else run.fitted.rows(data)
-    rows = run.fitted.rows(held_out)
-    found = {"not_converged": _convergence(run, seed), "overfitted": _overfit(run, held_out, seed)}
-    if run.source.structure.locals:
-        found["collapsed"] = _collapse(run, run.split.train if run.split else rows, seed)
-        found["unreliable_evidence"] = _evidence(run, rows, seed)
-    if count := len(run.record.skipped):
+def diagnose(fit: Fit, data: Any, seed: int) -> Report:
+    held_out = fit.split.validation if fit.split else None
+    held_out = held_out if data is None else fit.rows(data)
+    rows = fit.rows(held_out)
+    found = {"not_converged": _convergence(fit, seed), "overfitted": _overfit(fit, held_out, seed)}
+    if fit.structure.locals:
+        found["collapsed"] = _collapse(fit, fit.split.train if fit.split else rows, seed)
+        found["unreliable_evidence"] = _evidence(fit, rows, seed)
+    if count := len(fit.history.skipped):
         found["skipped_steps"] = (
             True,
             (
@@ -165,4 +154,4 @@ def diagnose(run: Run, data: Any, seed: int) -> Report:
         )
     warnings = {name: text for name, (is_bad, text) in found.items() if is_bad}
     notes = {name: text for name, (is_bad, text) in found.items() if not is_bad}
-    return Report(warnings, notes | _caveats(run))
+    return Report(warnings, notes | _caveats(fit))

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,6 +116,11 @@ class Parameter:
         return self.variable.type.shape
 
     @property
+    def is_declared(self) -> bool:
+        """Whether it comes from `param` or a layer, rather than being any shared variable."""
+        return hasattr(self.origin.tag, "pm_vae")
+
+    @property
     def fan_in(self) -> int:
         return math.prod(self.shape[:-1])
 
@@ -142,8 +147,14 @@ class Parameters:
                 )
             self.listed += shared
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Parameter]:
         return iter(self.found.values())
+
+    def copy(self) -> "Parameters":
+        """One to add the weights of each q to, which leaves the model's own as they are."""
+        other = Parameters(self.listed)
+        other.found = dict(self.found)
+        return other
 
     def _declaration(self, var: Variable) -> Declaration | None:
         if not isinstance(var, SharedVariable):

@@ -8,13 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
 from pm_vae._data.dataset import Batch
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import substitute
 from pm_vae._model.read import coupled_rows
+from pm_vae._q.draws import Plan, draw
 from pm_vae._q.program import Program
-from pm_vae._q.terms import Plan, Terms
 
 _ROWS = 5
 
@@ -23,11 +22,8 @@ def _graphs(program: Program) -> list[tuple[str, Variable]]:
     structure = program.structure
     graphs = [(site.name, site.log_density) for site in structure.sites if site.per_row]
     graphs += [(term.name, term.value) for term in structure.potentials if term.per_row]
-    for q in program.proposals:
-        if q.site.per_row:
-            graphs += [
-                (f"local_rv[{q.site.name}]", x) for x in substitute(q.params, dict(q.hoisted))
-            ]
+    for q in program.local_qs:
+        graphs += [(f"local_rv[{q.site.name}]", x) for x in substitute(q.params, dict(q.hoisted))]
     return graphs
 
 
@@ -36,20 +32,17 @@ def check_independence(program: Program, weights: Mapping[str, np.ndarray], samp
     structure, rng = program.structure, np.random.default_rng(0)
     # Weights at zero would hide a dependence.
     shared = {
-        p.variable: weights[p.name] + rng.normal(0, 0.01, p.shape) for p in structure.parameters
+        p.variable: weights[p.name] + rng.normal(0, 0.01, p.shape) for p in program.parameters
     }
     rows = np.linspace(0, len(next(iter(sample.values()), [0])) - 1, _ROWS).astype(int)
     per_row = {item.variable: np.nan_to_num(values[rows]) for item, values in sample.items()}
 
-    terms = Terms(program, Plan(_ROWS, enumerate=False))
-    known = {terms.inputs[item]: per_row[item.variable] for item in sample}
-    for noise in terms.noise:
-        keys = _noise.key("check", np.arange(_ROWS if noise.per_row else 1))
-        known[noise.variable] = noise.draw(keys)
-    drawn = Interpreter(shared | known)
-    placeholders = [site.value for site in structure.sites] + [q.base for q in program.proposals]
+    draws = draw(program, Plan(_ROWS, enumerate=False))
+    known = {draws.inputs[item]: per_row[item.variable] for item in sample}
+    drawn = Interpreter(shared | known | draws.fixed_noise("check"))
+    placeholders = [site.value for site in structure.sites] + [q.base for q in program.qs]
     for placeholder in placeholders:
-        value = terms.scope.values[placeholder]
+        value = draws.scope.values[placeholder]
         (per_row if value.copies else shared)[placeholder] = drawn.value(value.tensor)
 
     def evaluate(rows: list[int]) -> Interpreter:

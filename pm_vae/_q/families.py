@@ -23,29 +23,51 @@ Params = Sequence[Variable]
 
 
 class Family(ABC):
+    """A kind of distribution over all real vectors, for a q that PyMC lacks.
+
+    Make any weights of its own, with `pm_vae.param` or `pm_vae.nets`, only once.
+
+    Attributes
+    ----------
+    constraints : tuple of str
+        For each parameter "real" or "positive", or "location" if the next one is its scale. They
+        say how ``approx.gaps`` and ``encode(refine=...)`` may move it.
+    """
+
     distribution: ClassVar[Any] = None
     support: ClassVar[str] = "real"
-    # For each parameter: "location", "real", "positive" or "cholesky".
-    constraints: ClassVar[tuple[str, ...]]
+    constraints: ClassVar[tuple[str, ...]] = ()
     # For each parameter, how many axes it has beyond those of a draw.
     extra_axes: ClassVar[tuple[int, ...]] = (0, 0, 0)
+    # Whether each entry of a draw has parameters of its own, so that any shape will do.
+    elementwise: ClassVar[bool] = False
 
     @abstractmethod
     def draw(self, params: Params, noise: Noise) -> tuple[Variable, Variable | None]:
-        """The base variable, and the log-density where drawing gives it at no cost."""
+        """A draw of shape (rows, size), differentiable in `params`, and its log-density or None.
+
+        ``noise("normal")`` and ``noise("uniform")`` give standard random numbers of that shape.
+        """
+
+    def log_density(self, base: Variable, params: Params) -> Variable:
+        """The log-density at any value, by entry or by row. STL and DReG need it."""
+        return stable.stabilize(densities.log_density(self.rv(params), self.link(base)))
+
+    @property
+    def has_density(self) -> bool:
+        return self.distribution is not None or type(self).log_density is not Family.log_density
 
     def link(self, base: Variable) -> Variable:
         return base
 
-    def rv(self, params: Params) -> Variable | None:
-        """The same distribution as a PyMC variable."""
-        return self.distribution.rv_op(*params)
+    def unlink(self, value: Variable) -> Variable:
+        return value
 
-    def log_density(self, base: Variable, params: Params) -> Variable:
-        return stable.stabilize(densities.log_density(self.rv(params), self.link(base)))
+    def rv(self, params: Params) -> Variable | None:
+        return self.distribution and self.distribution.rv_op(*params)
 
     def moments(self, params: Params) -> tuple[Variable, Variable] | None:
-        """Mean and variance, where they have a closed form."""
+        # The mean and the variance, where they have a closed form.
         return None
 
     def from_pymc(self, params: Params) -> list[Variable]:
@@ -55,6 +77,7 @@ class Family(ABC):
 @final
 class Normal(Family):
     distribution = pm.Normal
+    elementwise = True
     constraints = ("location", "positive")
 
     def draw(self, params: Params, noise: Noise) -> tuple[Variable, Variable]:
@@ -78,6 +101,9 @@ class LogNormal(Family):
 
     def link(self, base: Variable) -> Variable:
         return pt.exp(base)
+
+    def unlink(self, value: Variable) -> Variable:
+        return pt.log(value)
 
     def log_density(self, base: Variable, params: Params) -> Variable:
         return densities.normal(base, *params) - base
@@ -128,6 +154,7 @@ def diagonal(matrices: Variable) -> Variable:
 @final
 class Laplace(Family):
     distribution = pm.Laplace
+    elementwise = True
     constraints = ("location", "positive")
 
     def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
@@ -141,6 +168,7 @@ class Laplace(Family):
 @final
 class StudentT(Family):
     distribution = pm.StudentT
+    elementwise = True
     constraints = ("positive", "location", "positive")
 
     def draw(self, params: Params, noise: Noise) -> tuple[Variable, None]:
@@ -167,6 +195,9 @@ class Gamma(Family):
     def link(self, base: Variable) -> Variable:
         return pt.exp(base)
 
+    def unlink(self, value: Variable) -> Variable:
+        return pt.log(value)
+
     def rv(self, params: Params) -> Variable:
         return self.distribution.rv_op(params[0], scale=params[1])
 
@@ -186,6 +217,9 @@ class Beta(Family):
     def link(self, base: Variable) -> Variable:
         return pt.sigmoid(base)
 
+    def unlink(self, value: Variable) -> Variable:
+        return pt.log(value) - pt.log1p(-value)
+
     def moments(self, params: Params) -> tuple[Variable, Variable]:
         return _proportion_moments(params[0], params[0] + params[1])
 
@@ -202,6 +236,9 @@ class Dirichlet(Family):
     def link(self, base: Variable) -> Variable:
         return pt.special.softmax(base, axis=-1)
 
+    def unlink(self, value: Variable) -> Variable:
+        return pt.log(value)
+
     def moments(self, params: Params) -> tuple[Variable, Variable]:
         return _proportion_moments(params[0], params[0].sum(axis=-1, keepdims=True))
 
@@ -215,6 +252,7 @@ class Discrete(Family):
     """The parameter is on the scale of logits, since a confident probability rounds to 0 or 1."""
 
     constraints = ("real",)
+    elementwise = True
 
     @abstractmethod
     def probabilities(self, logits: Variable) -> Variable: ...
@@ -287,5 +325,5 @@ def family_of(name: str, rv: Variable) -> Family:
     known = ", ".join(type(family).__name__ for family in _FAMILIES)
     raise ValueError(
         f"The q of {name!r} is {op_of(rv)}, which pm_vae cannot differentiate. Use the .dist() of "
-        f"one of {known}; a pair (mu, rho); or a family from pv.guides."
+        f"one of {known}; a pair (mu, rho); or a guide from pv.guides."
     )

@@ -1,12 +1,12 @@
 """The inverse autoregressive flow of Kingma and others (2016)."""
 
-from collections.abc import Callable
 from typing import final
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._limits import require_room_for
 from pm_vae._model.parameters import Fixed, Initializer, declare
 from pm_vae._q.families import Family, Normal, Params
 from pm_vae._q.gamma import Noise
@@ -26,14 +26,8 @@ class Flow(Family):
 
     constraints = ("location", "positive", "real")
 
-    def __init__(
-        self,
-        name: str,
-        size: int,
-        n_steps: int,
-        hidden: int,
-        adopt: Callable[[list[Variable]], list[Variable]],
-    ) -> None:
+    def __init__(self, name: str, size: int, n_steps: int, hidden: int) -> None:
+        require_room_for(name, (n_steps, hidden, 3 * size))
         self.size = size
         # A hidden unit of degree d sees the first d dimensions, and feeds the later ones.
         degrees = np.arange(hidden) % size if hidden >= size else np.arange(hidden) * size // hidden
@@ -44,7 +38,7 @@ class Flow(Family):
             bias = declare(f"{name}.{i}.bias", Fixed(np.zeros(hidden)), "bias")
             last = declare(f"{name}.{i}.out", Fixed(np.zeros((hidden, 2 * size))), "weight")
             sees = rank[:, None] < degrees
-            self.steps.append(adopt([first * sees, bias, last * np.tile(~sees.T, 2)]))
+            self.steps.append([first * sees, bias, last * np.tile(~sees.T, 2)])
 
     def draw(self, params: Params, noise: Noise) -> tuple[Variable, Variable]:
         loc, scale, context = params
@@ -55,6 +49,3 @@ class Flow(Family):
             x = x * pt.exp(log_scale) + out[:, : self.size]
             log_density = log_density - log_scale
         return loc + scale * x, log_density - pt.log(scale)
-
-    def rv(self, params: Params) -> None:
-        return None

@@ -1,11 +1,9 @@
-"""Reading `local_rv`, and the q that users write themselves."""
+"""The q that users write themselves."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
@@ -15,56 +13,25 @@ from pm_vae._graph.walk import leaves
 from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
 from pm_vae._q import families
-from pm_vae._q.proposal import Proposal, unconstrained_shape
-from pm_vae._validate import quoted
-from pm_vae.guides import Guide
+from pm_vae._q.guide import Guide
+from pm_vae._q.q import Q, unconstrained_shape
 
 
-@dataclass
+@dataclass(frozen=True)
 class Choices:
-    """`local_rv`, sorted: graphs, and automatic guides (None for the default one)."""
+    """`local_rv`, sorted by kind."""
 
-    graphs: dict[str, list[Variable]] = field(default_factory=dict)
-    guides: dict[str, Guide | None] = field(default_factory=dict)
-    # From `guides.set_default`.
-    defaults: dict[str, Any] = field(default_factory=dict)
-
-
-def sort_choices(model: pm.Model, local_rv: Any) -> Choices:
-    if isinstance(local_rv, str | Variable):
-        local_rv = [local_rv]
-    if isinstance(local_rv, Guide):
-        raise ValueError("local_rv must say which variable a guide is for: local_rv={'z': guide}.")
-    pairs = local_rv if isinstance(local_rv, Mapping) else dict.fromkeys(local_rv or ())
-    free = [rv.name for rv in model.free_RVs]
-    defaults = {rv.name: getattr(rv.tag, "pm_vae_guide", None) for rv in model.free_RVs}
-    pairs = {getattr(key, "name", key): q for key, q in pairs.items()}
-    pairs |= {n: q for n, q in defaults.items() if isinstance(q, Variable) and pairs.get(n) is None}
-    choices = Choices(defaults=defaults)
-    for name, q in pairs.items():
-        if name not in free:
-            raise ValueError(
-                f"{name!r} in local_rv is not a free variable of the model. Use {quoted(free)}."
-            )
-        if isinstance(q, Mapping) and set(q) == {"mu", "rho"}:
-            q = (q["mu"], q["rho"])
-        if isinstance(q, type) and issubclass(q, Guide):
-            q = q()
-        if q is None or isinstance(q, Guide):
-            choices.guides[name] = q
-        elif isinstance(q, tuple | list) and len(q) == 2:
-            choices.graphs[name] = [x if isinstance(x, Variable) else pt.as_tensor(x) for x in q]
-        elif isinstance(q, Variable) and q not in model.basic_RVs:
-            choices.graphs[name] = [q]
-        else:
-            raise ValueError(
-                f"local_rv[{name!r}] is {q!r}. Give a distribution made with .dist(), a pair "
-                "(mu, rho), or a family from pv.guides."
-            )
-    return choices
+    graphs: Mapping[str, list[Variable]]
+    guides: Mapping[str, Guide]
+    # For every free variable, the guide that it gets if it is local and has neither.
+    defaults: Mapping[str, Guide]
+    # All that `local_rv` names.
+    names: Collection[str]
 
 
-def _spread(structure: Structure, site: Site, param: Variable, shape: tuple[int, ...]) -> Variable:
+def for_each_row(
+    structure: Structure, site: Site, param: Variable, shape: tuple[int, ...]
+) -> Variable:
     """A parameter broadcast to one of `shape` for each row."""
     reader = ShapeReader({structure.n_rows: np.int64(2)})
     for leaf in leaves([param]):
@@ -83,7 +50,7 @@ def _spread(structure: Structure, site: Site, param: Variable, shape: tuple[int,
     return param if param.type.shape[1:] == shape else pt.specify_shape(param, (None, *shape))
 
 
-def handwritten(structure: Structure, site: Site) -> Proposal:
+def handwritten(structure: Structure, site: Site) -> Q:
     graphs = structure.written_q[site.name]
     support = support_of(site.rv)
     if len(graphs) == 2:
@@ -93,8 +60,10 @@ def handwritten(structure: Structure, site: Site) -> Proposal:
                 f"pm.{site.distribution}.dist(...), or leave it out of local_rv."
             )
         shape = unconstrained_shape(site)
-        params = [_spread(structure, site, x, shape) for x in (graphs[0], pt.softplus(graphs[1]))]
-        return Proposal(site, families.Normal(), params, shape, unconstrained=True)
+        params = [
+            for_each_row(structure, site, x, shape) for x in (graphs[0], pt.softplus(graphs[1]))
+        ]
+        return Q.on_unconstrained_scale(site, families.Normal(), params, shape)
 
     (rv,) = graphs
     family = families.family_of(site.name, rv)
@@ -110,5 +79,5 @@ def handwritten(structure: Structure, site: Site) -> Proposal:
         )
     last = (int(support.high) + 1,) if site.discrete else site.shape[-1:]
     shapes = [site.shape + last * extra for extra in family.extra_axes]
-    params = [_spread(structure, site, x, shape) for x, shape in zip(params, shapes)]
-    return Proposal(site, family, params, site.shape)
+    params = [for_each_row(structure, site, x, shape) for x, shape in zip(params, shapes)]
+    return Q(site, family, params, site.shape)

@@ -1,19 +1,23 @@
 """A model together with the q of each of its variables."""
 
 import graphlib
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from pm_vae import guides
 from pm_vae._data.sample import Scale
 from pm_vae._graph.walk import leaves
+from pm_vae._limits import require_room_for
+from pm_vae._model.parameters import Parameter
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._model.support import support_of
-from pm_vae._q.automatic import encoder, global_proposals
+from pm_vae._q.automatic import automatic
 from pm_vae._q.features import features
+from pm_vae._q.gaussians import Gaussian, gaussians
+from pm_vae._q.guide import Guide
 from pm_vae._q.handwritten import Choices, handwritten
-from pm_vae._q.proposal import Proposal
+from pm_vae._q.q import Q
 from pm_vae._validate import quoted
 
 # Discrete variables are summed out while a row has at most this many joint outcomes.
@@ -22,7 +26,8 @@ MOST_OUTCOMES = 64
 
 def check_latents(structure: Structure, choices: Choices) -> None:
     for site in structure.latents:
-        if not site.per_row and site.name in (*choices.graphs, *choices.guides):
+        require_room_for(site.name, (8,) * site.per_row + site.shape)
+        if not site.per_row and site.name in choices.names:
             raise ValueError(
                 f"{site.name!r} is in local_rv but does not have one entry per data row. Give it "
                 "the rows as its first axis, or leave it out to fit it as a global variable."
@@ -41,14 +46,28 @@ def check_latents(structure: Structure, choices: Choices) -> None:
             )
 
 
-@dataclass(eq=False)
+def _parents(qs: Sequence[Q]) -> dict[Q, list[Q]]:
+    used = {q: set(leaves(q.templates)) - {q.base} for q in qs}
+    return {q: [other for other in qs if {other.site.value, other.base} & used[q]] for q in qs}
+
+
+@dataclass(frozen=True, eq=False)
 class Program:
+    """All that is fixed about a fit's mathematics."""
+
     structure: Structure
     # In an order in which they can be drawn.
-    proposals: list[Proposal]
+    qs: tuple[Q, ...]
+    # The variables whose draws each q reads.
+    parents: Mapping[Q, list[Q]]
+    gaussians: Mapping[Site, Gaussian]
+    # The model's point estimates, and the weights of every q.
+    parameters: tuple[Parameter, ...]
     scaling: Mapping[str, Scale]
     # The inputs whose missing cells the automatic encoders are told about.
     masked: frozenset[Input]
+    # What the user chose in `local_rv`. None marks a hand-written q.
+    chosen: Mapping[str, Guide | None]
 
     @classmethod
     def build(
@@ -59,61 +78,74 @@ class Program:
         masked: Collection[Input],
         full_rank: bool,
     ) -> "Program":
-        proposals, deviations = global_proposals(structure, scaling, full_rank)
-        inputs = features(structure, scaling, masked)
+        parameters = structure.parameters.copy()
+        shared = gaussians(structure, parameters, scaling, full_rank)
+        qs, inputs = [x.q for x in shared.values()], features(structure, scaling, masked)
         for site in structure.locals:
             if site.name in choices.graphs:
-                proposals.append(handwritten(structure, site))
+                qs.append(handwritten(structure, site))
             else:
-                default = guides.Discrete() if site.discrete else guides.Diagonal()
-                guide = choices.guides.get(site.name) or choices.defaults[site.name] or default
-                proposals.append(encoder(structure, site, guide, inputs, scaling, deviations))
-        program = cls(structure, proposals, scaling, frozenset(masked))
+                guide = choices.guides.get(site.name) or choices.defaults[site.name]
+                qs.append(automatic(structure, parameters, site, guide, inputs, scaling, shared))
+        parents = _parents(qs)
         try:
-            program.proposals = list(graphlib.TopologicalSorter(program.parents).static_order())
+            ordered = tuple(graphlib.TopologicalSorter(parents).static_order())
         except graphlib.CycleError as error:
-            names = quoted({proposal.site.name: None for proposal in error.args[1]})
+            names = quoted({q.site.name: None for q in error.args[1]})
             raise ValueError(
                 f"The q of {names} depend on each other in a circle. Break it, for example with "
                 "given=[] in a guide."
             ) from None
-        return program
+        chosen = {**choices.guides, **dict.fromkeys(choices.graphs)}
+        return cls(
+            structure,
+            ordered,
+            parents,
+            shared,
+            tuple(parameters),
+            scaling,
+            frozenset(masked),
+            chosen,
+        )
 
-    @cached_property
-    def parents(self) -> dict[Proposal, list[Proposal]]:
-        """The variables whose draws each q reads."""
-        used = {proposal: set(leaves(proposal.templates)) for proposal in self.proposals}
-        return {
-            proposal: [
-                other
-                for other in self.proposals
-                if other.site.value in used[proposal]
-                or (other is not proposal and other.base in used[proposal])
-            ]
-            for proposal in self.proposals
-        }
-
-    def _follows(self, site: Site, ancestor: Proposal) -> bool:
-        parents = [q for p in self.proposals if p.site is site for q in self.parents[p]]
+    def _follows(self, site: Site, ancestor: Q) -> bool:
+        parents = [q for p in self.qs if p.site is site for q in self.parents[p]]
         return any(q is ancestor or self._follows(q.site, ancestor) for q in parents)
 
-    def has_closed_form(self, proposal: Proposal) -> bool:
+    def has_closed_form(self, q: Q) -> bool:
         """Whether a closed-form KL is valid.
 
         Given its prior's parents a variable must still have its q as its distribution. That fails
         if one of those parents is drawn given the variable itself.
         """
-        prior_parents = self.structure.sites_of([proposal.site.rv])
-        return proposal.closed_form_kl is not None and not any(
-            self._follows(parent, proposal) for parent in prior_parents
+        prior_parents = self.structure.sites_of([q.site.rv])
+        return q.closed_form_kl is not None and not any(
+            self._follows(parent, q) for parent in prior_parents
         )
 
     @cached_property
-    def enumerable(self) -> list[Proposal]:
+    def enumerable(self) -> list[Q]:
         chosen, outcomes = [], 1
-        discrete = [proposal for proposal in self.proposals if proposal.site.discrete]
-        for proposal in sorted(discrete, key=lambda p: p.n_outcomes**p.site.size):
-            outcomes *= proposal.n_outcomes**proposal.site.size
+        discrete = [q for q in self.qs if q.site.discrete]
+        for q in sorted(discrete, key=lambda p: p.n_outcomes**p.site.size):
+            outcomes *= q.n_outcomes**q.site.size
             if outcomes <= MOST_OUTCOMES:
-                chosen.append(proposal)
+                chosen.append(q)
         return chosen
+
+    @property
+    def local_qs(self) -> list[Q]:
+        return [q for q in self.qs if q.site.per_row]
+
+    @cached_property
+    def scored(self) -> list[Q]:
+        """The discrete variables that are drawn, and get a score-function gradient."""
+        return [q for q in self.qs if q.site.discrete and q not in self.enumerable]
+
+    @cached_property
+    def width(self) -> int:
+        """About the most numbers that one array holds for a row and a draw."""
+        outcomes = math.prod(q.n_outcomes**q.site.size for q in self.enumerable)
+        hidden = [part.type.shape[-1] or 1 for q in self.qs for part in q.hoisted]
+        latent = sum(site.size for site in self.structure.locals)
+        return max(8, self.structure.width, outcomes * latent, *hidden)

@@ -11,12 +11,16 @@ from pytensor.graph.basic import Variable
 from scipy.special import logsumexp
 
 from pm_vae import _compat
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
+from pm_vae._limits import require_memory
 from pm_vae._q.terms import Terms, total
-from pm_vae._results.evaluator import Query, Rows
-from pm_vae._results.fitted import Collector, Fitted, all_of
-from pm_vae._training.estimators import closed_forms
+from pm_vae._results import kernels
+from pm_vae._results.collect import Collector, all_of, by_row
+from pm_vae._results.kernels import Query
+from pm_vae._training.objective import closed_forms
 from pm_vae._training.objectives import ELBO
-from pm_vae._validate import quoted
+from pm_vae._validate import quoted, warn
 
 # Above this Pareto k, importance sampling is unreliable (Vehtari and others 2024).
 PARETO_K_LIMIT = 0.7
@@ -25,34 +29,36 @@ _FEWEST_FOR_K = 25
 
 
 def _elbo_terms(terms: Terms) -> dict[Any, Variable]:
-    likelihood = terms.expectation(terms.zeros + total(terms.likelihood))
-    outputs = {"likelihood": likelihood, "once": pt.atleast_2d(total(terms.global_likelihood))}
-    outputs.update((f"kl_{name}", terms.expectation(kl)) for name, kl in terms.local_kl.items())
-    outputs.update((f"kl_{name}", pt.atleast_2d(kl)) for name, kl in terms.global_kl.items())
+    once = pt.atleast_2d(total(terms.global_likelihood.values()))
+    outputs: dict[Any, Variable] = {"likelihood": terms.log_likelihood, "once": once}
+    for q, kl in terms.kl.items():
+        outputs[q] = (
+            terms.expectation(kl.sum(axis=-1)) if q.site.per_row else pt.atleast_2d(kl.sum())
+        )
     return outputs
 
 
 def elbo(
-    fitted: Fitted, rows: Rows, n_draws: int, seed: int, kl: str | None, chunk_size: int | None
+    fit: Fit,
+    rows: Rows,
+    n_draws: int,
+    seed: int,
+    kl: str | None = None,
+    chunk_size: int | None = None,
 ) -> xr.Dataset:
-    if kl is None:
-        objective = fitted.settings.objective
-        is_sampled = isinstance(objective, ELBO) and (
-            objective.kl == "monte_carlo" or objective.stl
-        )
-        kl = "monte_carlo" if is_sampled else "auto"
-    query = Query(_elbo_terms, closed_forms(fitted.program, ELBO(kl=kl)))
-    kls = fitted.means(query, rows, n_draws, seed, chunk_size)
-    for site in fitted.structure.globals:
-        kls[f"kl_{site.name}"] /= fitted.n_train
-    likelihood = kls.pop("likelihood") + kls.pop("once") / fitted.n_train
+    # An objective that samples even the global KL terms has asked for no closed form at all.
+    kl = fit.settings.objective.sampling().global_kl if kl is None else kl
+    query = Query(_elbo_terms, closed_forms(fit.program, ELBO(kl=kl).sampling()))
+    means = kernels.means(fit, query, rows, n_draws, seed, chunk_size)
+    qs = sorted(fit.program.qs, key=lambda q: not q.site.per_row)
+    kls = {f"kl_{q.site.name}": means[q] / (1 if q.site.per_row else fit.n_train) for q in qs}
+    likelihood = means["likelihood"] + means["once"] / fit.n_train
     terms = {"elbo": likelihood - sum(kls.values()), "expected_log_likelihood": likelihood, **kls}
-    dims = [fitted.structure.row_dim]
-    return fitted.label({name: (dims, x) for name, x in terms.items()}, rows.dataset.index)
+    return by_row(fit.structure, terms, rows)
 
 
 def _weight_terms(terms: Terms) -> dict[Any, Variable]:
-    return {"weight": terms.marginal_log_weights, "elbo": terms.expectation(terms.log_weights)}
+    return {"weight": terms.log_weights, "elbo": terms.expectation(terms.log_weights_by_outcome)}
 
 
 WEIGHTS = Query(_weight_terms)
@@ -60,6 +66,11 @@ WEIGHTS = Query(_weight_terms)
 
 def log_mean_exp(log_weights: np.ndarray) -> np.ndarray:
     return logsumexp(log_weights.astype("float64"), axis=1) - math.log(log_weights.shape[1])
+
+
+def require_room_for_weights(n_rows: int, n_draws: int) -> None:
+    """Importance weights are kept for a whole chunk of rows, and sorted for Pareto k."""
+    require_memory({"rows by draws": (n_rows, n_draws)}, "Lower n_samples.", "The weights", 4)
 
 
 def _pareto_k(log_weights: np.ndarray, precision: float) -> np.ndarray:
@@ -77,24 +88,24 @@ def _pareto_k(log_weights: np.ndarray, precision: float) -> np.ndarray:
     return k
 
 
-def warn_if_unnormalized(fitted: Fitted) -> None:
-    truncated = [site.name for site in fitted.structure.locals if site.truncated]
+def warn_if_unnormalized(fit: Fit) -> None:
+    truncated = [site.name for site in fit.structure.locals if site.truncated]
     if truncated:
-        warnings.warn(
+        warn(
             f"The transform of {quoted(truncated)} may cut off part of the prior, which PyMC does "
             "not renormalize. The evidence is then too low by a constant: log K! for an ordered "
-            "variable with K exchangeable entries.",
-            stacklevel=4,
+            "variable with K exchangeable entries."
         )
 
 
 def log_evidence(
-    fitted: Fitted, rows: Rows, n_draws: int, seed: int, chunk_size: int | None
+    fit: Fit, rows: Rows, n_draws: int, seed: int, chunk_size: int | None
 ) -> xr.Dataset:
-    warn_if_unnormalized(fitted)
+    warn_if_unnormalized(fit)
+    require_room_for_weights(min(len(rows), chunk_size or 256), n_draws)
     result = Collector(len(rows))
-    precision = float(np.finfo(fitted.evaluator.runner.dtype).eps)
-    for part, draws in fitted.run(WEIGHTS, rows, n_draws, seed, chunk_size):
+    precision = float(np.finfo(fit.runner.dtype).eps)
+    for part, draws in kernels.run(fit, WEIGHTS, rows, n_draws, seed, chunk_size):
         bound, parts = 0, []
         for outputs in draws:
             bound = bound + outputs["elbo"].sum(axis=1, dtype="float64") / n_draws
@@ -109,6 +120,4 @@ def log_evidence(
             "pareto_k": _pareto_k(log_weights, precision),
             "gap": evidence - bound,
         }
-    dims = [fitted.structure.row_dim]
-    dataset = fitted.label({n: (dims, x) for n, x in result.arrays.items()}, rows.dataset.index)
-    return dataset.assign_attrs(n_samples=n_draws)
+    return by_row(fit.structure, result.arrays, rows).assign_attrs(n_samples=n_draws)

@@ -8,38 +8,43 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
+from pm_vae._limits import require_memory
 from pm_vae._model.structure import Site
 from pm_vae._q.terms import Terms
-from pm_vae._results.evaluator import Chunk, Outputs, Query, Rows
-from pm_vae._results.fitted import Collector, Fitted, all_of
+from pm_vae._results import kernels
+from pm_vae._results.collect import Collector, Outputs, all_of, dims_of, label
 from pm_vae._results.forward import Forward, mean_of_site, row_likelihoods
-from pm_vae._results.memory import require_memory
+from pm_vae._results.kernels import Chunk, Query
 
 
 def _means(terms: Terms) -> dict[Any, Variable]:
     sites = [site for site in terms.structure.observed if site.per_row]
     return {
-        site.name: terms.expectation(terms.arrange(terms.scope.fill_one(mean_of_site(site), 1)))
+        site.name: terms.expectation(
+            terms.draws.arrange(terms.scope.fill_one(mean_of_site(site), 1))
+        )
         for site in sites
     }
 
 
-def reconstruct(fitted: Fitted, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
-    sites = row_likelihoods(fitted)
+def reconstruct(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
+    sites = row_likelihoods(fit)
     require_memory({site.name: (len(rows), *site.shape) for site in sites}, "Pass fewer rows.")
-    means = fitted.means(Query(_means), rows, n_draws, seed)
-    variables = {site.name: (fitted.dims(site), means[site.name]) for site in sites}
-    return fitted.label(variables, rows.dataset.index)
+    means = kernels.means(fit, Query(_means), rows, n_draws, seed)
+    variables = {site.name: (dims_of(fit.structure, site), means[site.name]) for site in sites}
+    return label(fit.structure, variables, rows.dataset.index)
 
 
 def _weighted_means(terms: Terms) -> dict[Any, Variable]:
-    return {None: terms.marginal_log_weights, **_means(terms)}
+    return {None: terms.log_weights, **_means(terms)}
 
 
 def _weighted_latents(terms: Terms) -> dict[Any, Variable]:
-    values = {site: terms.scope.values[site.value] for site in terms.structure.locals}
-    latents = {site: terms.arrange(value)[:, :, 0] for site, value in values.items()}
-    return {None: terms.marginal_log_weights, **latents}
+    values = {site: terms.draws.value(site) for site in terms.structure.locals}
+    latents = {site: terms.draws.arrange(value)[:, :, 0] for site, value in values.items()}
+    return {None: terms.log_weights, **latents}
 
 
 def _self_normalized(draws: Iterator[Outputs]) -> Outputs:
@@ -66,14 +71,18 @@ def _filled(observations: Outputs, guesses: Outputs) -> Outputs:
     return {name: np.where(np.isnan(x), guesses[name], x) for name, x in observations.items()}
 
 
-def impute(fitted: Fitted, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
-    sites, forward = row_likelihoods(fitted), Forward(fitted, seed)
+def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
+    sites, forward = row_likelihoods(fit), Forward(fit, seed)
     require_memory({site.name: (len(rows), *site.shape) for site in sites}, "Pass fewer rows.")
     result = Collector(len(rows))
-    for part, draws in fitted.run(Query(_weighted_means, enumerate=False), rows, n_draws, seed):
+    for part, draws in kernels.run(
+        fit, Query(_weighted_means, enumerate=False), rows, n_draws, seed
+    ):
         result[part] = _filled(_observations(forward, sites, rows, part), _self_normalized(draws))
-    variables = {site.name: (fitted.dims(site), result.arrays[site.name]) for site in sites}
-    return fitted.label(variables, rows.dataset.index)
+    variables = {
+        site.name: (dims_of(fit.structure, site), result.arrays[site.name]) for site in sites
+    }
+    return label(fit.structure, variables, rows.dataset.index)
 
 
 def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.ndarray]:
@@ -85,23 +94,27 @@ def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.
     return {site.value: x[np.arange(len(chunk)), chosen] for site, x in outputs.items()}
 
 
-def imputations(fitted: Fitted, rows: Rows, n_draws: int, count: int, seed: int) -> xr.Dataset:
+def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr.Dataset:
     """Completed data sets. Each has its own draw of the global variables, shared by its rows."""
-    sites, forward, evaluator = row_likelihoods(fitted), Forward(fitted, seed), fitted.evaluator
+    sites, forward = row_likelihoods(fit), Forward(fit, seed)
     shapes = {site.name: (count, len(rows), *site.shape) for site in sites}
-    require_memory(shapes, "Ask for fewer draws, or pass fewer rows.")
+    latent = sum(site.size for site in fit.structure.locals)
+    candidates = {"n_samples": (min(len(rows), 256), n_draws, 2 + latent)}
+    require_memory(shapes | candidates, "Ask for fewer draws, or pass fewer rows.")
     result = {name: np.empty(shape) for name, shape in shapes.items()}
     query = Query(_weighted_latents, enumerate=False)
-    kernel = evaluator.kernel(query, rows.missing, n_draws, shared_globals=True)
-    for chunk in evaluator.chunks(rows, kernel.n_rows, seed):
+    kernel = kernels.kernel(fit, query, rows.missing, n_draws, shared_globals=True)
+    for chunk in kernels.chunks(fit, rows, kernel.n_rows, seed):
         observations = _observations(forward, sites, rows, chunk.rows)
         inputs = rows.dataset.read(chunk.rows)
         for number in range(count):
-            draws = evaluator.draws(kernel, fitted.weights, chunk, n_draws, seed, group=number)
+            draws = kernel.draws(fit, chunk, n_draws, seed, group=number)
             values = forward.global_values(number) | _resample(all_of(draws), chunk, number)
             interpreter = forward.interpreter(len(chunk), inputs, values)
             guesses = {site.name: forward.draw(site, interpreter) for site in sites}
             for name, completed in _filled(observations, guesses).items():
                 result[name][number, chunk.rows] = completed
-    variables = {site.name: (("draw", *fitted.dims(site)), result[site.name]) for site in sites}
-    return fitted.label(variables, rows.dataset.index)
+    variables = {
+        site.name: (("draw", *dims_of(fit.structure, site)), result[site.name]) for site in sites
+    }
+    return label(fit.structure, variables, rows.dataset.index)

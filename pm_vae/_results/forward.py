@@ -11,15 +11,18 @@ from pytensor.tensor.random.type import RandomType
 
 from pm_vae import _noise
 from pm_vae._data.dataset import Batch
+from pm_vae._data.rows import Rows
 from pm_vae._data.table import Table
+from pm_vae._fit import Fit
 from pm_vae._graph import stable
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import leaves
+from pm_vae._limits import require_memory
 from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Input, Site
 from pm_vae._model.support import support_of
-from pm_vae._results.evaluator import Rows
-from pm_vae._results.fitted import Collector, Fitted
+from pm_vae._q.draws import Plan, draw
+from pm_vae._results.collect import Collector, dims_of, label
 from pm_vae._validate import quoted
 
 # Draws of the global variables that a decoded mean averages over, or new rows cycle through.
@@ -37,18 +40,18 @@ def mean_of_site(site: Site) -> Variable:
         ) from error
 
 
-def row_likelihoods(fitted: Fitted) -> list[Site]:
-    sites = [site for site in fitted.structure.observed if site.per_row]
+def row_likelihoods(fit: Fit) -> list[Site]:
+    sites = [site for site in fit.structure.observed if site.per_row]
     if not sites:
         raise ValueError("The model has no observed variable with rows. Use approx.sample().")
     return sites
 
 
 class Forward:
-    def __init__(self, fitted: Fitted, seed: int) -> None:
-        self.fitted, self.structure, self.seed = fitted, fitted.structure, seed
+    def __init__(self, fit: Fit, seed: int) -> None:
+        self.fit, self.structure, self.seed = fit, fit.structure, seed
         self.rng = _noise.generator(seed, "forward")
-        pairs = zip(self.structure.parameters, fitted.weights)
+        pairs = zip(fit.program.parameters, fit.placed_weights)
         self.weights = {p.variable: np.asarray(value, "float64") for p, value in pairs}
 
     def interpreter(
@@ -69,24 +72,23 @@ class Forward:
         return interpreter.value(site.rv)
 
     def global_values(self, number: int) -> dict[Variable, np.ndarray]:
-        """Draw `number` of the global variables: the one that the evaluator uses too."""
-        terms = self.fitted.evaluator.global_terms
+        """Draw `number` of the global variables: the one that the kernels use too."""
+        draws = self.fit.compiled(Forward, lambda: draw(self.fit.program, Plan(batch_size=2)))
         key = _noise.key(self.seed, "global", number)
-        noise = {item.variable: item.draw(key) for item in terms.noise if not item.per_row}
-        values = [site.value for site in self.structure.globals]
-        tensors = [terms.scope.values[value].tensor for value in values]
-        return dict(zip(values, Interpreter({**self.weights, **noise})(tensors)))
+        noise = {item.variable: item.draw(key) for item in draws.noise if not item.per_row}
+        interpreter = Interpreter({**self.weights, **noise})
+        return {s.value: interpreter.value(draws.value(s).tensor) for s in self.structure.globals}
 
     def covariates(self, data: Any, needed: Sequence[Input]) -> Rows | None:
-        return self.fitted.rows(data, needed) if needed or data is not None else None
+        return self.fit.rows(data, needed) if needed or data is not None else None
 
     def pieces(self, n_rows: int) -> list[slice]:
         size = max(1, 2**22 // self.structure.width)
         return [slice(i, min(i + size, n_rows)) for i in range(0, n_rows, size)]
 
 
-def _given_values(fitted: Fitted, values: Any) -> dict[Site, np.ndarray]:
-    structure = fitted.structure
+def _given_values(fit: Fit, values: Any) -> dict[Site, np.ndarray]:
+    structure = fit.structure
     if not isinstance(values, Mapping):
         if len(structure.locals) != 1:
             raise ValueError("Pass decode a dict from the names of local variables to values.")
@@ -107,9 +109,9 @@ def _given_values(fitted: Fitted, values: Any) -> dict[Site, np.ndarray]:
     return given
 
 
-def decode(fitted: Fitted, values: Any, data: Any, seed: int) -> xr.Dataset:
-    structure, forward = fitted.structure, Forward(fitted, seed)
-    sites, given = row_likelihoods(fitted), _given_values(fitted, values)
+def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
+    structure, forward = fit.structure, Forward(fit, seed)
+    sites, given = row_likelihoods(fit), _given_values(fit, values)
     means = [stable.stabilize(mean_of_site(site)) for site in sites]
     parents = structure.sites_of(means)
     if lacking := [s.name for s in parents if s in structure.locals and s not in given]:
@@ -139,14 +141,17 @@ def decode(fitted: Fitted, values: Any, data: Any, seed: int) -> xr.Dataset:
             found = forward.interpreter(part.stop - part.start, inputs, shared | known)(means)
             for total, mean in zip(totals, found):
                 total[part] += mean / n_draws
-    variables = {site.name: (fitted.dims(site), x) for site, x in zip(sites, totals)}
-    return fitted.label(variables, rows.dataset.index if rows else None)
+    variables = {site.name: (dims_of(structure, site), x) for site, x in zip(sites, totals)}
+    return label(structure, variables, rows.dataset.index if rows else None)
 
 
-def generate(fitted: Fitted, n: int, data: Any, mean: bool, seed: int) -> xr.Dataset:
-    structure, forward = fitted.structure, Forward(fitted, seed)
-    observed = row_likelihoods(fitted)
+def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> xr.Dataset:
+    structure, forward = fit.structure, Forward(fit, seed)
+    observed = row_likelihoods(fit)
     sites = [site for site in structure.sites if site.per_row]
+    require_memory(
+        {site.name: (n, *site.shape) for site in observed}, "Ask for fewer rows in n.", copies=2
+    )
     means = {site: mean_of_site(site) for site in observed if mean}
     rows = forward.covariates(data, structure.inputs_of([site.rv for site in sites]))
     chosen = np.arange(n)
@@ -172,4 +177,4 @@ def generate(fitted: Fitted, n: int, data: Any, mean: bool, seed: int) -> xr.Dat
         for site in sites:
             interpreter.values[site.value] = forward.draw(site, interpreter)
         result[part] = {s: interpreter.value(means.get(s, s.value)) for s in observed}
-    return fitted.label({s.name: (fitted.dims(s), x) for s, x in result.arrays.items()})
+    return label(structure, {s.name: (dims_of(structure, s), x) for s, x in result.arrays.items()})

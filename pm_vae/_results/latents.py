@@ -8,11 +8,14 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
 from pm_vae._q import families
-from pm_vae._q.proposal import Proposal
+from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
-from pm_vae._results.evaluator import Outputs, Query, Rows
-from pm_vae._results.fitted import Collector, Fitted
+from pm_vae._results import kernels
+from pm_vae._results.collect import Collector, Outputs, dims_of, label
+from pm_vae._results.kernels import Query
 from pm_vae._results.refinement import refined
 
 # A dimension is active if its posterior mean varies more than this between rows (Burda, Grosse
@@ -20,25 +23,21 @@ from pm_vae._results.refinement import refined
 _ACTIVE_VARIANCE = 0.01
 
 
-def _local(fitted_or_terms: Fitted | Terms) -> list[Proposal]:
-    return [proposal for proposal in fitted_or_terms.program.proposals if proposal.site.per_row]
-
-
-def _exact_moments(proposal: Proposal) -> tuple[Variable, Variable] | None:
-    moments = None if proposal.unconstrained else proposal.family.moments(proposal.slots)
-    if moments is None or proposal.shape == proposal.site.shape:
+def _exact_moments(q: Q) -> tuple[Variable, Variable] | None:
+    moments = None if q.unconstrained else q.family.moments(q.slots)
+    if moments is None or q.shape == q.site.shape:
         return moments
-    mean, variance = (x.reshape((-1, *proposal.site.shape)) for x in moments)
+    mean, variance = (x.reshape((-1, *q.site.shape)) for x in moments)
     return mean, variance
 
 
 def _moments(terms: Terms) -> dict[Any, Variable]:
     """For each draw of a variable's parents, its mean and variance given them."""
     outputs = {}
-    for proposal in _local(terms):
-        site = proposal.site
-        templates = _exact_moments(proposal) or (site.value, pt.zeros_like(site.value))
-        mean, variance = map(terms.arrange, terms.scope.fill(templates))
+    for q in terms.program.local_qs:
+        site = q.site
+        templates = _exact_moments(q) or (site.value, pt.zeros_like(site.value))
+        mean, variance = map(terms.draws.arrange, terms.scope.fill(templates))
         centre = terms.expectation(mean)
         outputs[site.name, "mean"] = centre
         outputs[site.name, "variance"] = terms.expectation(
@@ -67,52 +66,52 @@ def _combine(draws: Iterator[Outputs]) -> Outputs:
 
 
 def encode(
-    fitted: Fitted, rows: Rows, n_draws: int, refine_steps: int, seed: int, chunk_size: int | None
+    fit: Fit, rows: Rows, n_draws: int, refine_steps: int, seed: int, chunk_size: int | None
 ) -> xr.Dataset:
-    proposals, program = _local(fitted), fitted.program
-    if not proposals:
+    qs, program = fit.program.local_qs, fit.program
+    if not qs:
         raise ValueError("The model has no local variables to encode. Use approx.sample().")
     is_exact = all(
         _exact_moments(p) is not None and set(program.parents[p]) <= set(program.enumerable)
-        for p in proposals
+        for p in qs
     )
     n_draws, query = 1 if is_exact else n_draws, Query(_moments)
     if refine_steps:
-        chunks = refined(fitted, query, rows, n_draws, refine_steps, seed)
+        chunks = refined(fit, query, rows, n_draws, refine_steps, seed)
         parts: Any = ((part, after) for part, _, after in chunks)
     else:
-        parts = fitted.run(query, rows, n_draws, seed, chunk_size)
+        parts = kernels.run(fit, query, rows, n_draws, seed, chunk_size)
     result = Collector(len(rows))
     for part, draws in parts:
         result[part] = _combine(draws)
 
     variables = {}
-    for proposal in proposals:
-        name, dims = proposal.site.name, fitted.dims(proposal.site)
-        if isinstance(proposal.family, families.Categorical):
+    for q in qs:
+        name, dims = q.site.name, dims_of(fit.structure, q.site)
+        if isinstance(q.family, families.Categorical):
             dims = (*dims, f"{name}_category")
-        if proposal.site.discrete:
+        if q.site.discrete:
             variables[f"{name}_probs"] = (dims, result.arrays[name, "mean"])
         else:
             variables.update(
                 (f"{name}_{x}", (dims, result.arrays[name, x])) for x in ("mean", "sd")
             )
-    return fitted.label(variables, rows.dataset.index)
+    return label(fit.structure, variables, rows.dataset.index)
 
 
 def _kl_by_dimension(terms: Terms) -> dict[Any, Variable]:
-    return {p.site.name: terms.expectation(terms.kl[p]) for p in _local(terms)}
+    return {p.site.name: terms.expectation(terms.kl[p]) for p in terms.program.local_qs}
 
 
-def usage(fitted: Fitted, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
-    program = fitted.program
-    encoded = encode(fitted, rows, max(n_draws, 200), 0, seed, None)
-    # A closed form for a correlated q has no share for each dimension, but its density has.
-    elementwise = [p for p in _local(fitted) if not isinstance(p.family, families.MvNormal)]
+def usage(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
+    program = fit.program
+    encoded = encode(fit, rows, max(n_draws, 200), 0, seed, None)
+    # A closed form for a correlated q has no term for each dimension, but its density has.
+    elementwise = [p for p in fit.program.local_qs if not isinstance(p.family, families.MvNormal)]
     query = Query(_kl_by_dimension, frozenset(filter(program.has_closed_form, elementwise)))
-    kls = fitted.means(query, rows, n_draws, seed)
+    kls = kernels.means(fit, query, rows, n_draws, seed)
     variables: dict[str, Any] = {}
-    for site in fitted.structure.locals:
+    for site in fit.structure.locals:
         name, kl = site.name, kls[site.name].mean(axis=0)
         centres = encoded[f"{name}_probs" if site.discrete else f"{name}_mean"].to_numpy()
         between = centres.var(axis=0).reshape(*site.shape, -1).sum(axis=-1)
@@ -126,4 +125,4 @@ def usage(fitted: Fitted, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
         variables[f"{name}_kl"] = (site.dims, kl.reshape(site.shape)) if splits else ((), kl.sum())
         variables[f"{name}_activity"] = (site.dims, between)
         variables[f"{name}_active"] = (site.dims, active)
-    return fitted.label(variables)
+    return label(fit.structure, variables)

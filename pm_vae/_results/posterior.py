@@ -1,7 +1,6 @@
 """Draws from q in ArviZ's container."""
 
 import datetime
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,27 +9,33 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pm_vae import _compat
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
+from pm_vae._limits import require_memory
 from pm_vae._model.structure import Deterministic, Quantity, Site
 from pm_vae._q.terms import Terms
-from pm_vae._results.bounds import WEIGHTS, log_mean_exp, warn_if_unnormalized
-from pm_vae._results.evaluator import Query, Rows
-from pm_vae._results.fitted import Fitted, all_of
+from pm_vae._results import kernels
+from pm_vae._results.bounds import (
+    WEIGHTS,
+    log_mean_exp,
+    require_room_for_weights,
+    warn_if_unnormalized,
+)
+from pm_vae._results.collect import all_of, dims_of, label
 from pm_vae._results.forward import Forward, row_likelihoods
-from pm_vae._results.memory import require_memory
-from pm_vae._validate import quoted
+from pm_vae._results.kernels import Query
+from pm_vae._validate import quoted, warn
 from pm_vae._version import __version__
 
 Draws = dict[Quantity, np.ndarray]
 
 
 def _local_draws(terms: Terms) -> dict[Any, Variable]:
-    return {s: terms.arrange(terms.scope.values[s.value])[:, :, 0] for s in terms.structure.locals}
+    return {s: terms.draws.arrange(terms.draws.value(s))[:, :, 0] for s in terms.structure.locals}
 
 
-def _choose(
-    fitted: Fitted, rows: Rows, is_new: bool, names: Sequence[str] | None
-) -> list[Quantity]:
-    structure = fitted.structure
+def _choose(fit: Fit, rows: Rows, is_new: bool, names: Sequence[str] | None) -> list[Quantity]:
+    structure = fit.structure
     available: dict[str, Quantity] = {site.name: site for site in structure.latents}
     for derived in structure.deterministics:
         has_inputs = set(structure.inputs_of([derived.value])) <= set(rows.dataset.tables)
@@ -50,8 +55,8 @@ def _choose(
     return [available[name] for name in names]
 
 
-def _draw(fitted: Fitted, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) -> Draws:
-    structure, forward = fitted.structure, Forward(fitted, seed)
+def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) -> Draws:
+    structure, forward = fit.structure, Forward(fit, seed)
     graphs = [quantity.value for quantity in wanted]
     latents = [site for site in structure.sites_of(graphs) if site.observed is None]
     shapes = {q: (n_draws, *[len(rows)] * q.per_row, *q.shape) for q in (*latents, *wanted)}
@@ -62,7 +67,9 @@ def _draw(fitted: Fitted, rows: Rows, wanted: list[Quantity], n_draws: int, seed
     )
     draws: Draws = {q: np.empty(shape, q.value.dtype) for q, shape in shapes.items()}
     if local := [site for site in latents if site.per_row]:
-        for part, outputs in fitted.run(Query(_local_draws, enumerate=False), rows, n_draws, seed):
+        for part, outputs in kernels.run(
+            fit, Query(_local_draws, enumerate=False), rows, n_draws, seed
+        ):
             found = all_of(outputs)
             for site in local:
                 draws[site][:, part] = np.swapaxes(found[site], 0, 1)
@@ -80,38 +87,40 @@ def _draw(fitted: Fitted, rows: Rows, wanted: list[Quantity], n_draws: int, seed
     return {quantity: draws[quantity] for quantity in wanted}
 
 
-def _log_likelihood(
-    fitted: Fitted, rows: Rows, n_draws: int, n_inner: int, seed: int
-) -> np.ndarray:
+def _log_likelihood(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
     """log p(row | global variables), by (draw, row), with the local variables integrated out."""
-    structure, evaluator = fitted.structure, fitted.evaluator
-    warn_if_unnormalized(fitted)
+    structure = fit.structure
+    warn_if_unnormalized(fit)
     n_inner = n_inner if structure.locals else 1
-    kernel = evaluator.kernel(WEIGHTS, rows.missing, n_inner, shared_globals=True)
+    require_room_for_weights(min(len(rows), 256), n_inner)
+    kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_inner, shared_globals=True)
     result = np.empty((n_draws if structure.globals else 1, len(rows)))
-    for chunk in evaluator.chunks(rows, kernel.n_rows, seed):
+    for chunk in kernels.chunks(fit, rows, kernel.n_rows, seed):
         for number in range(len(result)):
             # The same local noise for every draw, so that its error does not pass for variation
             # of the likelihood, which az.loo would count as parameters.
-            draws = evaluator.draws(kernel, fitted.weights, chunk, n_inner, seed, globals_of=number)
+            draws = kernel.draws(fit, chunk, n_inner, seed, globals_of=number)
             result[number, chunk.rows] = log_mean_exp(all_of(draws)["weight"])
     return np.broadcast_to(result, (n_draws, len(rows))).copy()
 
 
-def _data_groups(fitted: Fitted, rows: Rows, seed: int) -> tuple[xr.Dataset, xr.Dataset]:
-    structure, dataset = fitted.structure, rows.dataset
+def _data_groups(fit: Fit, rows: Rows, seed: int) -> tuple[xr.Dataset, xr.Dataset]:
+    structure, dataset = fit.structure, rows.dataset
     inputs = dataset.read(slice(0, len(rows)))
-    interpreter = Forward(fitted, seed).interpreter(len(rows), inputs, {})
+    interpreter = Forward(fit, seed).interpreter(len(rows), inputs, {})
     observed: dict[str, Any] = {}
     for site in structure.observed:
         values = interpreter.value(site.observed)
         is_whole = site.discrete and not np.isnan(values).any()
-        observed[site.name] = (fitted.dims(site), values.astype("int64" if is_whole else "float64"))
+        observed[site.name] = (
+            dims_of(structure, site),
+            values.astype("int64" if is_whole else "float64"),
+        )
     constant: dict[str, Any] = dict(structure.constant_data)
     for item, values in inputs.items():
         if item.keys and not structure.observers(item):
-            constant[item.name] = (fitted.dims(item), values)
-    return fitted.label(observed, dataset.index), fitted.label(constant, dataset.index)
+            constant[item.name] = (dims_of(structure, item), values)
+    return label(structure, observed, dataset.index), label(structure, constant, dataset.index)
 
 
 def _in_user_order(dataset: xr.Dataset, quantities: Sequence[Quantity | Site]) -> xr.Dataset:
@@ -120,7 +129,7 @@ def _in_user_order(dataset: xr.Dataset, quantities: Sequence[Quantity | Site]) -
 
 
 def sample(
-    fitted: Fitted,
+    fit: Fit,
     data: Any,
     n_draws: int,
     names: Sequence[str] | None,
@@ -129,22 +138,22 @@ def sample(
     extra_groups: Mapping[str, xr.Dataset],
 ) -> Any:
     """`n_inner` is the number of importance draws for the log-likelihood, if that is wanted."""
-    structure, is_new = fitted.structure, data is not None
-    rows = fitted.rows(data)
+    structure, is_new = fit.structure, data is not None
+    rows = fit.rows(data)
     index = rows.dataset.index
     sizes = {item.name: (2, len(rows), *item.shape) for item in rows.dataset.tables}
     sizes.update({"log_likelihood": (n_draws, len(rows))} if n_inner else {})
     require_memory(sizes, "Pass fewer rows as data, or ask for fewer draws.")
-    draws = _draw(fitted, rows, _choose(fitted, rows, is_new, names), n_draws, seed)
+    draws = _draw(fit, rows, _choose(fit, rows, is_new, names), n_draws, seed)
 
     def group(quantities: list[Quantity]) -> xr.Dataset:
         variables = {
-            q.name: (("chain", "draw", *fitted.dims(q)), draws[q][None]) for q in quantities
+            q.name: (("chain", "draw", *dims_of(structure, q)), draws[q][None]) for q in quantities
         }
-        dataset = _in_user_order(fitted.label(variables, index), quantities)
+        dataset = _in_user_order(label(structure, variables, index), quantities)
         return dataset.assign_coords(chain=[0], draw=np.arange(n_draws))
 
-    observed, constant = _data_groups(fitted, rows, seed)
+    observed, constant = _data_groups(fit, rows, seed)
     observed = _in_user_order(observed, structure.observed)
     groups = {"posterior": group([q for q in draws if not (is_new and q.per_row)])}
     if is_new:
@@ -154,15 +163,14 @@ def sample(
         groups.update(observed_data=observed, constant_data=constant)
     if n_inner:
         # A row's observed variables share its local ones, so they have one joint likelihood.
-        name = "_".join(site.name for site in row_likelihoods(fitted))
-        values = _log_likelihood(fitted, rows, n_draws, n_inner, seed)[None]
-        likelihood = fitted.label({name: (("chain", "draw", structure.row_dim), values)}, index)
+        name = "_".join(site.name for site in row_likelihoods(fit))
+        values = _log_likelihood(fit, rows, n_draws, n_inner, seed)[None]
+        likelihood = label(structure, {name: (("chain", "draw", structure.row_dim), values)}, index)
         groups["predictions_log_likelihood" if is_new else "log_likelihood"] = likelihood
         if not is_new and structure.has_point_estimates:
-            warnings.warn(
+            warn(
                 "The model has point estimates, which az.loo cannot leave a row out of, so its "
-                "result is too optimistic. Compare such fits on held-out rows, with pv.compare.",
-                stacklevel=3,
+                "result is too optimistic. Compare such fits on held-out rows, with pv.compare."
             )
 
     attrs = {

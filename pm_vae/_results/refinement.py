@@ -1,81 +1,106 @@
 """Optimizing each row's q on its own, starting from the encoder's answer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 import xarray as xr
-from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
-from pm_vae._q.terms import Terms
-from pm_vae._results.bounds import WEIGHTS, log_mean_exp
-from pm_vae._results.evaluator import Chunk, Kernel, Outputs, Query, Rows
-from pm_vae._results.fitted import Collector, Fitted, all_of, mean_of
-from pm_vae._training.estimators import elbo_of_rows
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
+from pm_vae._graph.walk import leaves
+from pm_vae._model.structure import Input
+from pm_vae._q.draws import Plan, draw
+from pm_vae._q.terms import Terms, total
+from pm_vae._results import kernels
+from pm_vae._results.bounds import WEIGHTS, log_mean_exp, require_room_for_weights
+from pm_vae._results.collect import Collector, Outputs, all_of, by_row
+from pm_vae._results.kernels import Chunk, Query
+from pm_vae._runners.base import StepGraph
+from pm_vae._training.objectives import elbo_of_rows
 from pm_vae._training.optimizer import Cycle
 
-_DRAWS_PER_STEP = 10
+_DRAWS_PER_STEP, _STEPS_PER_CALL = 10, 25
 _RATE = 0.1
 
 
-def _slopes(terms: Terms) -> dict[Any, Variable]:
-    offsets = [offset for group in terms.offsets.values() for offset in group]
-    _, surrogate = elbo_of_rows(terms)
-    slopes = pytensor.grad(surrogate.sum(), offsets, disconnected_inputs="ignore")
-    return {i: slope[:, None] for i, slope in enumerate(slopes)}
+class _Refiner:
+    """Adam on offsets to each row's q. It works entry by entry, so rows stay independent."""
 
+    def __init__(self, fit: Fit, missing: frozenset[Input]) -> None:
+        program, self.runner = fit.program, fit.runner
+        self.n_rows = n_rows = int(np.clip(2**22 // (_DRAWS_PER_STEP * program.width), 2, 64))
+        offsets = {
+            q: [
+                pytensor.shared(np.zeros((n_rows, *x.type.shape[1:])), shape=x.type.shape)
+                for x in q.slots
+            ]
+            for q in program.local_qs
+        }
+        draws = draw(program, Plan(n_rows, _DRAWS_PER_STEP, missing), offsets)
+        terms, moved = Terms(draws), [x for group in offsets.values() for x in group]
+        loss = -elbo_of_rows(terms, total(terms.local_kl.values())).surrogate.sum()  # type: ignore[union-attr]
+        slopes = pytensor.grad(loss, moved, disconnected_inputs="ignore")
+        slopes = [pt.switch(pt.isnan(x) | pt.isinf(x), 0.0, x) for x in slopes]
+        rate = pt.dscalar("rate")
+        updates = pm.adam(slopes, moved, learning_rate=rate, beta2=0.99)
 
-def _optimize(
-    fitted: Fitted, kernel: Kernel, chunk: Chunk, steps: int, seed: int
-) -> list[np.ndarray]:
-    """Adam on the offsets. It works element by element, so the rows do not affect each other."""
-    dtype = fitted.evaluator.runner.dtype
-    offsets = [np.zeros((kernel.n_rows, *var.type.shape[1:]), dtype) for var in kernel.offsets]
-    moments = [(np.zeros_like(x), np.zeros_like(x)) for x in offsets]
-    seed = int(_noise.key(seed, "refine")[0])
-    chunk = Chunk(slice(0, kernel.n_rows), chunk.values, _noise.key(chunk.keys, "refine"))
-    for step, factor in enumerate(Cycle(0, steps).factors(np.arange(steps)), start=1):
-        slopes = mean_of(
-            fitted.evaluator.draws(
-                kernel, fitted.weights, chunk, _DRAWS_PER_STEP, seed, group=step, offsets=offsets
-            )
+        used = set(leaves(updates.values()))
+        self.noise = [item for item in draws.noise if item.variable in used]
+        self.data = {item: var for item, var in draws.inputs.items() if var in used}
+        changing = list(dict.fromkeys([*moved, *updates]))
+        self.start, self.n_offsets = [var.get_value() for var in changing], len(moved)
+        # The weights and the rows ride along in the state, unchanged.
+        fixed = [*(p.variable for p in program.parameters), *self.data.values()]
+        new_state = [*(updates[var].astype(var.dtype) for var in changing), *fixed]
+        feed = [rate, *(item.variable for item in self.noise)]
+        self.loop = self.runner.loop(
+            StepGraph(changing + fixed, new_state, rate[None], feed, {}, [])
         )
-        rate = _RATE * factor * np.sqrt(1 - 0.99**step) / (1 - 0.9**step)
-        for i, (mean, square) in enumerate(moments):
-            slope = np.nan_to_num(slopes[i], posinf=0, neginf=0)
-            mean += 0.1 * (slope - mean)
-            square += 0.01 * (slope**2 - square)
-            offsets[i] = (offsets[i] + rate * mean / (np.sqrt(square) + 1e-8)).astype(dtype)
-    return offsets
+
+    def __call__(self, fit: Fit, chunk: Chunk, steps: int, seed: int) -> list[Any]:
+        state = [*self.start, *fit.weights.values(), *(chunk.values[item] for item in self.data)]
+        row_keys, seed = _noise.key(chunk.keys, "refine"), int(_noise.key(seed, "refine")[0])
+        for first in range(0, steps, _STEPS_PER_CALL):
+            block = first + np.arange(_STEPS_PER_CALL)
+            numbers = (block[:, None, None] + 1) * _DRAWS_PER_STEP + np.arange(_DRAWS_PER_STEP)
+            keys = {
+                True: _noise.key(row_keys[:, None], numbers).reshape(len(block), -1),
+                False: _noise.key(seed, "global", block[:, None] + 1),
+            }
+            rates = (_RATE * Cycle(0, steps).factors(block)).astype(self.runner.dtype)
+            feed = self.loop.stage([rates, *(item.draw(keys[item.per_row]) for item in self.noise)])
+            state = self.loop(state, feed, 0, min(len(block), steps - first))[0]
+        return [np.asarray(x) for x in state[: self.n_offsets]]
 
 
 def refined(
-    fitted: Fitted, query: Query, rows: Rows, n_draws: int, steps: int, seed: int
+    fit: Fit, query: Query, rows: Rows, n_draws: int, steps: int, seed: int
 ) -> Iterator[tuple[slice, Iterator[Outputs], Iterator[Outputs]]]:
     """For each chunk of rows, a query's draws from the encoder's q and from the optimized q."""
-    if not fitted.structure.locals:
+    if not fit.structure.locals:
         raise ValueError("The model has no local variables, so there is no row's q to refine.")
-    evaluator = fitted.evaluator
-    slopes = Query(_slopes, offsets=True)
-    stepper = evaluator.kernel(
-        slopes, rows.missing, _DRAWS_PER_STEP, shared_globals=True, chunk_size=64, fewest_draws=2
-    )
-    query = Query(query.outputs, query.closed_form, query.enumerate, offsets=True)
-    kernel = evaluator.kernel(query, rows.missing, n_draws, chunk_size=stepper.n_rows)
-    for chunk in evaluator.chunks(rows, kernel.n_rows, seed):
-        offsets = _optimize(fitted, stepper, chunk, steps, seed)
+    refiner = fit.compiled((_Refiner, rows.missing), lambda: _Refiner(fit, rows.missing))
+    query = replace(query, offsets=True)
+    kernel = kernels.kernel(fit, query, rows.missing, n_draws, chunk_size=refiner.n_rows)
+    for chunk in kernels.chunks(fit, rows, kernel.n_rows, seed):
+        offsets = refiner(fit, chunk, steps, seed)
         before, after = (
-            evaluator.draws(kernel, fitted.weights, chunk, n_draws, seed, offsets=x)
+            kernel.draws(fit, chunk, n_draws, seed, offsets=x)
             for x in ([np.zeros_like(x) for x in offsets], offsets)
         )
         yield chunk.rows, before, after
 
 
-def gaps(fitted: Fitted, rows: Rows, n_draws: int, steps: int, seed: int) -> xr.Dataset:
+def gaps(fit: Fit, rows: Rows, n_draws: int, steps: int, seed: int) -> xr.Dataset:
+    require_room_for_weights(min(len(rows), 64), 2 * n_draws)
     result = Collector(len(rows))
-    for part, before, after in refined(fitted, WEIGHTS, rows, n_draws, steps, seed):
+    for part, before, after in refined(fit, WEIGHTS, rows, n_draws, steps, seed):
         amortized, optimized = all_of(before), all_of(after)
         elbo, best = (x["elbo"].mean(axis=1, dtype="float64") for x in (amortized, optimized))
         best = np.maximum(best, elbo)
@@ -89,5 +114,4 @@ def gaps(fitted: Fitted, rows: Rows, n_draws: int, steps: int, seed: int) -> xr.
             "amortization_gap": best - elbo,
             "approximation_gap": evidence - best,
         }
-    dims = [fitted.structure.row_dim]
-    return fitted.label({n: (dims, x) for n, x in result.arrays.items()}, rows.dataset.index)
+    return by_row(fit.structure, result.arrays, rows)

@@ -2,19 +2,15 @@
 
 import json
 import os
-import zipfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from pm_vae._version import __version__
+from pm_vae import _limits
 
-FORMAT_VERSION = 1
-
-Header = dict[str, Any]
-Arrays = dict[str, np.ndarray]
+# JSON values, with arrays among them.
+Document = dict[str, Any]
 
 
 def require_folder(path: Path) -> None:
@@ -22,21 +18,20 @@ def require_folder(path: Path) -> None:
         raise ValueError(f"Cannot write to {str(path)!r}. Name a file in a folder that exists.")
 
 
-def write(path: Path, header: Header, arrays: Mapping[str, np.ndarray]) -> None:
+def write(path: Path, document: Document) -> None:
     require_folder(path)
+    arrays: list[np.ndarray] = []
+
     # Users' names stay in the header, so that any text will do for one.
-    header = {
-        "format": "pm_vae",
-        "format_version": FORMAT_VERSION,
-        "written_by": __version__,
-        "arrays": list(arrays),
-        **header,
-    }
-    text = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    def refer(array: np.ndarray) -> dict[str, int]:
+        arrays.append(array)
+        return {"$array": len(arrays) - 1}
+
+    text = np.frombuffer(json.dumps(document, default=refer).encode(), np.uint8)
     partial = path.with_name(f"{path.name}.partial")
     try:
         with partial.open("wb") as file:
-            np.savez(file, *arrays.values(), header=text, allow_pickle=False)
+            np.savez(file, *arrays, header=text, allow_pickle=False)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -44,26 +39,18 @@ def write(path: Path, header: Header, arrays: Mapping[str, np.ndarray]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def read(path: Path) -> tuple[Header, Arrays]:
-    with path.open("rb") as file:
-        try:
-            archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
-            header = json.loads(archive["header"].tobytes())
-            version = header["format_version"] if header["format"] == "pm_vae" else None
-            if not version > FORMAT_VERSION:  # type: ignore[operator]
-                return header, {n: archive[f"arr_{i}"] for i, n in enumerate(header["arrays"])}
-        except (zipfile.BadZipFile, EOFError, KeyError, OSError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{str(path)!r} is not a complete file from approx.save: it is cut short, damaged "
-                "or of another kind. Copy it again from where it was saved, or name another file."
-            ) from error
-    raise ValueError(
-        f"{str(path)!r} has format version {version}, but this pm_vae reads up to "
-        f"{FORMAT_VERSION}. Upgrade pm_vae."
-    )
+def read(file: BinaryIO) -> tuple[Document, list[np.ndarray]]:
+    """The header with its arrays in their places, and all the arrays in order."""
+    archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
+    assert archive.zip is not None
+    claimed = {entry.filename: (entry.file_size // 8,) for entry in archive.zip.infolist()}
+    _limits.require_memory(claimed, "", "Its contents")
+    # NumPy stops reading where an array claims to end, which may be before the checksum.
+    if damaged := archive.zip.testzip():
+        raise ValueError(f"{damaged} fails its checksum")
+    arrays = [archive[f"arr_{i}"] for i in range(len(archive) - 1)]
 
+    def resolve(value: Document) -> object:
+        return arrays[value["$array"]] if isinstance(value.get("$array"), int) else value
 
-def section(arrays: Arrays, name: str) -> Arrays:
-    """The arrays whose names start with ``name/``, without that."""
-    prefix = f"{name}/"
-    return {key.removeprefix(prefix): x for key, x in arrays.items() if key.startswith(prefix)}
+    return json.loads(archive["header"].tobytes(), object_hook=resolve), arrays

@@ -1,107 +1,165 @@
-"""A run as a header and arrays, and its record back from those."""
+"""A fit as a document of the present format, and its parts back from one."""
 
-import json
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
+from pm_vae._data.sample import Scale
 from pm_vae._data.table import plain_labels
-from pm_vae._fitting.run import Run
-from pm_vae._model.recipe import recipe_of
-from pm_vae._saving import archive
-from pm_vae._saving.archive import Arrays, Header, section
-from pm_vae._saving.options import FUNCTION, describe_guide, describe_settings
-from pm_vae._saving.probe import differing, probe
+from pm_vae._fit import Fit, Origin
+from pm_vae._saving import archive, migrations, options, probe, schema
+from pm_vae._saving.archive import Document
+from pm_vae._training.history import History, Statistic
 from pm_vae._training.optimizer import Cycle
-from pm_vae._training.record import Position, Record
-from pm_vae._validate import quoted
+from pm_vae._training.settings import Settings
+from pm_vae._training.state import EarlyStopping, Slot, TrainState
+from pm_vae._version import __version__
+from pm_vae.guides import Guide
 
 
-def _state(run: Run, prefix: str, position: Position) -> Arrays:
-    names = [f"{prefix}weights/{parameter.name}" for parameter in run.parameters]
-    names += [f"{prefix}optimizer/{i}" for i in range(len(position.state) - len(names))]
-    return {name: np.asarray(value) for name, value in zip(names, position.state)}
+@dataclass(frozen=True)
+class Saved:
+    """All of a fit but its model and its rows."""
+
+    settings: Settings
+    origin: Origin
+    # The choices in `local_rv`. None is one that held code.
+    guides: dict[str, Guide | None]
+    masked: list[str]
+    scaling: dict[str, Scale]
+    coords: dict[str, np.ndarray]
+    constants: dict[str, probe.Constants]
+    probe_rows: probe.Arrays | Literal["ones"]
+    probe_terms: probe.Arrays
+    state: TrainState
+    cycle: Cycle
+    stopping: EarlyStopping
+    history: History
 
 
-def save(run: Run, path: Path) -> None:
-    record, structure, choices = run.record, run.source.structure, run.source.choices
-    arrays = _state(run, "", record.position) | {"trace": record.table[: record.step]}
-    if record.best is not None:
-        arrays |= _state(run, "best/", record.best)
-    for name, (centre, unit) in run.evaluator.program.scaling.items():
-        arrays |= {f"scaling/{name}/centre": centre, f"scaling/{name}/scale": unit}
-    arrays |= {f"coords/{dim}": plain_labels(x) for dim, x in structure.coords.items()}
-    arrays["validation/steps"] = np.array(list(record.validation), "int64")
-    arrays["validation/elbo"] = np.array(list(record.validation.values()), "float64")
-    chosen = {name: describe_guide(g) for name, g in choices.guides.items() if g is not None}
-    header = {
-        "recipe": recipe_of(run.source.model),
-        "local_rv": chosen | dict.fromkeys(choices.graphs, FUNCTION),
-        "settings": describe_settings(run.settings),
-        "masked": sorted(item.name for item in run.evaluator.program.masked),
-        "n_train": run.n_train,
-        "data_fingerprint": run.split.fingerprint if run.split else run.saved_fingerprint,
-        "probe": probe(run, section(arrays, "weights")),
-        "step": record.step,
-        "best_step": record.best.step if record.best else None,
-        "stopped_early": record.stopped_early,
-        "cycle": asdict(record.cycle),
-        "trace_columns": record.names,
+def _describe_state(state: TrainState) -> Document:
+    state = state.on_host()
+    slots = [
+        {"parameter": slot.parameter, "number": slot.number, "value": value}
+        for slot, value in state.optimizer.items()
+    ]
+    return {"step": state.step, "weights": state.weights, "optimizer": slots}
+
+
+def _restore_state(state: Document) -> TrainState:
+    slots = {Slot(x["parameter"], x["number"]): x["value"] for x in state["optimizer"]}
+    return TrainState(state["step"], state["weights"], slots)
+
+
+def origin_of(fit: Fit) -> Origin:
+    """The fit's origin, with all that a file says of the rows in place of holding them."""
+    origin, split = fit.origin, fit.split
+    if split and split.validation:
+        origin = replace(origin, validation_fingerprint=split.validation.fingerprint)
+    if split is None:
+        return origin
+    terms = probe.probe_of_rows(fit.program, fit.weights, split.train)
+    return replace(origin, train_fingerprint=split.train.fingerprint, train_probe=terms)
+
+
+def save(fit: Fit, path: Path) -> None:
+    program, origin, weights = fit.program, origin_of(fit), fit.weights
+    stopping, validation, rows = fit.stopping, fit.history.validation, probe.made_up_rows(program)
+    document = {
+        "format": "pm_vae",
+        "format_version": schema.VERSION,
+        "written_by": __version__,
+        "recipe": origin.recipe,
+        "local_rv": {name: options.describe_guide(x) for name, x in program.chosen.items()},
+        "settings": options.describe_settings(fit.settings),
+        "masked": sorted(item.name for item in program.masked),
+        "scaling": {
+            name: {"centre": np.asarray(centre), "unit": np.asarray(unit)}
+            for name, (centre, unit) in program.scaling.items()
+        },
+        "coords": {dim: plain_labels(x) for dim, x in fit.structure.coords.items()},
+        "n_train": origin.n_train,
+        "train_fingerprint": origin.train_fingerprint,
+        "validation_fingerprint": origin.validation_fingerprint,
+        "start": origin.start,
+        "initial": origin.initial,
+        "constants": {
+            name: {"form": form, "digests": digests}
+            for name, (form, digests) in probe.constants(fit.structure).items()
+        },
+        "probe": {"rows": rows, "terms": probe.probe(program, weights, rows)},
+        "train_probe": origin.train_probe,
+        "state": _describe_state(fit.state),
+        "cycle": {"start": fit.cycle.start, "stop": fit.cycle.stop, "peak": fit.cycle.peak},
+        "stopping": {
+            "best": stopping.best and _describe_state(stopping.best),
+            "best_score": np.array(stopping.best_score),
+            "waited": stopping.waited,
+            "stopped": stopping.stopped,
+        },
+        "statistics": [
+            {"kind": key.kind, "name": key.name, "values": values}
+            for key, values in fit.history.statistics.items()
+        ],
+        "validation": {
+            "steps": np.array(list(validation), "int64"),
+            "elbo": np.array(list(validation.values()), "float64"),
+        },
     }
-    archive.write(path, header, arrays)
+    archive.write(path, document)
 
 
-def _position(run: Run, step: int, arrays: Arrays) -> Position:
-    weights = section(arrays, "weights")
-    state = [weights[parameter.name] for parameter in run.parameters]
-    return Position(step, [*state, *section(arrays, "optimizer").values()])
-
-
-def _mismatch(run: Run, header: Header, weights: Arrays) -> str | None:
-    shapes = {parameter.name: parameter.shape for parameter in run.parameters}
-    for name in (*shapes, *weights):
-        if name not in weights or name not in shapes:
-            return f"The parameter {name!r} is only in the {'model' if name in shapes else 'file'}"
-        if weights[name].shape != shapes[name]:
-            return (
-                f"The parameter {name!r} has shape {shapes[name]} in the model and "
-                f"{weights[name].shape} in the file"
-            )
-    if names := differing(header["probe"], probe(run, weights)):
-        return f"The density or the q of {quoted(names)} is not the one that was saved"
-    return None
-
-
-def restore_record(run: Run, header: Header, arrays: Arrays, fix: str) -> None:
-    if mismatch := _mismatch(run, header, section(arrays, "weights")):
-        raise ValueError(f"{mismatch}. {fix}")
-    best = header["best_step"]
-    run.record = Record(
-        position=_position(run, header["step"], arrays),
-        cycle=Cycle(**header["cycle"]),
-        names=header["trace_columns"],
-        table=arrays["trace"],
-        validation=dict(zip(*(x.tolist() for x in section(arrays, "validation").values()))),
-        best=None if best is None else _position(run, best, section(arrays, "best")),
-        stopped_early=header["stopped_early"],
+def _restore(document: Document) -> Saved:
+    stopping, validation = document["stopping"], document["validation"]
+    facts = ["n_train", "recipe", "start", "initial"]
+    facts += ["train_fingerprint", "validation_fingerprint", "train_probe"]
+    return Saved(
+        settings=options.restore_settings(document["settings"]),
+        origin=Origin(**{key: document[key] for key in facts}),
+        guides={name: options.restore_guide(x) for name, x in document["local_rv"].items()},
+        masked=document["masked"],
+        scaling={name: Scale(**x) for name, x in document["scaling"].items()},
+        coords=document["coords"],
+        constants={name: probe.Constants(**x) for name, x in document["constants"].items()},
+        probe_rows=document["probe"]["rows"],
+        probe_terms=document["probe"]["terms"],
+        state=_restore_state(document["state"]),
+        cycle=Cycle(**document["cycle"]),
+        stopping=EarlyStopping(
+            stopping["best"] and _restore_state(stopping["best"]),
+            float(stopping["best_score"]),
+            stopping["waited"],
+            stopping["stopped"],
+        ),
+        history=History(
+            {Statistic(x["kind"], x["name"]): x["values"] for x in document["statistics"]},
+            dict(zip(validation["steps"].tolist(), validation["elbo"].tolist())),
+        ),
     )
 
 
-def resume(run: Run, stop: int, path: Path, header: Header, arrays: Arrays) -> None:
-    """Take up a checkpoint, provided that it is of this very fit."""
-    assert run.split is not None
-    wanted: dict[str, Any] = json.loads(json.dumps(describe_settings(run.settings)))
-    wanted |= {"data": run.split.fingerprint, "number of steps": stop}
-    found = header["settings"] | {
-        "data": header["data_fingerprint"],
-        "number of steps": header["cycle"]["stop"],
-    }
-    fix = (
-        f"The checkpoint {str(path)!r} is of another fit, and was left as it is. Name another "
-        "file, or delete this one to start again. To train it on, use pv.load and refine."
+def damaged(path: Path, error: Exception) -> ValueError:
+    return ValueError(
+        f"{str(path)!r} is not a complete file from approx.save: it is cut short, damaged, edited "
+        f"or of another kind ({str(error).strip()[:300]}). Copy it again from where it was saved, "
+        "or name another file."
     )
-    if changed := [name for name in wanted if wanted[name] != found[name]]:
-        raise ValueError(f"This fit differs in its {', '.join(changed)}. {fix}")
-    restore_record(run, header, arrays, fix)
+
+
+def read(path: Path) -> Saved:
+    with path.open("rb") as file:
+        try:
+            document, arrays = archive.read(file)
+            version = document["format_version"]
+            if document["format"] != "pm_vae" or version <= schema.VERSION:
+                document = migrations.upgrade(document, arrays)
+                schema.check(document)
+                return _restore(document)
+        except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
+            raise damaged(path, error) from error
+    raise ValueError(
+        f"{str(path)!r} has format version {version}, but this pm_vae reads up to "
+        f"{schema.VERSION}. Upgrade pm_vae."
+    )

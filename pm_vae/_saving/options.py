@@ -1,17 +1,24 @@
-"""Options as JSON. An option that holds a Python function is marked, and must be given again."""
+"""Settings and guides to and from the file. Whatever held code must be passed again."""
 
 import functools
-from dataclasses import asdict, fields, replace
-from typing import Any
+import inspect
+from collections.abc import Mapping
+from typing import NoReturn
 
 import pymc as pm
 
 from pm_vae import guides
-from pm_vae._training.objectives import ELBO, IWAE, Objective, Warmup
-from pm_vae._training.settings import Settings
+from pm_vae._options import CODE, Described, absent, plain
+from pm_vae._q.terms import Terms
+from pm_vae._saving.archive import Document
+from pm_vae._training.objective import Objective, Sampling
+from pm_vae._training.objectives import ELBO, IWAE, Warmup
+from pm_vae._training.settings import Optimizer, Settings
 
-FUNCTION = "a Python function"
-
+_OBJECTIVES = {"ELBO": ELBO, "IWAE": IWAE}
+_GUIDES = {
+    name: getattr(guides, name) for name in ("Diagonal", "FullRank", "LowRank", "IAF", "Discrete")
+}
 _OPTIMIZERS = {
     name: getattr(pm, name)
     for name in (
@@ -19,71 +26,94 @@ _OPTIMIZERS = {
         *("momentum", "nesterov_momentum", "rmsprop", "sgd"),
     )
 }
+_PLAIN_SETTINGS = (
+    *("batch_size", "seed", "backend", "dtype", "global_guide"),
+    *("total_grad_norm_constraint", "patience", "validation_fraction"),
+)
 
 
-def _fields(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+class _Absent(Objective):
+    """A user's objective that was not passed again. It still says how the fit took its KL."""
+
+    def __init__(self, described: Document) -> None:
+        self.described, self.code = described, absent
+        self._sampling = Sampling(**described["options"]["sampling"])
+
+    def bound(self, terms: Terms) -> NoReturn:
+        absent()
+
+    def sampling(self) -> Sampling:
+        return self._sampling
 
 
-def _describe_optimizer(optimizer: Any) -> Any:
+def _describe(option: Described, built_in: Mapping[str, type]) -> Document:
+    name = type(option).__name__
+    is_ours = built_in.get(name) is type(option)
+    return {"name": name, "built_in": is_ours, "options": plain(option.describe())}
+
+
+def _describe_objective(objective: Objective) -> Document:
+    if isinstance(objective, _Absent):
+        return objective.described
+    described = _describe(objective, _OBJECTIVES)
+    if not described["built_in"]:
+        sampling = objective.sampling()
+        described["options"]["sampling"] = {"kl": sampling.kl, "global_kl": sampling.global_kl}
+    return described
+
+
+def describe_optimizer(optimizer: Optimizer | None) -> Document | None:
     if optimizer is None:
         return None
     function, keywords = getattr(optimizer, "func", optimizer), getattr(optimizer, "keywords", {})
     name = getattr(function, "__name__", "")
-    is_plain = all(isinstance(value, int | float) for value in keywords.values())
-    return (
-        {"name": name, **keywords} if _OPTIMIZERS.get(name) is function and is_plain else FUNCTION
-    )
+    if _OPTIMIZERS.get(name) is function and all(
+        isinstance(value, int | float) for value in keywords.values()
+    ):
+        return {"name": name, "built_in": True, "options": plain(keywords)}
+    return {"name": "", "built_in": False, "options": {}}
 
 
-def _describe_objective(objective: Objective) -> dict[str, Any]:
-    described = {"name": type(objective).__name__, **_fields(objective)}
-    if callable(beta := described.get("beta")):
-        described["beta"] = asdict(beta) if isinstance(beta, Warmup) else FUNCTION
-    return described
-
-
-def describe_settings(settings: Settings) -> dict[str, Any]:
-    return _fields(settings) | {
+def describe_settings(settings: Settings) -> Document:
+    return {name: getattr(settings, name) for name in _PLAIN_SETTINGS} | {
         "objective": _describe_objective(settings.objective),
-        "optimizer": _describe_optimizer(settings.optimizer),
+        "optimizer": describe_optimizer(settings.optimizer),
     }
 
 
-def restore_settings(
-    described: dict[str, Any], objective: Objective | None, optimizer: Any
-) -> tuple[Settings, tuple[str, ...]]:
-    """The settings, and the names of the options that are still lacking."""
-    settings, lacking = Settings(**described), []
-    if objective is None:
-        options = dict(described["objective"])
-        if options.get("beta") == FUNCTION:
-            options["beta"] = _unknown_schedule
-            lacking.append("objective")
-        elif isinstance(options.get("beta"), dict):
-            options["beta"] = Warmup(**options["beta"])
-        objective = {"ELBO": ELBO, "IWAE": IWAE}[options.pop("name")](**options)
-    if optimizer is None and described["optimizer"] == FUNCTION:
-        optimizer = _unknown_schedule
-        lacking.append("obj_optimizer")
-    elif optimizer is None and described["optimizer"] is not None:
-        options = dict(described["optimizer"])
-        optimizer = functools.partial(_OPTIMIZERS[options.pop("name")], **options)
-    return replace(settings, objective=objective, optimizer=optimizer), tuple(lacking)
+def describe_guide(guide: guides.Guide | None) -> Document | None:
+    return None if guide is None else _describe(guide, _GUIDES)
 
 
-def _unknown_schedule(*args: Any) -> Any:
-    """Stands for a function that a file could not hold, so that saving again marks it too."""
-    raise AssertionError("A run that lacks options does not train.")
+def _restore_objective(described: Document) -> Objective:
+    if not described["built_in"]:
+        return type(described["name"], (_Absent,), {})(described)
+    options: Document = {key: absent if x == CODE else x for key, x in described["options"].items()}
+    if isinstance(options.get("beta"), dict):
+        options["beta"] = Warmup(**options["beta"])
+    return _OBJECTIVES[described["name"]](**options)
 
 
-def describe_guide(guide: guides.Guide) -> Any:
-    if guide.network is not None:
-        return FUNCTION
-    return {"name": type(guide).__name__, **_fields(guide)}
+def _restore_optimizer(described: Document | None) -> Optimizer | None:
+    if described is None or not described["built_in"]:
+        return absent if described else None
+    function, options = _OPTIMIZERS[described["name"]], described["options"]
+    inspect.signature(function).bind(**options)
+    if not all(isinstance(value, int | float) for value in options.values()):
+        raise ValueError(f"its optimizer has the options {options}")
+    return functools.partial(function, **options)
 
 
-def restore_guide(described: dict[str, Any]) -> guides.Guide:
-    options = dict(described)
-    families = {name: getattr(guides, name) for name in guides.__all__}
-    return families[options.pop("name")](**options)
+def restore_settings(described: Document) -> Settings:
+    return Settings(
+        objective=_restore_objective(described["objective"]),
+        optimizer=_restore_optimizer(described["optimizer"]),
+        **{name: described[name] for name in _PLAIN_SETTINGS},
+    )
+
+
+def restore_guide(described: Document | None) -> guides.Guide | None:
+    """None for a q that held code."""
+    if described is None or not described["built_in"] or described["options"]["network"] == CODE:
+        return None
+    return _GUIDES[described["name"]](**described["options"])

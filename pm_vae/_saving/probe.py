@@ -1,38 +1,166 @@
-"""Every term of a fit at one made-up row, which tells whether a model is the one that was saved.
+"""Evidence of which model a fit is of, since a file cannot hold the model itself.
 
-Equal names and shapes do not: an activation or a prior's scale may have changed.
+Equal names and shapes prove little: an activation or a prior's scale may have changed. Equal graphs
+are too much to ask: another PyMC builds other ones. So a file holds the value of every term on
+made-up rows and on some training rows, and a digest of each constant.
 """
 
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
+from pytensor.graph.basic import Constant, Variable
 
 from pm_vae import _noise
-from pm_vae._fitting.run import Run
+from pm_vae._data.rows import Rows
 from pm_vae._graph.interpret import Interpreter
-from pm_vae._model.support import support_of
-from pm_vae._q.terms import Plan, Terms
+from pm_vae._graph.walk import op_of, postorder
+from pm_vae._model.structure import Input, Structure
+from pm_vae._model.support import Support, support_of
+from pm_vae._q.draws import Plan, draw
+from pm_vae._q.program import Program
+from pm_vae._q.terms import Terms
+
+Arrays = Mapping[str, np.ndarray]
 
 
-def probe(run: Run, weights: Mapping[str, np.ndarray]) -> dict[str, str]:
-    """The values are text, since JSON has no infinity."""
-    structure = run.source.structure
-    terms = Terms(run.evaluator.program, Plan(batch_size=2, enumerate=False))
-    known = {p.variable: np.asarray(weights[p.name], "float64") for p in run.parameters}
-    for item, variable in terms.inputs.items():
-        kinds = {support_of(site.rv).kind for site in structure.observers(item)}
+class Constants(NamedTuple):
+    """A hash of a graph's operations, and a digest of each of its constants."""
+
+    form: int
+    digests: np.ndarray
+
+
+def digest(values: ArrayLike) -> np.ndarray:
+    """A weighted sum that any changed entry moves, and the norm that bounds its rounding error."""
+    flat = np.nan_to_num(np.ravel(values).astype("float64"), nan=0.5, posinf=1e3, neginf=-1e3)
+    flat = flat.clip(-1e100, 1e100)
+    weights = 2.0 * _noise.uniform(_noise.key("digest"), flat.size)[0] - 1
+    return np.array([flat @ (weights + np.sign(weights)), np.sqrt(flat @ flat)])
+
+
+def same_digests(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= 1e-6 * a[..., -1:] + 1e-12))
+
+
+def _variables(graphs: list[Variable]) -> Iterator[Variable]:
+    for var in postorder(graphs):
+        yield var
+        yield from _variables(getattr(op_of(var), "inner_outputs", []))
+
+
+def constants(structure: Structure) -> dict[str, Constants]:
+    graphs = {
+        site.name: [site.rv, *structure.written_q.get(site.name, [])] for site in structure.sites
+    }
+    extras = [(site.name, site.observed) for site in structure.observed]
+    for name, graph in [*extras, *((term.name, term.value) for term in structure.potentials)]:
+        graphs.setdefault(name, []).append(graph)
+    found = {}
+    for name, roots in graphs.items():
+        form, digests = [], []
+        for var in _variables(roots):
+            form.append(type(op_of(var)).__name__)
+            if isinstance(var, Constant) and np.asarray(var.data).dtype.kind in "buif":
+                form.append(str(np.shape(var.data)))
+                digests.append(digest(var.data).tolist())
+        hashed = zlib.crc32(" ".join(form).encode())
+        found[name] = Constants(hashed, np.reshape(sorted(digests), (-1, 2)))
+    return found
+
+
+def changed_constants(saved: Mapping[str, Constants], structure: Structure) -> list[str]:
+    """Constants can be compared only between graphs of one form."""
+    return [
+        name
+        for name, (form, digests) in constants(structure).items()
+        if name in saved
+        and saved[name].form == form
+        and not same_digests(saved[name].digests, digests)
+    ]
+
+
+def _made_up(program: Program, item: Input, count: int) -> np.ndarray:
+    structure, rng = program.structure, _noise.generator("probe", item.name)
+    shape = (count, *item.shape)
+    supports = [support_of(site.rv) for site in structure.observers(item)]
+    if item.whole:
+        lengths = [n for index, n in structure.indices if item in structure.inputs_of([index])]
+        supports.append(Support("integer", 0, min(lengths, default=2) - 1, whole=True))
+    support = supports[-1] if supports else Support("real")
+    if np.isfinite([support.low, support.high]).all():
+        x = rng.uniform(support.low, support.high, shape)
+        x = x / x.sum(axis=-1, keepdims=True) if support.kind == "simplex" else x
+    else:
+        # Near and far, since models differ in their tails too. Some rows suit a log, some a count.
+        centre, unit = program.scaling.get(item.name, (0, 1))
+        x = centre + unit * (rng.normal(size=shape).T * np.resize([1, 3, 20], count)).T
+        x[::2] = np.abs(x[::2])
+        x[::4] = np.ceil(x[::4])
+        x = np.where(x < support.low, 2 * support.low - x, np.minimum(x, support.high))
+    return np.round(x) if support.whole else x
+
+
+def made_up_rows(program: Program) -> dict[str, np.ndarray]:
+    count = int(np.clip(2**13 // program.structure.width, 4, 48))
+    return {item.name: _made_up(program, item, count) for item in program.structure.fit_inputs}
+
+
+def _terms(
+    program: Program, weights: Arrays, rows: Arrays, count: int, missing: frozenset[Input]
+) -> Iterator[tuple[str, np.ndarray]]:
+    draws = draw(program, Plan(count, missing=missing, enumerate=False))
+    terms = Terms(draws)
+    known = {p.variable: np.asarray(weights[p.name], "float64") for p in program.parameters}
+    known.update((var, rows[item.name]) for item, var in draws.inputs.items() if item.name in rows)
+    interpreter = Interpreter(known | draws.fixed_noise("probe"))
+    for group in (terms.likelihood, terms.global_likelihood, terms.local_kl, terms.global_kl):
+        for name, term in group.items():
+            try:
+                yield name, np.ravel(interpreter.value(term)).astype("float64")
+            except (LookupError, ValueError):  # a made-up row may be impossible
+                yield name, np.full(1, np.nan)
+
+
+def probe(
+    program: Program, weights: Arrays, rows: Arrays, missing: frozenset[Input] = frozenset()
+) -> dict[str, np.ndarray]:
+    """The value of each term on each row, at one fixed draw from q."""
+    found: dict[str, np.ndarray] = {}
+    count = len(next(iter(rows.values()), [0]))
+    for name, values in _terms(program, weights, rows, count, missing):
+        found[name] = found.get(name, 0) + values
+    return found
+
+
+def probe_of_rows(
+    program: Program, weights: Arrays, rows: Rows, count: int | None = None
+) -> dict[str, np.ndarray]:
+    rows = rows.spread(count or int(np.clip(2**17 // program.structure.width, 4, 256)))
+    values = rows.dataset.read(slice(0, len(rows)))
+    arrays = {item.name: np.asarray(x, "float64") for item, x in values.items()}
+    return probe(program, weights, arrays, rows.missing)
+
+
+def probe_of_ones(program: Program, weights: Arrays) -> dict[str, np.ndarray]:
+    """The probe of format 1."""
+    rows = {}
+    for item in program.structure.inputs:
+        kinds = {support_of(site.rv).kind for site in program.structure.observers(item)}
         value = 0.0 if item.whole else 0.5 if kinds & {"unit", "simplex"} else 1.0
-        known[variable] = np.full((2, *item.shape), value)
-    for noise in terms.noise:
-        known[noise.variable] = noise.draw(_noise.key("probe", np.arange(1 + noise.per_row)))
-    named = terms.likelihood | terms.global_likelihood | terms.local_kl | terms.global_kl
-    with np.errstate(all="ignore"):
-        values = Interpreter(known)(list(named.values()))
-        return {name: repr(float(np.sum(value))) for name, value in zip(named, values)}
+        rows[item.name] = np.full((2, *item.shape), value)
+    return {n: x.sum(keepdims=True) for n, x in _terms(program, weights, rows, 2, frozenset())}
 
 
-def differing(saved: Mapping[str, str], found: Mapping[str, str]) -> list[str]:
-    def agree(name: str) -> bool:
-        return bool(np.isclose(float(saved[name]), float(found[name]), 1e-4, 1e-4, equal_nan=True))
+def changed_terms(saved: Arrays, found: Arrays) -> list[str]:
+    def agree(old: np.ndarray, new: np.ndarray) -> bool:
+        if old.shape != new.shape:
+            return bool(np.isnan(old).all())
+        # Releases may differ on a row that is outside the support, or that overflows.
+        return bool(np.all(np.isclose(new, old, 1e-4, 1e-4) | ~np.isfinite(old) | np.isinf(new)))
 
-    return sorted(saved.keys() ^ found.keys()) or [name for name in saved if not agree(name)]
+    return sorted(saved.keys() ^ found.keys()) or [
+        n for n in saved if not agree(saved[n], found[n])
+    ]

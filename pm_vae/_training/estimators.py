@@ -1,6 +1,5 @@
-"""Estimates of each objective and of its gradient, from the terms of one batch."""
+"""One batch's estimate of an objective and of its gradient."""
 
-import math
 from dataclasses import dataclass, replace
 
 import pytensor
@@ -8,177 +7,140 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad as stop
 from pytensor.graph.basic import Variable
 
+from pm_vae import _limits
 from pm_vae._graph.mapping import mapped
 from pm_vae._graph.stable import logsumexp
 from pm_vae._graph.walk import substitute
 from pm_vae._model.structure import Input
-from pm_vae._q.flow import Flow
+from pm_vae._q.draws import Draws, NoiseInput, Plan, draw
 from pm_vae._q.program import Program
-from pm_vae._q.proposal import Proposal
-from pm_vae._q.terms import NoiseInput, Plan, Terms, total
-from pm_vae._training.objectives import ELBO, IWAE, Objective
+from pm_vae._q.terms import Terms, total
+from pm_vae._training.history import LOSS, Statistic
+from pm_vae._training.objective import Bound, Objective, closed_forms
 from pm_vae._validate import quoted
-
-
-def _names(proposals: list[Proposal]) -> str:
-    return quoted([proposal.site.name for proposal in proposals])
-
-
-def _scored(program: Program) -> list[Proposal]:
-    return [p for p in program.proposals if p.site.discrete and p not in program.enumerable]
-
-
-def closed_forms(program: Program, objective: Objective) -> frozenset[Proposal]:
-    """The variables whose KL an objective takes in closed form."""
-    valid = frozenset(filter(program.has_closed_form, program.proposals))
-    if isinstance(objective, IWAE):
-        return frozenset(proposal for proposal in valid if not proposal.site.per_row)
-    lacking = [p for p in program.proposals if p.site.per_row and p not in valid]
-    if objective.kl == "analytic" and lacking:
-        raise ValueError(
-            f'The KL of {_names(lacking)} has no valid closed form. Use kl="auto", a q from the '
-            "prior's family, or a rule added with pv.register_kl."
-        )
-    return frozenset() if objective.kl == "monte_carlo" or objective.stl else valid
-
-
-def _path_only(program: Program, objective: Objective) -> bool:
-    is_iwae = isinstance(objective, IWAE)
-    option, asked = ("dreg", objective.dreg) if is_iwae else ("stl", objective.stl)  # type: ignore[union-attr]
-    unfit = [
-        p for p in program.proposals if isinstance(p.family, Flow) or (is_iwae and p.site.discrete)
-    ]
-    if asked and unfit:
-        raise ValueError(
-            f"{option}=True cannot be used with the q of {_names(unfit)}, which is a flow or "
-            f"discrete. Leave {option} out."
-        )
-    return not unfit if asked is None else bool(asked)
-
-
-def _penalty(terms: Terms, free_bits: float, shares: Variable) -> Variable:
-    if not free_bits:
-        return total(terms.local_kl)
-    penalties = {}
-    for proposal, kl in terms.kl.items():
-        if proposal.site.per_row:
-            # A KL that does not split by dimension gets all its dimensions' allowance.
-            floor = free_bits * math.prod(proposal.shape) / kl.shape[-1]
-            usage = (shares[:, None] * terms.expectation(kl).mean(axis=1)).sum(axis=0)
-            penalties[proposal] = pt.switch(usage > floor, kl, floor).sum(axis=-1)
-    return total(penalties)
-
-
-def elbo_of_rows(terms: Terms, penalty: Variable | None = None) -> tuple[Variable, Variable]:
-    """Each row's ELBO, and a surrogate whose gradient estimates the ELBO's gradient."""
-    penalty = total(terms.local_kl) if penalty is None else penalty
-    f = terms.zeros + total(terms.likelihood) - penalty
-    value = surrogate = terms.expectation(f)
-    if scored := _scored(terms.program):
-        others = (value.sum(axis=1, keepdims=True) - value) / (terms.plan.n_draws - 1)
-        signal = stop(pt.exp(terms.log_outcome_weights) * (f - others[..., None]))
-        surrogate = value + (signal * terms.log_q_of(scored)).sum(axis=2)
-    return value.mean(axis=1), surrogate.mean(axis=1)
-
-
-def _log_mean_exp(x: Variable, count: int) -> Variable:
-    return logsumexp(x, axis=-1) - math.log(count)
-
-
-def _iwae(terms: Terms) -> tuple[Variable, Variable]:
-    count, log_weights = terms.plan.n_draws, terms.marginal_log_weights
-    value = surrogate = _log_mean_exp(log_weights, count)
-    if scored := _scored(terms.program):
-        if count < 2 or any(terms.bases[proposal].copies > count for proposal in scored):
-            raise ValueError(
-                f"IWAE needs at least 2 draws for the discrete {_names(scored)}, and a q that is "
-                "not given an enumerated variable. Raise n_samples, or use pv.ELBO."
-            )
-        # VIMCO (Mnih and Rezende 2016): the baseline swaps a weight for the others' geometric mean.
-        others = (log_weights.sum(axis=1, keepdims=True) - log_weights) / (count - 1)
-        swapped = pt.switch(pt.eye(count), others[:, :, None], log_weights[:, None, :])
-        signal = stop(value[:, None] - _log_mean_exp(swapped, count))
-        surrogate = surrogate + (signal * terms.log_q_of(scored)[:, :, 0]).sum(axis=1)
-    if terms.enumerated:
-        # Summing a variable out removes its q from the bound, so fit that q to the weights.
-        joint = terms.log_weights + terms.log_outcome_weights
-        posterior = stop(pt.exp(joint - logsumexp(joint, axis=(1, 2))[:, None, None]))
-        draws = {b.tensor: stop(b.tensor) for p, b in terms.bases.items() if not p.site.discrete}
-        (log_q,) = substitute([terms.log_outcome_weights], draws)
-        surrogate = surrogate + (posterior * log_q).sum(axis=(1, 2))
-    return value, surrogate
-
-
-def _gradients(terms: Terms, loss: Variable, live: dict[Proposal, Variable]) -> list[Variable]:
-    """With `live` draws, the encoder's share runs along those, with the weights squared."""
-    variables = [parameter.variable for parameter in terms.structure.parameters]
-    detached = [terms.bases[proposal].tensor for proposal in live]
-    # One call, so that both shares use one backward pass through the decoder.
-    found = pytensor.grad(loss, variables + detached, disconnected_inputs="ignore")
-    if not live:
-        return found
-    weights = pt.special.softmax(terms.marginal_log_weights, axis=1).ravel()
-    known = {
-        base: pt.shape_padright(weights, base.ndim - 1) * slope
-        for base, slope in zip(live.values(), found[len(variables) :])
-    }
-    along = pytensor.grad(None, variables, known_grads=known, disconnected_inputs="ignore")
-    return [direct + through for direct, through in zip(found, along)]
 
 
 @dataclass
 class Estimate:
-    """One batch's estimate. Statistics are per row; gradients are of the loss per row."""
+    """Statistics are per row, and gradients are of the loss per row, by parameter."""
 
     data: dict[Input, Variable]
-    # Each row's share of the batch: they sum to 1, and rows that only fill it up have none.
-    shares: Variable
+    row_weights: Variable
     beta: Variable
     noise: list[NoiseInput]
     n_draws: int
-    # With global variables, each draw is a separate pass, and noise has an axis for those.
+    # Where each draw has its own global variables it is a separate pass, with an axis in the noise.
     n_passes: int | None
-    statistics: dict[str, Variable]
-    gradients: list[Variable]
+    statistics: dict[Statistic, Variable]
+    gradients: dict[str, Variable]
+
+
+def _method(program: Program, asked: str) -> str:
+    """The gradient estimator: "total", "stl" or "dreg"."""
+    unfit = [
+        q.site.name
+        for q in program.qs
+        if not q.family.has_density or (asked != "stl" and q.site.discrete)
+    ]
+    if asked == "dreg_if_possible":
+        return "total" if unfit else "dreg"
+    if asked != "total" and unfit:
+        raise ValueError(
+            f"{asked}=True cannot be used with the q of {quoted(unfit)}, which is a flow or "
+            f"discrete. Leave {asked} out."
+        )
+    return asked
+
+
+def _bound(objective: Objective, terms: Terms, method: str) -> Bound:
+    bound, name = objective.bound(terms), type(objective).__name__
+    bound = bound if isinstance(bound, Bound) else Bound(bound)
+    if getattr(bound.value, "ndim", None) != 1 or (method == "dreg" and bound.path_weights is None):
+        raise ValueError(
+            f"{name}.bound must return a tensor with one value for each row, or a Bound, which "
+            "has path_weights where the gradient is doubly reparameterized."
+        )
+    if bound.surrogate is None and (scored := [q.site.name for q in terms.program.scored]):
+        raise ValueError(
+            f"{name} gives no gradient for the discrete {quoted(scored)}, which has too many "
+            "outcomes to be summed out. Use pv.ELBO or pv.IWAE."
+        )
+    surrogate = bound.value if bound.surrogate is None else bound.surrogate
+    if terms.draws.enumerated and not (objective.sampling().linear and bound.surrogate is not None):
+        surrogate = surrogate + _match_posterior(terms)
+    return replace(bound, surrogate=surrogate)
+
+
+def _match_posterior(terms: Terms) -> Variable:
+    """Summing a variable out of the weights removes its q from the bound. This term fits that q
+    to the posterior that the weights imply, as in reweighted wake-sleep."""
+    joint = terms.log_weights_by_outcome + terms.log_q_of_outcomes
+    posterior = stop(pt.exp(joint - logsumexp(joint, axis=(1, 2))[:, None, None]))
+    bases = [terms.draws.base(q).tensor for q in terms.program.qs if not q.site.discrete]
+    (log_q,) = substitute([terms.log_q_of_outcomes], {base: stop(base) for base in bases})
+    return (posterior * log_q).sum(axis=(1, 2))
+
+
+def _gradients(loss: Variable, terms: Terms, live: Draws, bound: Bound) -> list[Variable]:
+    """Where the terms are of detached draws, this is DReG: the gradient with the draws held fixed,
+    plus the gradient along each of the `live` draws, weighted once more."""
+    variables = [parameter.variable for parameter in terms.program.parameters]
+    qs = [] if terms.draws is live else [q for q in terms.program.qs if q.has_path]
+    detached = [terms.draws.base(q).tensor for q in qs]
+    # One call, so that both parts use one backward pass through the decoder.
+    found = pytensor.grad(loss, variables + detached, disconnected_inputs="ignore")
+    if not qs or bound.path_weights is None:
+        return found
+    weights = bound.path_weights.ravel()
+    # A sum rather than known_grads, which would drop the path from one draw into the next one's q.
+    along = total(
+        (stop(pt.shape_padright(weights, slope.ndim - 1) * slope) * live.base(q).tensor).sum()
+        for q, slope in zip(qs, found[len(variables) :])
+    )
+    through = pytensor.grad(along, variables, disconnected_inputs="ignore")
+    return [a + b for a, b in zip(found, through)]
 
 
 def estimate(
     program: Program, objective: Objective, batch_size: int, n_rows: int, missing: frozenset[Input]
 ) -> Estimate:
-    n_draws, n_passes = objective.n_samples, 1
-    if isinstance(objective, ELBO):
+    sampling, n_passes = objective.sampling(), 1
+    n_draws = _limits.draws("n_samples", getattr(objective, "n_samples", None))
+    shapes = {"rows by draws by values": (batch_size, n_draws, program.width)}
+    _limits.require_memory(shapes, "Lower n_samples, batch_size or the latent size.", "A step", 2)
+    if sampling.linear:
         if program.structure.globals:
             n_draws, n_passes = 1, n_draws
-        n_draws = max(n_draws, 2 if _scored(program) else 1)
-    path_only = _path_only(program, objective)
-    plan = Plan(batch_size, n_draws, missing, closed_forms(program, objective), path_only=path_only)
-    terms = Terms(program, plan)
-    shares, beta = pt.dvector("shares"), pt.dscalar("beta")
+        # The baseline of a score-function gradient comes from the other draws.
+        n_draws = max(n_draws, 2 if program.scored else 1)
+    method = _method(program, sampling.gradient)
+    live = draw(program, Plan(batch_size, n_draws, missing))
+    draws = live.detached() if method == "dreg" else live
+    terms = Terms(draws, closed_forms(program, sampling), path_only=method != "total")
 
-    live = terms.detach_draws() if isinstance(objective, IWAE) and path_only else {}
-    if isinstance(objective, IWAE):
-        value, surrogate = _iwae(terms)
-    else:
-        value, surrogate = elbo_of_rows(terms, beta * _penalty(terms, objective.free_bits, shares))
-    once = (total(terms.global_likelihood) - total(terms.global_kl)) / n_rows
-    gradients = _gradients(terms, -(shares * surrogate).sum() - once, live)
+    bound, weights = _bound(objective, terms, method), terms.row_weights
+    once = (total(terms.global_likelihood.values()) - total(terms.global_kl.values())) / n_rows
+    gradients = _gradients(-(weights * bound.surrogate).sum() - once, terms, live, bound)
 
     def average(term: Variable) -> Variable:
-        return (shares * terms.expectation(term).mean(axis=1)).sum()
+        return (weights * terms.expectation(term).mean(axis=1)).sum()
 
-    statistics = {"loss": -(shares * value).sum() - once}
-    statistics.update((f"logp_{name}", average(x)) for name, x in terms.likelihood.items())
-    statistics.update((f"global_logp_{n}", x / n_rows) for n, x in terms.global_likelihood.items())
-    statistics.update((f"kl_{name}", average(x)) for name, x in terms.local_kl.items())
-    statistics.update((f"kl_{name}", x / n_rows) for name, x in terms.global_kl.items())
-
-    result = Estimate(terms.inputs, shares, beta, terms.noise, n_draws, None, statistics, gradients)
-    if n_passes == 1:
-        return result
-    noise = [item.stacked() for item in terms.noise]
-    stacks = {old.variable: new.variable for old, new in zip(terms.noise, noise)}
-    means = [x.mean(axis=0) for x in mapped([*statistics.values(), *gradients], stacks)]
-    statistics, gradients = dict(zip(statistics, means)), means[len(statistics) :]
-    return replace(
-        result, noise=noise, n_passes=n_passes, statistics=statistics, gradients=gradients
-    )
+    statistics = {
+        LOSS: -(weights * bound.value).sum() - once,
+        **{Statistic("likelihood", name): average(x) for name, x in terms.likelihood.items()},
+        **{
+            Statistic("global_likelihood", n): x / n_rows
+            for n, x in terms.global_likelihood.items()
+        },
+        **{Statistic("kl", name): average(x) for name, x in terms.local_kl.items()},
+        **{Statistic("kl", name): x / n_rows for name, x in terms.global_kl.items()},
+    }
+    noise = live.noise
+    if n_passes > 1:
+        noise = [item.stacked() for item in live.noise]
+        stacks = {old.variable: new.variable for old, new in zip(live.noise, noise)}
+        means = [x.mean(axis=0) for x in mapped([*statistics.values(), *gradients], stacks)]
+        statistics, gradients = dict(zip(statistics, means)), means[len(statistics) :]
+    by_name = {p.name: gradient for p, gradient in zip(program.parameters, gradients)}
+    passes = n_passes if n_passes > 1 else None
+    return Estimate(live.inputs, weights, terms.beta, noise, n_draws, passes, statistics, by_name)

@@ -10,7 +10,7 @@ from pm_vae._data.dataset import Dataset
 from pm_vae._data.order import BlockOrder, Order
 from pm_vae._runners.base import Runner
 from pm_vae._training.estimators import Estimate
-from pm_vae._training.objectives import Objective
+from pm_vae._training.objective import Objective
 
 
 def padded_size(batch_size: int, runner: Runner) -> int:
@@ -28,7 +28,7 @@ class Feed:
         runner: Runner,
     ) -> None:
         self.estimate, self.dataset, self.seed, self.dtype = estimate, dataset, seed, runner.dtype
-        self.beta = getattr(objective, "beta", 1.0)
+        self.schedule = objective.schedule
         self.places = runner.own_places(padded_size(batch_size, runner))
         self.order = (BlockOrder if dataset.on_disk else Order)(
             dataset, batch_size, seed, self.places
@@ -54,9 +54,8 @@ class Feed:
             arrays[estimate.data[item]] = rows.reshape(count, -1, *item.shape)
 
         sizes = self.order.sizes(steps)[:, None]
-        arrays[estimate.shares] = ((self.places < sizes) / sizes).astype(self.dtype)
-        beta = [self.beta(int(step)) for step in steps] if callable(self.beta) else self.beta
-        arrays[estimate.beta] = np.full(count, beta, self.dtype)
+        arrays[estimate.row_weights] = ((self.places < sizes) / sizes).astype(self.dtype)
+        arrays[estimate.beta] = np.fromiter(map(self.schedule, steps.tolist()), self.dtype)
 
         passes = np.arange(estimate.n_passes or 1)[:, None]
         draws = passes * estimate.n_draws + np.arange(estimate.n_draws)

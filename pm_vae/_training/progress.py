@@ -3,25 +3,25 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from pymc.progress_bar import CustomProgress, default_progress_theme
 from rich.console import Console
 from rich.progress import Progress, TextColumn
+from rich.theme import Theme
 
-from pm_vae._training.record import Record
+from pm_vae._training.history import History
 
 
 @contextmanager
 def progress_bar(
-    record: Record, stop: int, n_rows: int, show: bool, theme: Any = None
+    history: History, stop: int, n_rows: int, show: bool, theme: Theme | None
 ) -> Iterator[Callable[[], None]]:
-    """Yields a function that brings the bar up to date with `record`."""
+    """Yields a function that brings the bar up to date with `history`."""
     if not show:
         yield lambda: None
         return
-    first, shown_at = record.step, 0.0
+    first, shown_at = len(history.loss), 0.0
     columns = [*Progress.get_default_columns(), TextColumn("{task.fields[loss]}")]
     console = Console(theme=theme or default_progress_theme)
     # Redrawing from a thread would take the interpreter from the loop that feeds the steps.
@@ -33,13 +33,13 @@ def progress_bar(
             if not final and time.monotonic() - shown_at < 0.25:
                 return
             shown_at = time.monotonic()
-            window = int(np.clip((record.step - first) // 10, 1, 1000))
-            recent = record.table[max(0, record.step - window) : record.step, 0]
+            done = len(history.loss) - first
+            recent = history.loss[-int(np.clip(done // 10, 1, 1000)) :]
             recent = recent[np.isfinite(recent)]
             text = f"Average Loss = {recent.mean() * n_rows:,.5g}" if len(recent) else ""
-            if record.validation:
-                text += f", validation ELBO = {record.validation[max(record.validation)]:,.5g}"
-            bar.update(task, completed=record.step - first, loss=text, refresh=True)
+            if history.validation:
+                text += f", validation ELBO = {history.validation[max(history.validation)]:,.5g}"
+            bar.update(task, completed=done, loss=text, refresh=True)
 
         try:
             yield update

@@ -1,20 +1,22 @@
 """Taking steps: prefetching their input, and keeping non-finite ones from the weights."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pm_vae._data.dataset import Dataset
-from pm_vae._model.structure import Input
+from pm_vae._data.rows import Rows
 from pm_vae._q.program import Program
 from pm_vae._runners.base import Runner
+from pm_vae._training.estimators import estimate
 from pm_vae._training.feed import Feed, padded_size
+from pm_vae._training.history import History
 from pm_vae._training.optimizer import Cycle
-from pm_vae._training.record import Position, Record
 from pm_vae._training.settings import Settings
+from pm_vae._training.state import TrainState
 from pm_vae._training.step import build_step
 
 # This many non-finite steps within the window end a fit.
@@ -35,23 +37,18 @@ class NonFiniteError(FloatingPointError):
 
 class Trainer:
     def __init__(
-        self,
-        program: Program,
-        settings: Settings,
-        runner: Runner,
-        dataset: Dataset,
-        missing: frozenset[Input],
+        self, program: Program, settings: Settings, runner: Runner, rows: Rows, names: Sequence[str]
     ) -> None:
-        self.program, self.runner = program, runner
-        size, n_rows = settings.batch_size, len(dataset)
-        self.step = build_step(program, settings, padded_size(size, runner), n_rows, missing)
-        estimate = self.step.estimate
-        self.feed = Feed(estimate, settings.objective, dataset, size, settings.seed, runner)
+        self.runner, size, dataset = runner, settings.batch_size, rows.dataset
+        padded = padded_size(size, runner)
+        found = estimate(program, settings.objective, padded, len(rows), rows.missing)
+        self.step = build_step(program, settings, found, names)
+        self.feed = Feed(found, settings.objective, dataset, size, settings.seed, runner)
         self.loop = runner.loop(self.step.graph)
         # Long enough to hide the cost of a call, short enough to answer Ctrl-C.
         work = sum(var.get_value(borrow=True).size for var in self.step.graph.state)
         work += 3000 * program.structure.width  # a convolution's cost is not in its weights
-        work *= size * estimate.n_draws * (estimate.n_passes or 1)
+        work *= size * found.n_draws * (found.n_passes or 1)
         length = min(2**22 // self.feed.numbers_per_step, 2**37 // max(work, 1), 512)
         self.block_length = max(1, length) if runner.can_loop(self.step.graph) else 1
         self._prefetch = max(2, 512 // self.block_length) if dataset.on_disk else 2
@@ -83,61 +80,55 @@ class Trainer:
             pool.shutdown(cancel_futures=True)
 
     def run(
-        self, record: Record, stop: int, next_pause: Callable[[int], int]
-    ) -> Generator[None, None, None]:
-        """Train up to step `stop`, yielding now and then, and always at `next_pause(step)`."""
-        record.reserve(list(self.step.estimate.statistics), stop)
-        if len(record.position.state) < len(self.step.graph.state):
-            state = [*map(np.asarray, record.position.state), *self.step.optimizer_start]
-            record.position = Position(record.step, state)
-        for first, block in self._blocks(record.step, stop, record.cycle):
-            while record.step < (last := min(first + self.block_length, stop)):
-                end = min(last, next_pause(record.step))
-                # Checking a whole run of steps afterwards costs nothing per step.
-                if not self._try(record, block, first, end):
-                    while record.step < end:
-                        if not self._try(record, block, first, record.step + 1):
-                            self._skip(record)
-                yield
-        if 0 < record.step == len(record.skipped):
-            raise self._error(record)
+        self,
+        state: TrainState,
+        stop: int,
+        cycle: Cycle,
+        history: History,
+        next_pause: Callable[[int], int],
+    ) -> Generator[TrainState, None, None]:
+        """Train up to step `stop`. Yields the state often, and at each `next_pause(step)`."""
+        columns = list(self.step.estimate.statistics)
+        history.write(state.step, columns, np.zeros((0, len(columns))))
+        for first, block in self._blocks(state.step, stop, cycle):
+            careful_until = 0
+            while (start := state.step) < (last := min(first + self.block_length, stop)):
+                end = start + 1 if start < careful_until else min(last, next_pause(start))
+                arrays, table, finite = self.loop(
+                    self.step.flatten(state), block, start - first, end - first
+                )
+                if finite and np.isfinite(table).all():
+                    history.write(start, columns, table)
+                    yield (state := self.step.unflatten(end, arrays))
+                elif end > start + 1:
+                    # Checking many steps at once costs nothing. Now find the bad ones among them.
+                    careful_until = end
+                else:
+                    self.last_fault = self._blame(table[0], arrays)
+                    history.write(start, columns, np.full(table.shape, np.nan))
+                    yield (state := replace(state, step=end))
+                    if np.isnan(history.loss[-_WINDOW:]).sum() >= _MOST_SKIPPED:
+                        raise self._error(history)
+        if 0 < state.step == len(history.skipped):
+            raise self._error(history)
 
-    def _try(self, record: Record, block: list[Any], first: int, end: int) -> bool:
-        start, state = record.position
-        state, statistics, finite = self.loop(state, block, start - first, end - first)
-        if finite and np.isfinite(statistics).all():
-            record.table[start:end] = statistics
-            record.position = Position(end, state)
-            return True
-        if end == start + 1:
-            self.last_fault = self._blame(record.names, statistics[0], state)
-        return False
-
-    def _blame(self, names: list[str], statistics: np.ndarray, state: list[Any]) -> str:
-        labels = {"logp_": "log-density", "global_logp_": "log-density", "kl_": "KL term"}
+    def _blame(self, statistics: np.ndarray, arrays: list[Any]) -> str:
         faults = [
-            f"the {label} of {name.removeprefix(prefix)!r} was {value}"
-            for name, value in zip(names, statistics)
-            for prefix, label in labels.items()
-            if name.startswith(prefix) and not np.isfinite(value)
+            f"the {'KL term' if key.kind == 'kl' else 'log-density'} of {key.name!r} was {value}"
+            for key, value in zip(self.step.estimate.statistics, statistics)
+            if key.kind != "loss" and not np.isfinite(value)
         ] or [
-            f"the gradient of {parameter.name!r} was not finite"
-            for parameter, value in zip(self.program.structure.parameters, state)
+            f"the gradient of {name!r} was not finite"
+            for name, value in zip(self.step.names, arrays)
             if not np.isfinite(np.asarray(value)).all()
         ]
-        return " and ".join(faults[:3]) or "a gradient was too large to square"
+        return " and ".join(faults[:3]) or "the objective was not finite, or a gradient too large"
 
-    def _skip(self, record: Record) -> None:
-        record.table[record.step] = np.nan
-        record.position = Position(record.step + 1, record.position.state)
-        if np.sum(record.skipped >= record.step - _WINDOW) >= _MOST_SKIPPED:
-            raise self._error(record)
-
-    def _error(self, record: Record) -> NonFiniteError:
-        recent = record.skipped[record.skipped >= record.step - _WINDOW]
+    def _error(self, history: History) -> NonFiniteError:
+        step = len(history.loss)
+        recent = history.skipped[history.skipped >= step - _WINDOW]
         return NonFiniteError(
-            f"At step {record.step} {self.last_fault}, and {len(recent)} steps since step "
+            f"At step {step} {self.last_fault}, and {len(recent)} steps since step "
             f"{recent[0] + 1} have failed. Check that the parameters of that term stay inside "
-            'their support, rescale the data, lower the learning rate, or try dtype="float64". '
-            "The error's `approx` holds the fit after the last good step."
+            'their support, rescale the data, lower the learning rate, or try dtype="float64".'
         )

@@ -10,10 +10,10 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae import guides, nets
+from pm_vae import _limits, guides, nets
 from pm_vae._data.container import Data
 from pm_vae._model.parameters import param
-from pm_vae._validate import positive, whole_number
+from pm_vae._validate import positive
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
 from pm_vae.models._likelihoods import describe, observe
 from pm_vae.models._rebuild import build, declarer
@@ -27,7 +27,7 @@ def _shared_options(
     default = [400] if columns.size > 256 else [128]
     return {
         "dims": columns.dims(("row", "feature"), *_IMAGES),
-        "latent": whole_number("latent", latent),
+        "latent": _limits.size("latent", latent),
         "hidden": default if hidden is None else layer_sizes("hidden", hidden),
         "likelihood": describe(columns, likelihood, sigma),
     }
@@ -47,6 +47,7 @@ def _decode(h: Variable, hidden: list[int], shape: tuple[int, ...]) -> Variable:
 def _decode_with_priors(h: Variable, sizes: list[int], sigma: float) -> Variable:
     rng = np.random.default_rng(0)
     for i, shape in enumerate(itertools.pairwise(sizes)):
+        _limits.require_room_for(f"decoder.{i}.weight", shape)
         scale = 1 / math.sqrt(shape[0])
         start = rng.normal(0, min(sigma, 1) * scale, shape)
         weight = pm.Normal(f"decoder.{i}.weight", 0, sigma * scale, shape=shape, initval=start)
@@ -135,6 +136,7 @@ def _mixture_vae(
     x: Any, dims: list[str], latent: int, hidden: list[int], likelihood: Any, n_clusters: int
 ) -> None:
     x, shape = _rows_and_latents(x, dims, latent)
+    _limits.require_room_for("means", (n_clusters, latent))
     weights = param("weights", np.full(n_clusters, 1 / n_clusters), Softmax())
     means = param("means", np.random.default_rng(0).normal(0, 0.5, (n_clusters, latent)))
     sigmas = param("sigmas", np.ones((n_clusters, latent)), "positive")
@@ -169,7 +171,7 @@ def mixture_vae(
         As for `vae`.
     """
     options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
-    count = whole_number("n_clusters", n_clusters, 2)
+    count = _limits.size("n_clusters", n_clusters, 2)
     return build(_mixture_vae, {"x": data}, n_clusters=count, **options)
 
 
@@ -225,7 +227,7 @@ def conv_vae(
         _conv_vae,
         {"x": data},
         dims=columns.dims(*_IMAGES),
-        latent=whole_number("latent", latent),
+        latent=_limits.size("latent", latent),
         channels=sizes,
         likelihood=describe(columns, likelihood, sigma),
     )

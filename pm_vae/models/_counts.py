@@ -8,12 +8,12 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 
-from pm_vae import guides, nets
+from pm_vae import _limits, guides, nets
 from pm_vae._data.container import Data
 from pm_vae._data.sample import moments
 from pm_vae._data.table import plain_labels
 from pm_vae._model.parameters import param
-from pm_vae._validate import positive, whole_number
+from pm_vae._validate import positive
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
 from pm_vae.models._rebuild import build, declarer
 
@@ -22,6 +22,7 @@ from pm_vae.models._rebuild import build, declarer
 def _topic_model(x: Any, dims: list[str], n_topics: int, alpha: float, usage: list[float]) -> None:
     x = Data("x", x, dims)
     pm.modelcontext(None).add_coord("topic", range(n_topics))
+    _limits.require_room_for("topics", (n_topics, len(usage)))
     start = np.asarray(usage) * np.random.default_rng(0).lognormal(0, 0.1, (n_topics, len(usage)))
     topics = param("topics", start / start.sum(axis=1, keepdims=True), Softmax())
     theta = pm.Dirichlet("theta", np.full(n_topics, alpha), dims=(dims[0], "topic"))
@@ -48,7 +49,7 @@ def topic_model(data: Any, n_topics: int = 10, *, alpha: float = 0.2) -> pm.Mode
         _topic_model,
         {"x": data},
         dims=columns.dims(("document", "word")),
-        n_topics=whole_number("n_topics", n_topics, 2),
+        n_topics=_limits.size("n_topics", n_topics, 2),
         alpha=positive("alpha", alpha),
         usage=np.abs(moments(sample)[0]) + 0.5 / len(sample),
     )
@@ -106,7 +107,7 @@ def count_vae(
         _count_vae,
         {"x": data, "batch": batch},
         dims=Columns("x", data).dims(("cell", "gene")),
-        latent=whole_number("latent", latent),
+        latent=_limits.size("latent", latent),
         hidden=layer_sizes("hidden", hidden),
         batch_levels=levels,
     )

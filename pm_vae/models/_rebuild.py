@@ -13,11 +13,14 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
+from pm_vae import _limits
 from pm_vae._model.recipe import remember
 
 Declare = Callable[..., None]
 
 _DECLARERS: dict[str, Declare] = {}
+# The options that decide how much memory a model takes, which a damaged file may overstate.
+_SIZES = ("latent", "hidden", "channels", "n_clusters", "n_factors", "n_topics")
 
 
 def declarer(function: Declare) -> Declare:
@@ -26,6 +29,11 @@ def declarer(function: Declare) -> Declare:
 
 
 def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any]) -> pm.Model:
+    for name in _SIZES:
+        sizes = np.ravel(recipe["options"].get(name, 1)).tolist()
+        _limits.depth(f"The length of {name}", len(sizes) or 1)
+        for size in sizes:
+            _limits.size(name, size)
     with pm.Model(model=None) as model:
         _DECLARERS[recipe["builder"]](**inputs, **recipe["options"])
     remember(model, recipe)
@@ -49,6 +57,7 @@ def rebuild(recipe: dict[str, Any], coords: Mapping[str, np.ndarray]) -> pm.Mode
     """The model on two rows of NaN, so that nothing can mistake them for its data."""
     options, inputs = recipe["options"], {}
     for name, shape in recipe["shapes"].items():
+        _limits.require_room_for(name, (2, *shape))
         levels = options.get(f"{name}_levels")
         inputs[name] = np.full((2, *shape), np.nan) if levels is None else pd.Series(levels[:1] * 2)
     labels = {dim: coords[dim] for dim in options["dims"][1:] if dim in coords}

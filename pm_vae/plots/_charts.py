@@ -34,7 +34,7 @@ def elbo_trace(
     curves = {"running mean": trace["elbo"]}
     if terms:
         curves["expected log-likelihood"] = trace["expected_log_likelihood"]
-        curves |= {f"−KL of {str(n)[3:]}": -trace[n] for n in trace if str(n).startswith("kl_")}
+        curves |= {f"−KL of {name}": -trace[f"kl_{name}"] for name in approx.kl_forms}
     ax = axes(ax)
     lines = {"ELBO of each batch": ax.plot(steps, trace["elbo"], color="0.8", linewidth=0.5)[0]}
     for name, values in curves.items():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pm_vae._approximation import AmortizedApproximation
+from pm_vae._approximation import AmortizedApproximation, fit_of
 from pm_vae._model.structure import Site
 from pm_vae._validate import one_of, whole_number
 
@@ -37,12 +37,12 @@ def _pick(sites: Sequence[Site], name: str | None, kind: str) -> Site:
 
 
 def local_site(approx: AmortizedApproximation, name: str | None) -> Site:
-    sites = [site for site in approx._run.source.structure.locals if not site.discrete]
+    sites = [site for site in fit_of(approx).structure.locals if not site.discrete]
     return _pick(sites, name, "a continuous local variable")
 
 
 def observed_site(approx: AmortizedApproximation, name: str | None) -> Site:
-    sites = [site for site in approx._run.source.structure.observed if site.per_row]
+    sites = [site for site in fit_of(approx).structure.observed if site.per_row]
     return _pick(sites, name, "an observed variable with rows")
 
 

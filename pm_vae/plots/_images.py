@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from pm_vae._approximation import AmortizedApproximation
-from pm_vae._results.evaluator import Rows
+from pm_vae._approximation import AmortizedApproximation, fit_of
+from pm_vae._data.rows import Rows
 from pm_vae._results.forward import Forward
 from pm_vae._validate import whole_number
 from pm_vae.plots._common import Axes, axes, label, local_site, observed_site, two_dimensions
 
 Shape = Sequence[int] | None
+
+_MOST_STEPS = (1000, "images along a side")
 
 
 def _as_images(rows: np.ndarray, shape: Shape) -> np.ndarray:
@@ -43,9 +45,8 @@ def _mosaic(rows: np.ndarray, columns: int, shape: Shape, ax: Axes, extent: Any 
 
 
 def _some_rows(approx: AmortizedApproximation, data: Any, positions: Any) -> Rows:
-    rows = approx._run.fitted.rows(data)
-    chosen = np.arange(len(rows))[positions]
-    return Rows(rows.dataset.select(chosen), rows.missing)
+    rows = fit_of(approx).rows(data)
+    return rows.select(np.arange(len(rows))[positions])
 
 
 def reconstructions(
@@ -61,7 +62,7 @@ def reconstructions(
     site = observed_site(approx, var_name)
     rows = _some_rows(approx, data, slice(whole_number("n", n)))
     inputs = rows.dataset.read(slice(None))
-    seen = Forward(approx._run.fitted, 0).interpreter(len(rows), inputs, {}).value(site.observed)
+    seen = Forward(fit_of(approx), 0).interpreter(len(rows), inputs, {}).value(site.observed)
     ax = _mosaic(np.concatenate([seen, approx.reconstruct(rows)[site.name]]), len(rows), shape, ax)
     bottom = ax.get_ylim()[0]
     ax.set_yticks([0.25 * bottom, 0.75 * bottom], ["data", "model"])
@@ -101,13 +102,13 @@ def decoded_grid(
 
     The first row of `data` gives the covariates, if the decoder has any.
     """
-    site, n = local_site(approx, var_name), whole_number("n", n, 2)
+    site, n = local_site(approx, var_name), whole_number("n", n, 2, _MOST_STEPS)
     across, up = two_dimensions(site, dims)
     ticks, values = np.linspace(*limits, n), np.zeros((n, n, site.size))
     values[..., across], values[..., up] = ticks, ticks[::-1, None]
     given = None
     if data is not None:
-        rows = approx._run.fitted.rows(data, () if isinstance(data, dict) else None)
+        rows = fit_of(approx).rows(data, () if isinstance(data, dict) else None)
         given = _some_rows(approx, rows, np.zeros(n * n, int))
     decoded = approx.decode({site.name: values.reshape(n * n, *site.shape)}, given)
     half = (ticks[1] - ticks[0]) / 2
@@ -130,12 +131,10 @@ def interpolation(
 
     Covariates are those of the first of the two.
     """
-    site, n = observed_site(approx, var_name), whole_number("n", n, 2)
+    site, n = observed_site(approx, var_name), whole_number("n", n, 2, _MOST_STEPS)
     ends = _some_rows(approx, data, list(rows))
-    path = {
-        str(name).removesuffix("_mean"): np.linspace(means.to_numpy()[0], means.to_numpy()[1], n)
-        for name, means in approx.encode(ends).items()
-        if str(name).endswith("_mean")
-    }
+    encoded, sites = approx.encode(ends), fit_of(approx).structure.locals
+    means = {s.name: encoded[f"{s.name}_mean"].to_numpy() for s in sites if not s.discrete}
+    path = {name: np.linspace(x[0], x[1], n) for name, x in means.items()}
     decoded = approx.decode(path, _some_rows(approx, ends, np.zeros(n, int)))
     return _mosaic(decoded[site.name].to_numpy(), n, shape, ax)

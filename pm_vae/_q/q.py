@@ -1,5 +1,6 @@
 """The q of one variable, as templates."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,6 +10,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._graph import stable
 from pm_vae._graph.interpret import ShapeReader
+from pm_vae._graph.walk import substitute
 from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Site
 from pm_vae._q import families, kl
@@ -23,27 +25,48 @@ def unconstrained_shape(site: Site) -> tuple[int, ...]:
     return ShapeReader({}).shape(forward)[site.per_row :]
 
 
-@dataclass(eq=False)
-class Proposal:
+@dataclass(frozen=True, eq=False)
+class Q:
     """Every parameter has a leading axis: the rows, or length 1 for a global variable."""
 
     site: Site
     family: families.Family
-    params: list[Variable]
+    params: Sequence[Variable]
     # Of one draw from the family, which may be the variable flattened.
     shape: tuple[int, ...]
     # Whether the family describes the variable on PyMC's unconstrained scale.
     unconstrained: bool = False
     # Parts of `params` that need computing only once per row, by their placeholders there.
-    hoisted: dict[Variable, Variable] = field(default_factory=dict)
+    hoisted: Mapping[Variable, Variable] = field(default_factory=dict)
+    # Our variable for each weight that the family holds itself.
+    weights: Mapping[Variable, Variable] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        is_log = self.unconstrained and isinstance(self.site.transform, LogTransform)
-        if self.site.transform is None:
-            self.unconstrained = False
-        elif is_log and isinstance(self.family, families.Normal):
-            self.family, self.unconstrained = families.LogNormal(), False
-        self.base = pt.tensor(dtype=self.site.value.dtype, shape=(None, *self.shape))
+    @classmethod
+    def on_unconstrained_scale(
+        cls,
+        site: Site,
+        family: families.Family,
+        params: Sequence[Variable],
+        shape: tuple[int, ...],
+        *parts: Mapping[Variable, Variable],
+    ) -> "Q":
+        if isinstance(site.transform, LogTransform) and isinstance(family, families.Normal):
+            # The same q, in a form that has closed-form moments and KL rules.
+            return cls(site, families.LogNormal(), params, shape, False, *parts)
+        return cls(site, family, params, shape, site.transform is not None, *parts)
+
+    @cached_property
+    def base(self) -> Variable:
+        """The placeholder for what the family draws, from which `value` follows."""
+        return pt.tensor(dtype=self.site.value.dtype, shape=(None, *self.shape))
+
+    @property
+    def has_path(self) -> bool:
+        """Whether gradients reach an encoder through this variable's draws."""
+        return self.site.per_row and not self.site.discrete
+
+    def trainable(self, graph: Variable) -> Variable:
+        return substitute([graph], dict(self.weights))[0] if self.weights else graph
 
     @cached_property
     def _linked(self) -> Variable:
@@ -59,6 +82,14 @@ class Proposal:
         if not self.unconstrained:
             return self._linked
         return deterministic(self.site.transform.backward(self._linked, *self.site.rv.owner.inputs))
+
+    @cached_property
+    def base_of_value(self) -> Variable:
+        """The inverse: `base`, from the variable's value."""
+        site, value = self.site, self.site.value
+        if self.unconstrained:
+            value = deterministic(site.transform.forward(value, *site.rv.owner.inputs))
+        return self.family.unlink(value.reshape((-1, *self.shape)))
 
     @cached_property
     def log_prior(self) -> Variable:
@@ -80,7 +111,7 @@ class Proposal:
 
     @cached_property
     def log_density(self) -> Variable:
-        return self.family.log_density(self.base, self.slots)
+        return self.trainable(self.family.log_density(self.base, self.slots))
 
     @cached_property
     def closed_form_kl(self) -> Variable | None:

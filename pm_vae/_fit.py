@@ -1,0 +1,169 @@
+"""One fit: what is fixed, what it has learned, its rows, and what has been compiled for it."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import pymc as pm
+import pytensor
+
+from pm_vae import _noise
+from pm_vae._data.checks import check
+from pm_vae._data.dataset import bind
+from pm_vae._data.rows import Rows, Split
+from pm_vae._model.structure import Input, Structure
+from pm_vae._q.program import Program
+from pm_vae._runners.base import Runner
+from pm_vae._runners.choose import make_runner
+from pm_vae._training.history import History
+from pm_vae._training.optimizer import Cycle
+from pm_vae._training.settings import Settings
+from pm_vae._training.state import EarlyStopping, TrainState
+from pm_vae._training.trainer import Trainer
+
+T = TypeVar("T")
+# None where there are no validation rows.
+Fingerprint = int | Literal["unknown"] | None
+
+
+def double_precision() -> Any:
+    """Our graphs are float64 whatever the user's floatX. A runner chooses its own precision."""
+    return pytensor.config.change_flags(floatX="float64")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a fit was made from, as far as its file must tell."""
+
+    n_train: int
+    # How a builder made the model.
+    recipe: dict[str, Any] | None
+    # Digests of `start=`, and of the model's own initial values. Unknown for format 1.
+    start: Mapping[str, np.ndarray] | None
+    initial: Mapping[str, np.ndarray] | None
+    # What a file said of the rows. These stand in for the rows that were not passed again.
+    train_fingerprint: int | None = None
+    validation_fingerprint: Fingerprint = None
+    train_probe: Mapping[str, np.ndarray] | None = None
+
+
+@dataclass(eq=False)
+class Fit:
+    model: pm.Model
+    program: Program
+    settings: Settings
+    origin: Origin
+    # A loaded fit may lack its rows.
+    split: Split | None
+    runner: Runner
+
+    # Training replaces these three, and adds to the history.
+    state: TrainState
+    cycle: Cycle = field(default_factory=lambda: Cycle(0, 0))
+    stopping: EarlyStopping = field(default_factory=EarlyStopping)
+    history: History = field(default_factory=lambda: History({}, {}))
+
+    _kernels: dict[Hashable, Any] = field(default_factory=dict)
+    _trainer: Trainer | None = None
+    _placed: tuple[TrainState, list[Any]] | None = None
+
+    @property
+    def structure(self) -> Structure:
+        return self.program.structure
+
+    @property
+    def n_train(self) -> int:
+        return self.origin.n_train
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.n_train / self.settings.batch_size)
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        return {p.name: np.asarray(self.state.weights[p.name]) for p in self.program.parameters}
+
+    @property
+    def placed_weights(self) -> list[Any]:
+        """The weights as kernels take them, in the order of the program's parameters."""
+        if self._placed is None or self._placed[0] is not self.state:
+            self._placed = (self.state, self.runner.place(list(self.weights.values())))
+        return self._placed[1]
+
+    def compiled(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Build something once for this program."""
+        if key not in self._kernels:
+            self._kernels[key] = build()
+        return self._kernels[key]
+
+    def trainer(self) -> Trainer:
+        if self.split is None:
+            raise ValueError(
+                "This fit was loaded without its training data, so it cannot train on. Pass that "
+                "data to pv.load as data=."
+            )
+        if lacking := self.settings.lacking:
+            raise ValueError(
+                f"The fit's {' and '.join(lacking)} held Python code, which a file cannot. Pass "
+                "the same again to pv.load."
+            )
+        self.split.require_unchanged()
+        if self._trainer is None:
+            self._trainer = Trainer(
+                self.program, self.settings, self.runner, self.split.train, list(self.state.weights)
+            )
+        return self._trainer
+
+    def seed(self, random_seed: Any) -> int:
+        return self.settings.seed if random_seed is None else _noise.seed_from(random_seed)
+
+    def rows(self, data: Any, needed: Sequence[Input] | None = None) -> Rows:
+        """`data`, checked. None means all the rows that the fit was given."""
+        if isinstance(data, Rows):
+            return data
+        structure = self.structure
+        if data is not None:
+            dataset = bind(structure, data, structure.fit_inputs if needed is None else needed)
+            return Rows(dataset, check(structure, dataset, dataset.chunks()))
+        if self.split is None:
+            raise ValueError(
+                "This fit was loaded without its training data. Pass data= here or to pv.load."
+            )
+        self.split.require_unchanged()
+        return self.split.given
+
+    def continued(self, settings: Settings) -> "Fit":
+        """A copy to train on, which leaves this fit as it is."""
+        fit = replace(self, history=History(self.history.statistics, self.history.validation))
+        if settings != self.settings:
+            fit.settings, fit._trainer = settings, None
+        if settings.optimizer is not self.settings.optimizer:
+            fit.forget_optimizer()
+        return fit
+
+    def forget_optimizer(self) -> None:
+        self.state = replace(self.state, optimizer={})
+        if (best := self.stopping.best) is not None:
+            self.stopping = replace(self.stopping, best=replace(best, optimizer={}))
+
+    def update_model(self) -> None:
+        weights = self.weights
+        for p in self.program.parameters:
+            if not p.internal:
+                p.origin.set_value(np.array(weights[p.name], p.origin.dtype), borrow=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Compiled code and devices belong to one process.
+        portable: dict[str, Any] = {
+            "_kernels": {},
+            "_trainer": None,
+            "_placed": None,
+            "runner": None,
+        }
+        return vars(self) | portable | {"state": self.state.on_host()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.runner = make_runner(self.settings.backend, self.settings.dtype, None)

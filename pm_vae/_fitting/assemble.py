@@ -1,0 +1,192 @@
+"""From what the user passed, and perhaps a file, to a fit. `fit` and `load` both come this way."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
+
+from pm_vae import _noise
+from pm_vae._data.dataset import bind, column_labels
+from pm_vae._data.rows import Split
+from pm_vae._data.sample import sample
+from pm_vae._fit import Fit, Origin
+from pm_vae._fitting.choices import sort_choices
+from pm_vae._fitting.split import held_out_count, split
+from pm_vae._model.declared import Declared
+from pm_vae._model.parameters import Fixed, Parameter, Parameters
+from pm_vae._model.read import read
+from pm_vae._model.recipe import recipe_of
+from pm_vae._model.structure import Structure
+from pm_vae._q.check import check_independence
+from pm_vae._q.features import measure
+from pm_vae._q.handwritten import Choices
+from pm_vae._q.program import Program, check_latents
+from pm_vae._q.start import locate, output_biases
+from pm_vae._runners.base import Runner
+from pm_vae._saving import verify
+from pm_vae._saving.contents import Saved
+from pm_vae._saving.probe import digest
+from pm_vae._training.settings import Settings
+from pm_vae._training.state import TrainState
+from pm_vae._validate import quoted
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `fit` or `load` that a file cannot hold."""
+
+    model: pm.Model
+    local_rv: Any
+    data: Any
+    validation: Any
+    more_obj_params: Any = None
+    more_replacements: Mapping[Variable, Any] | None = None
+    start: Mapping[Any, Any] | None = None
+    # Whether batch_size was passed, so that pm.Minibatch may not overrule it.
+    has_batch_size: bool = False
+    # For `load`: the file supplies the guides, and the model need not hold the training rows.
+    is_load: bool = False
+
+
+def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved | None) -> Fit:
+    structure, choices = _read(request, saved.guides if saved and request.is_load else {})
+    if saved:
+        verify.require_same_variables(structure, saved)
+        structure = replace(structure, coords=structure.coords | saved.coords)
+    if saved and request.is_load:
+        rows = _saved_rows(request, structure, runner, saved)
+    else:
+        rows = _rows(request, structure, settings.seed, runner)
+        labels = column_labels(rows.given.dataset, structure)
+        structure = replace(structure, coords=structure.coords | labels)
+        settings = replace(settings, batch_size=_batch_size(request, structure, settings, rows))
+
+    full_rank = settings.global_guide == "fullrank"
+    if saved:
+        masked = [item for item in structure.inputs if item.name in saved.masked]
+        try:
+            program = Program.build(structure, choices, saved.scaling, masked, full_rank)
+        except KeyError as error:
+            raise verify.Mismatch(f"{error.args[0]!r} is only in the model") from None
+        fit = Fit(request.model, program, settings, saved.origin, rows, runner, saved.state)
+        verify.restore(fit, saved)
+        return fit
+
+    assert rows is not None
+    examples, start = sample(rows.train.dataset), named_start(structure, request.start)
+    weights = _first_weights(list(structure.parameters), settings.seed)
+    weights |= output_biases(structure, examples)
+    scaling = measure(structure, examples) | locate(structure, examples, weights, start)
+    program = Program.build(structure, choices, scaling, rows.given.missing, full_rank)
+    weights |= _first_weights([p for p in program.parameters if p.internal], settings.seed)
+    if not weights and not structure.latents:
+        raise ValueError(
+            "The model has nothing to fit. Give it a free variable, or a point estimate made with "
+            "pv.param."
+        )
+    check_independence(program, weights, examples)
+    given, initial = start_digests(structure, start)
+    origin = Origin(len(rows.train), recipe_of(request.model), given, initial)
+    return Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
+
+
+def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure, Choices]:
+    model, data, listed = request.model, request.data, request.more_obj_params
+    if not isinstance(model, pm.Model):
+        raise ValueError(f"model must be a pm.Model, not {type(model).__name__}.")
+    if not (model.basic_RVs or model.potentials):
+        raise ValueError("The model has no random variables. Declare some before fitting it.")
+
+    def shape_of_data(names: Sequence[str]) -> tuple[int, ...] | None:
+        if not isinstance(data, Mapping):
+            return None if data is None else np.shape(data)
+        given = {getattr(key, "name", key): values for key, values in data.items()}
+        return next((np.shape(given[name]) for name in names if name in given), None)
+
+    choices = sort_choices(model, request.local_rv, saved_guides)
+    parameters = Parameters([listed] if isinstance(listed, Variable) else listed or ())
+    replacements = request.more_replacements or {}
+    structure = read(
+        Declared(model, choices.graphs, replacements, parameters, shape_of_data), parameters
+    )
+    check_latents(structure, choices)
+    return structure, choices
+
+
+def _rows(request: Request, structure: Structure, seed: int, runner: Runner) -> Split:
+    dataset = bind(structure, request.data, structure.fit_inputs)
+    for name, size in structure.total_sizes.items():
+        if size != len(dataset):
+            raise ValueError(
+                f"{name!r} has total_size={size}, but the data has {len(dataset)} rows. Remove "
+                "total_size: the fit counts the rows itself."
+            )
+    return split(structure, dataset, request.validation, seed, runner)
+
+
+def _saved_rows(
+    request: Request, structure: Structure, runner: Runner, saved: Saved
+) -> Split | None:
+    """The rows that were passed to `load`, or else the model's, if the fit was trained on them."""
+    if request.data is None and any(item.values is None for item in structure.fit_inputs):
+        return None
+    dataset, fraction = (
+        bind(structure, request.data, structure.fit_inputs),
+        saved.settings.validation_fraction,
+    )
+    if len(dataset) - held_out_count(fraction, len(dataset)) == saved.origin.n_train:
+        rows = split(
+            structure, dataset, fraction or request.validation, saved.settings.seed, runner
+        )
+        if rows.train.fingerprint == saved.origin.train_fingerprint:
+            return rows
+    if request.data is not None:
+        raise ValueError(
+            "data is not what this fit was trained on. Leave it out here, and pass new rows to "
+            "the methods of the result."
+        )
+    return None
+
+
+def _batch_size(request: Request, structure: Structure, settings: Settings, rows: Split) -> int:
+    declared = structure.batch_size
+    if declared and request.has_batch_size and declared != settings.batch_size:
+        raise ValueError(
+            f"batch_size is {settings.batch_size}, but pm.Minibatch has {declared}. Leave out "
+            "batch_size, or make them equal."
+        )
+    return min(declared or settings.batch_size, len(rows.train))
+
+
+def _first_weights(parameters: Sequence[Parameter], seed: int) -> dict[str, np.ndarray]:
+    return {
+        p.name: np.array(p.declaration.initializer(_noise.generator(seed, p.name)), "float64")
+        for p in parameters
+    }
+
+
+def named_start(structure: Structure, start: Mapping[Any, Any] | None) -> dict[str, Any]:
+    given = {getattr(key, "name", key): value for key, value in (start or {}).items()}
+    names = [site.name for site in structure.globals]
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(
+            f"start has {quoted(unknown)}, but only global variables have a starting value. Use "
+            f"{quoted(names) or 'no start'}."
+        )
+    return given
+
+
+def start_digests(structure: Structure, start: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
+    """Of `start`, and of the initial values that are written in the model."""
+    initial = {site.name: site.initval for site in structure.globals}
+    for p in structure.parameters:
+        # A listed shared variable starts at its present value, which a finished fit has changed.
+        if p.is_declared and isinstance(p.declaration.initializer, Fixed):
+            initial[p.name] = p.declaration.initializer.value
+    return [
+        {name: digest(x) for name, x in values.items() if not isinstance(x, None | str | Variable)}
+        for values in (start, initial)
+    ]

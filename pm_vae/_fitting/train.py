@@ -1,0 +1,173 @@
+"""Training a fit, and what happens between its steps: validation, checkpoints and callbacks."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from pymc.variational.callbacks import CheckParametersConvergence
+from rich.theme import Theme
+
+from pm_vae import _limits
+from pm_vae._fit import Fit
+from pm_vae._fitting.checkpoint import Checkpoint
+from pm_vae._results import bounds
+from pm_vae._training.history import Series
+from pm_vae._training.optimizer import Cycle
+from pm_vae._training.progress import progress_bar
+from pm_vae._training.state import EarlyStopping
+from pm_vae._training.trainer import Trainer
+from pm_vae._validate import warn
+
+_log = logging.getLogger("pymc")
+
+_MOST_VALIDATIONS = 200
+
+
+@dataclass(frozen=True)
+class Watchers:
+    # The first argument of each callback, which an exception carries too.
+    approx: object
+    callbacks: Sequence[Callable[..., object]] = ()
+    checkpoint: Checkpoint | None = None
+    progressbar: bool = True
+    theme: Theme | None = None
+
+
+class Stretch(NamedTuple):
+    """The training that one call asks for."""
+
+    stop: int
+    cycle: Cycle
+    stopping: EarlyStopping
+
+
+def default_steps(fit: Fit) -> int:
+    """PyMC's 10,000, but at least 10 epochs, and fewer where a network could memorize the rows."""
+    epoch, steps = fit.steps_per_epoch, 10_000
+    if fit.structure.has_deep_network:
+        steps = int(np.clip(200 * epoch, 1_000, steps))
+    return max(steps, 10 * epoch)
+
+
+def plan(fit: Fit, n: int) -> Stretch:
+    """`n` more steps, which finish an interrupted schedule or else get a new one."""
+    step, cycle, stopping = fit.state.step, fit.cycle, fit.stopping
+    stop = _limits.steps("The length of the fit", step + n, 0)
+    if stopping.stopped or stop > cycle.stop:
+        # A few more steps at the full rate would undo more than they could mend.
+        cycle = Cycle(step, stop, peak=min(1.0, n / max(step, 1)))
+        stopping = replace(stopping, waited=0, stopped=False)
+    if n and stopping.best and fit.split and not fit.split.validation:
+        warn(
+            "This fit was loaded without its validation rows, so it trains on without early "
+            "stopping. Pass them to pv.load as validation=."
+        )
+        stopping = EarlyStopping()
+    return Stretch(stop, cycle, stopping)
+
+
+def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
+    """However this ends, the steps taken are in the fit and in its checkpoint."""
+    trainer, before = fit.trainer(), (fit.state, fit.cycle, fit.stopping)
+    skipped = len(fit.history.skipped)
+    fit.state = trainer.step.started(fit.state)
+    fit.cycle, fit.stopping = stretch.cycle, stretch.stopping
+    try:
+        _take_steps(fit, trainer, stretch.stop, watchers)
+    except KeyboardInterrupt:
+        _log.info(f"Interrupted at step {fit.state.step:,}. approx.refine(n) trains on.")
+    except StopIteration as reason:
+        _log.info(str(reason))
+        fit.stopping = replace(fit.stopping, stopped=True)
+    except BaseException as error:
+        vars(error)["approx"] = watchers.approx
+        if fit.state.step == before[0].step:
+            fit.state, fit.cycle, fit.stopping = before
+            fit.history.truncate(fit.state.step)
+            raise
+        _finish(fit, watchers.checkpoint)
+        with suppress(AttributeError):  # a frozen exception
+            error.add_note(f"This error's `approx` holds the fit after step {fit.state.step:,}.")
+        raise
+    _finish(fit, watchers.checkpoint)
+    fit.update_model()
+    if count := len(fit.history.skipped) - skipped:
+        warn(
+            f"{count} step(s) were not finite and were skipped; in the last, {trainer.last_fault}. "
+            "If the same rows fail in every epoch, they are not being fitted.",
+            RuntimeWarning,
+        )
+
+
+def _finish(fit: Fit, checkpoint: Checkpoint | None) -> None:
+    last, best = fit.state, fit.stopping.kept(fit.state)
+    fit.history.truncate(last.step)
+    # The checkpoint of a finished fit holds its result, and any other the state to resume from.
+    fit.state = best if fit.stopping.stopped or last.step == fit.cycle.stop else last
+    # A fit without one good step leaves no checkpoint in the way of its corrected call.
+    if checkpoint and not 0 < last.step == len(fit.history.skipped):
+        checkpoint.write(fit, last=True)
+    fit.state = best
+    if fit.stopping.best:
+        step = fit.stopping.best.step
+        _log.info(f"Kept the state of step {step:,}, the best on the validation rows.")
+
+
+def _every(callback: object) -> int:
+    return callback.every if isinstance(callback, CheckParametersConvergence) else 1
+
+
+def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> None:
+    first, history, epoch = fit.state.step, fit.history, fit.steps_per_epoch
+    validates = bool(fit.split and fit.split.validation)
+    length = fit.cycle.stop - fit.cycle.start
+    validate_every = epoch * max(1, math.ceil(length / epoch / _MOST_VALIDATIONS))
+    periods = [*map(_every, watchers.callbacks), *[validate_every] * validates]
+    losses = Series(np.zeros(0))
+
+    def next_pause(step: int) -> int:
+        # PyMC calls every callback after the first step, which some use to take their bearings.
+        if watchers.callbacks and step == first:
+            return step + 1
+        return min([stop, *((step // period + 1) * period for period in periods)])
+
+    def validate_if_due(step: int) -> None:
+        is_due = step % validate_every == 0 or step == stop
+        if validates and is_due and step and step not in history.validation:
+            _validate(fit)
+
+    shown = watchers.progressbar and fit.runner.process_index == 0
+    states = trainer.run(fit.state, stop, fit.cycle, history, next_pause)
+    validate_if_due(first)  # an interrupt may have come between a step and its validation
+    with progress_bar(history, stop, fit.n_train, shown, watchers.theme) as show, closing(states):
+        while not fit.stopping.stopped and (state := next(states, None)):
+            fit.state, step = state, state.step
+            validate_if_due(step)
+            if watchers.checkpoint and not math.isnan(history.loss[-1]):
+                watchers.checkpoint.write(fit)
+            show()
+            for callback in watchers.callbacks:
+                if step % _every(callback) == 0 or step == first + 1:
+                    known = len(losses.values)
+                    losses.write(known, history.loss[known:] * fit.n_train)
+                    callback(watchers.approx, losses.values, step)
+
+
+def _validate(fit: Fit) -> None:
+    assert fit.split and fit.split.validation
+    rows, scores, stopping = fit.split.validation, fit.history.validation, fit.stopping
+    # Enough draws in all that the noise of the score is small beside the spread of the rows.
+    n_draws = 1 if len(rows) >= 5000 else 10
+    score = float(bounds.elbo(fit, rows, n_draws, fit.settings.seed)["elbo"].to_numpy().mean())
+    if not math.isfinite(score) and all(map(math.isfinite, scores.values())):
+        warn(
+            f"The validation ELBO is {score} at step {fit.state.step:,}, so that state cannot "
+            "count as the best. Look for held-out rows where approx.elbo is not finite."
+        )
+    if fit.settings.patience is not None:
+        stopping = stopping.after(fit.state, score, fit.settings.patience)
+    fit.stopping, scores[fit.state.step] = stopping, score

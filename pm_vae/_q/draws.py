@@ -1,0 +1,190 @@
+"""Values of the free variables for one batch: drawn from q, or given."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.basic import Variable
+
+from pm_vae import _noise
+from pm_vae._model.structure import Input, Site
+from pm_vae._q.program import Program
+from pm_vae._q.q import Q
+from pm_vae._q.scope import Scope, Value
+from pm_vae._q.shift import shifted
+from pm_vae._validate import one_of
+
+# For some local q, an amount for each row by which to move each of its parameters.
+Offsets = Mapping[Q, Sequence[Variable]]
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseInput:
+    """Standard "normal" or "uniform" numbers: `shape` of them for each draw."""
+
+    variable: Variable
+    kind: str
+    shape: tuple[int, ...]
+    per_row: bool
+    name: str
+
+    def stacked(self) -> "NoiseInput":
+        """The same noise with another axis in front."""
+        variable = pt.tensor(dtype="float64", shape=(None, *self.variable.type.shape))
+        return replace(self, variable=variable)
+
+    def draw(self, keys: np.ndarray) -> np.ndarray:
+        """One draw for each key."""
+        generate = _noise.normal if self.kind == "normal" else _noise.uniform
+        values = generate(_noise.key(keys, self.name), math.prod(self.shape))
+        return values.reshape(*keys.shape, *self.shape)
+
+
+@dataclass(frozen=True)
+class Plan:
+    batch_size: int
+    n_draws: int = 1
+    # Inputs that may hold NaN.
+    missing: frozenset[Input] = frozenset()
+    # Whether discrete variables with few outcomes take each of them, rather than a draw.
+    enumerate: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """A value for every placeholder in the program's templates, which `Terms` then scores."""
+
+    program: Program
+    plan: Plan
+    inputs: dict[Input, Variable]
+    scope: Scope
+    offsets: Offsets
+    noise: list[NoiseInput] = field(default_factory=list)
+    # Each q's log-density at its own draw, where drawing gave that at no cost.
+    log_q: dict[Q, Variable] = field(default_factory=dict)
+
+    @property
+    def enumerated(self) -> list[Q]:
+        return self.program.enumerable if self.plan.enumerate else []
+
+    def base(self, q: Q) -> Value:
+        return self.scope.values[q.base]
+
+    def value(self, site: Site) -> Value:
+        return self.scope.values[site.value]
+
+    def arrange(self, value: Value) -> Variable:
+        """A value with the axes (row, draw, outcome) in front of its own."""
+        plan, x = self.plan, value.tensor
+        draws = plan.n_draws if value.copies > 1 else 1
+        rest = [x.type.shape[axis] or x.shape[axis] for axis in range(1, x.ndim)]
+        return x.reshape((plan.batch_size, draws, value.copies // draws, *rest))
+
+    def fixed_noise(self, label: str) -> dict[Variable, np.ndarray]:
+        """Numbers for the noise that depend on nothing but `label`."""
+        counts = {True: self.plan.batch_size * self.plan.n_draws, False: 1}
+        return {
+            x.variable: x.draw(_noise.key(label, np.arange(counts[x.per_row]))) for x in self.noise
+        }
+
+    def detached(self) -> "Draws":
+        """The same values, of which the continuous local ones pass no gradient on."""
+        copy = replace(
+            _unbound(self.program, self.plan, self.inputs, self.offsets), noise=self.noise
+        )
+        for q in self.program.qs:
+            base, copies = self.base(q)
+            copy._bind_parameters(q)
+            copy._bind(q, Value(disconnected_grad(base) if q.has_path else base, copies))
+        return copy
+
+    def _bind_parameters(self, q: Q) -> None:
+        scope, params = self.scope, q.params
+        for placeholder, template in q.hoisted.items():
+            scope.values[placeholder] = scope.fill_one(template)
+        if q in self.offsets:
+            placeholders = [slot.type() for slot in q.slots]
+            scope.values.update((p, Value(x, 1)) for p, x in zip(placeholders, self.offsets[q]))
+            params = shifted(q.family, params, placeholders)
+        scope.values.update(zip(q.slots, scope.fill(params, at_least=q.site.per_row)))
+
+    def _bind(self, q: Q, base: Value) -> None:
+        self.scope.values[q.base] = base
+        self.scope.values[q.site.value] = self.scope.fill_one(q.value)
+
+    def _draw(self, q: Q) -> Value:
+        site, scope, numbers = q.site, self.scope, itertools.count()
+        own_copies = self.plan.n_draws * site.per_row
+        params = scope.fill(q.slots, at_least=own_copies)
+        copies = params[0].copies
+
+        def noise(kind: str, *extra: int) -> Variable:
+            shape, name = (*q.shape, *extra), f"{site.name}/{next(numbers)}"
+            variable = pt.tensor(dtype="float64", shape=(None, *shape))
+            kind = one_of("The kind of noise", kind, ("normal", "uniform"))
+            self.noise.append(NoiseInput(variable, kind, shape, site.per_row, name))
+            return scope.lift(Value(variable, own_copies), copies)
+
+        base, log_density = q.family.draw([param.tensor for param in params], noise)
+        if log_density is not None:
+            self.log_q[q] = q.trainable(log_density)
+        return Value(q.trainable(base), copies)
+
+
+def _unbound(
+    program: Program, plan: Plan, inputs: dict[Input, Variable] | None, offsets: Offsets
+) -> Draws:
+    """Draws in which only the data has its values so far."""
+    structure = program.structure
+    inputs = inputs or {item: item.variable.type(item.name) for item in structure.inputs}
+    scope = Scope(structure.n_rows, plan.batch_size)
+    for item, x in inputs.items():
+        scope.missing[item.variable] = None
+        if item in plan.missing:
+            mask = scope.missing[item.variable] = pt.tensor(dtype="bool", shape=x.type.shape)
+            scope.values[mask] = Value(pt.isnan(x), 1)
+            x = pt.switch(pt.isnan(x), 0.0, x)
+        scope.values[item.variable] = Value(x, 1)
+    for site in structure.observed:
+        scope.values[site.value] = scope.fill_one(site.observed, at_least=site.per_row)
+    return Draws(program, plan, inputs, scope, offsets)
+
+
+def _outcomes(enumerated: list[Q], plan: Plan) -> dict[Q, Value]:
+    """Every joint value of some discrete variables, for each row and draw."""
+    sizes = [q.n_outcomes for q in enumerated for _ in range(q.site.size)]
+    table = np.array(list(itertools.product(*map(range, sizes))))
+    columns = np.split(table, np.cumsum([q.site.size for q in enumerated]), axis=1)
+    found = {}
+    for q, part in zip(enumerated, columns):
+        tiled = pt.broadcast_to(part, (plan.batch_size * plan.n_draws, *part.shape))
+        found[q] = Value(tiled.reshape((-1, *q.shape)), plan.n_draws * len(table))
+    return found
+
+
+def draw(program: Program, plan: Plan, offsets: Offsets | None = None) -> Draws:
+    """Draws from q, as functions of the weights, the data and the noise."""
+    draws = _unbound(program, plan, None, offsets or {})
+    outcomes = _outcomes(draws.enumerated, plan)
+    for q in program.qs:
+        draws._bind_parameters(q)
+        draws._bind(q, outcomes[q] if q in outcomes else draws._draw(q))
+    return draws
+
+
+def given(program: Program, plan: Plan, values: Mapping[Site, Variable]) -> Draws:
+    """Any values of the free variables, each on its own scale, in place of draws from q.
+
+    A local variable has `plan.n_draws` consecutive entries for each row along its first axis.
+    """
+    draws = _unbound(program, replace(plan, enumerate=False), None, {})
+    for site, value in values.items():
+        draws.scope.values[site.value] = Value(value, plan.n_draws * site.per_row)
+    for q in program.qs:
+        draws._bind_parameters(q)
+        draws.scope.values[q.base] = draws.scope.fill_one(q.base_of_value)
+    return draws

@@ -1,0 +1,209 @@
+"""Running a fitted q over any number of rows and draws, in chunks of one compiled shape."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pytensor.graph.basic import Variable
+
+from pm_vae import _noise
+from pm_vae._data.dataset import Batch
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
+from pm_vae._graph.mapping import mapped
+from pm_vae._graph.walk import leaves
+from pm_vae._limits import require_memory
+from pm_vae._model.structure import Input
+from pm_vae._q.draws import NoiseInput, Plan, draw
+from pm_vae._q.q import Q
+from pm_vae._q.terms import Terms
+from pm_vae._results.collect import Collector, Outputs, mean_of
+from pm_vae._runners.base import Function
+
+# A call works on about this many numbers in its largest array.
+_NUMBERS_PER_CALL = 2**21
+_FEWEST_ROWS, _MOST_ROWS = 16, 256
+
+
+@dataclass(frozen=True)
+class Query:
+    """What to compute. The first axes of each output are (row, draw), or broadcast so."""
+
+    outputs: Callable[[Terms], Mapping[Any, Variable]]
+    closed_form: frozenset[Q] = frozenset()
+    enumerate: bool = True
+    # Whether each row's q can be moved by offsets, which are further inputs.
+    offsets: bool = False
+
+
+@dataclass
+class Chunk:
+    """Some rows, filled up to the kernel's size, with a random key for each."""
+
+    rows: slice
+    values: Batch
+    keys: np.ndarray
+
+    def __len__(self) -> int:
+        return self.rows.stop - self.rows.start
+
+
+@dataclass
+class Kernel:
+    function: Function
+    names: list[Any]
+    data: dict[Input, Variable]
+    noise: list[NoiseInput]
+    n_rows: int
+    n_draws: int
+    # Whether each draw has its own global variables; if not, the draws of a call share them.
+    separate: bool
+
+    def _start(
+        self,
+        weights: Sequence[Any],
+        chunk: Chunk,
+        draws: np.ndarray,
+        global_keys: np.ndarray,
+        offsets: Sequence[np.ndarray] = (),
+    ) -> list[Any]:
+        """Start one call. JAX returns before it has finished."""
+        if self.separate:
+            keys = {True: _noise.key(chunk.keys, draws[:, None]), False: global_keys[:, None]}
+        else:
+            keys = {True: _noise.key(chunk.keys[:, None], draws).ravel(), False: global_keys[:1]}
+        noise = [item.draw(keys[item.per_row]) for item in self.noise]
+        return self.function([*weights, *(chunk.values[i] for i in self.data), *noise, *offsets])
+
+    def _collect(self, results: list[Any], n_rows: int, n_draws: int) -> Outputs:
+        outputs = {}
+        for name, result in zip(self.names, map(np.asarray, results)):
+            result = np.moveaxis(result[:, :, 0], 0, 1) if self.separate else result
+            full = np.broadcast_to(result, (self.n_rows, self.n_draws, *result.shape[2:]))
+            outputs[name] = full[:n_rows, :n_draws]
+        return outputs
+
+    def draws(
+        self,
+        fit: Fit,
+        chunk: Chunk,
+        n_draws: int,
+        seed: int,
+        *,
+        group: int = 0,
+        globals_of: int | None = None,
+        offsets: Sequence[np.ndarray] = (),
+    ) -> Iterator[Outputs]:
+        """Outputs by (row, draw), a few draws at a time. Each `group` has other random numbers.
+
+        Where all draws have the same global variables, those are the group's, or `globals_of` it.
+        """
+        shared = group if globals_of is None else globals_of
+        waiting = None
+        for first in range(0, n_draws, self.n_draws):
+            numbers = group * n_draws + first + np.arange(self.n_draws)
+            global_keys = _noise.key(seed, "global", numbers if self.separate else shared)
+            started = self._start(fit.placed_weights, chunk, numbers, global_keys, offsets)
+            if waiting is not None:
+                yield self._collect(*waiting)
+            waiting = (started, len(chunk), min(self.n_draws, n_draws - first))
+        if waiting is not None:
+            yield self._collect(*waiting)
+
+
+def kernel(
+    fit: Fit,
+    query: Query,
+    missing: frozenset[Input],
+    n_draws: int,
+    *,
+    shared_globals: bool = False,
+    chunk_size: int | None = None,
+) -> Kernel:
+    """The compiled form of a query. It does not depend on the number of rows asked about."""
+    room = max(1, _NUMBERS_PER_CALL // fit.program.width)
+    global_size = sum(site.size for site in fit.structure.globals)
+    separate = global_size > 0 and not shared_globals
+    # Few distinct sizes, so that other numbers of draws seldom compile anew.
+    wanted = 1 if n_draws == 1 else 10 if n_draws < 100 else 100
+    n_rows = max(room // 8, min(room, 32))
+    if not separate and room // wanted >= _FEWEST_ROWS and wanted > 10:
+        # More draws of fewer rows: the encoder runs less often, and short data has less filler.
+        n_rows = room // wanted
+    n_rows = chunk_size or min(_MOST_ROWS, n_rows)
+    require_memory({"chunk_size": (n_rows, fit.program.width)}, "Lower it.", "A chunk", copies=3)
+    most = room // n_rows
+    if separate:
+        most = min(most, _NUMBERS_PER_CALL // global_size)
+    key = (query, missing, n_rows, min(max(1, most), wanted), separate)
+    return fit.compiled(key, lambda: _compile(fit, *key))
+
+
+def _compile(
+    fit: Fit, query: Query, missing: frozenset[Input], n_rows: int, n_draws: int, separate: bool
+) -> Kernel:
+    program = fit.program
+    moved = program.local_qs if query.offsets else []
+    offsets = {q: [slot.type() for slot in q.slots] for q in moved}
+    draws = draw(
+        program, Plan(n_rows, 1 if separate else n_draws, missing, query.enumerate), offsets
+    )
+    named = query.outputs(Terms(draws, query.closed_form))
+    outputs = list(named.values())
+    used = set(leaves(outputs))
+    noise = [item for item in draws.noise if item.variable in used]
+    if separate:
+        single, noise = noise, [item.stacked() for item in noise]
+        outputs = mapped(outputs, {a.variable: b.variable for a, b in zip(single, noise)})
+    data = {item: var for item, var in draws.inputs.items() if var in used}
+    inputs = [*(p.variable for p in program.parameters), *data.values()]
+    inputs += [*(item.variable for item in noise), *(x for q in moved for x in offsets[q])]
+    function = fit.runner.function(inputs, outputs)
+    return Kernel(function, list(named), data, noise, n_rows, n_draws, separate)
+
+
+def chunks(fit: Fit, rows: Rows, size: int, seed: int) -> Iterator[Chunk]:
+    """A row's noise follows from its contents, so it scores the same wherever it stands.
+
+    Repeats of a row are told apart by their count, which keeps their errors independent.
+    """
+    dataset, inputs = rows.dataset, fit.structure.fit_inputs
+    repeats: Counter[int] = Counter()
+    for part in dataset.chunks(size):
+        values = dataset.read(part)
+        values = {item: np.asarray(x, fit.runner.dtype) for item, x in values.items()}
+        prints = _noise.key(
+            np.zeros(part.stop - part.start, int),
+            *(_noise.fingerprints(values[item]) for item in inputs if item in values),
+        )
+        if dataset.on_disk:
+            counts = list(range(part.start, part.stop))  # a count per row would outgrow memory
+        else:
+            counts = []
+            for fingerprint in prints.tolist():
+                counts.append(repeats[fingerprint])
+                repeats[fingerprint] += 1
+        filled = np.arange(size) % len(prints)
+        keys = _noise.key(seed, prints, counts)[filled]
+        yield Chunk(part, {item: x[filled] for item, x in values.items()}, keys)
+
+
+def run(
+    fit: Fit, query: Query, rows: Rows, n_draws: int, seed: int, chunk_size: int | None = None
+) -> Iterator[tuple[slice, Iterator[Outputs]]]:
+    """For each chunk of rows, the query's outputs by (row, draw), a few draws at a time."""
+    compiled = kernel(fit, query, rows.missing, n_draws, chunk_size=chunk_size)
+    for chunk in chunks(fit, rows, compiled.n_rows, seed):
+        yield chunk.rows, compiled.draws(fit, chunk, n_draws, seed)
+
+
+def means(
+    fit: Fit, query: Query, rows: Rows, n_draws: int, seed: int, chunk_size: int | None = None
+) -> Outputs:
+    """Each output's mean over draws, for every row."""
+    result = Collector(len(rows))
+    for part, draws in run(fit, query, rows, n_draws, seed, chunk_size):
+        result[part] = mean_of(draws)
+    return result.arrays

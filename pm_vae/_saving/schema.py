@@ -1,0 +1,125 @@
+"""The present format of the file, written out in full, and the check of a document against it.
+
+Any change to `SCHEMA` needs a new `VERSION` and a step in `migrations`. In it, a type or a literal
+stands for itself, a range for a whole number, a tuple for alternatives, ``[x]`` for a list of x,
+``{str: x}`` for x by name, and any other dict for exactly those keys.
+"""
+
+import reprlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from pm_vae import _limits
+from pm_vae._saving.archive import Document
+
+VERSION = 2
+
+_STEP, _COUNT, _HASH = range(_limits.MOST_STEPS + 1), range(1, 2**63), range(2**64)
+_NUMBER = (int, float)
+# An array of real numbers. np.ndarray allows labels too.
+_REALS = np.floating
+_BY_NAME = {str: _REALS}
+# An objective, a guide or an optimizer. Only one that is built in can be made again from this.
+_OPTION = {"name": str, "built_in": bool, "options": dict}
+_STATE = {
+    "step": _STEP,
+    "weights": _BY_NAME,
+    "optimizer": [{"parameter": (str, None), "number": _STEP, "value": np.number}],
+}
+
+SCHEMA = {
+    "format": "pm_vae",
+    "format_version": VERSION,
+    "written_by": str,
+    "recipe": (None, {"builder": str, "shapes": {str: [range(10**8)]}, "options": dict}),
+    # None marks a q that was written in Python.
+    "local_rv": {str: (None, _OPTION)},
+    "settings": {
+        "objective": _OPTION,
+        "optimizer": (None, _OPTION),
+        "batch_size": _COUNT,
+        "seed": _HASH,
+        "backend": ("jax", "numba"),
+        "dtype": ("float32", "float64"),
+        "global_guide": ("meanfield", "fullrank"),
+        "total_grad_norm_constraint": (None, *_NUMBER),
+        "patience": (None, _COUNT),
+        "validation_fraction": (None, float),
+    },
+    "masked": [str],
+    "scaling": {str: {"centre": _REALS, "unit": _REALS}},
+    "coords": {str: np.ndarray},
+    "n_train": _COUNT,
+    "train_fingerprint": _HASH,
+    "validation_fingerprint": (None, "unknown", _HASH),
+    "start": (None, _BY_NAME),
+    "initial": (None, _BY_NAME),
+    "constants": {str: {"form": _HASH, "digests": _REALS}},
+    "probe": {"rows": ("ones", _BY_NAME), "terms": _BY_NAME},
+    "train_probe": (None, _BY_NAME),
+    "state": _STATE,
+    "cycle": {"start": _STEP, "stop": _STEP, "peak": _NUMBER},
+    "stopping": {"best": (None, _STATE), "best_score": _REALS, "waited": _STEP, "stopped": bool},
+    "statistics": [
+        {"kind": ("loss", "likelihood", "global_likelihood", "kl"), "name": str, "values": _REALS}
+    ],
+    "validation": {"steps": np.integer, "elbo": _REALS},
+}
+
+
+def _is_kind(value: object, spec: object) -> bool:
+    if isinstance(spec, range):
+        return type(value) is int and value in spec
+    if isinstance(spec, list | dict):
+        return isinstance(value, type(spec))
+    if isinstance(spec, type) and issubclass(spec, np.generic):
+        return isinstance(value, np.ndarray) and np.issubdtype(value.dtype, spec)
+    return type(value) is spec or (type(value) is type(spec) and value == spec)
+
+
+def _check(value: object, spec: object, place: str) -> None:
+    choices = spec if isinstance(spec, tuple) else (spec,)
+    fitting = [choice for choice in choices if _is_kind(value, choice)]
+    if not fitting:
+        ends = [f", outside {x.start} to {x.stop - 1:,}" for x in choices if isinstance(x, range)]
+        raise ValueError(f"its {place} is {reprlib.repr(value)}{''.join(ends)}")
+    spec = fitting[0]
+    if isinstance(spec, list) and isinstance(value, list):
+        for item in value:
+            _check(item, spec[0], place)
+    elif isinstance(spec, dict) and isinstance(value, dict):
+        if str not in spec and (odd := spec.keys() ^ value.keys()):
+            raise ValueError(f"{min(odd)!r} is lacking or unknown in its {place or 'header'}")
+        for key, item in value.items():
+            _check(item, spec.get(str) or spec[key], f"{place} {key}".strip())
+
+
+def _demands(document: Document) -> Iterator[tuple[str, object]]:
+    """What must hold between entries, each under the name of the entry that is then wrong."""
+    state, stopping, cycle = document["state"], document["stopping"], document["cycle"]
+    step, settings, columns = state["step"], document["settings"], document["statistics"]
+    yield f"step, {step:,},", all(x["values"].shape == (step,) for x in columns)
+    yield "trace", not step or {x["name"] for x in columns} == {"", *document["probe"]["terms"]}
+    yield "cycle", cycle["start"] <= step <= cycle["stop"] and 0 <= cycle["peak"] <= 1
+    for one in filter(None, [state, stopping["best"]]):
+        arrays = [*one["weights"].values(), *(slot["value"] for slot in one["optimizer"])]
+        yield "state", one["step"] <= step and all(np.isfinite(x).all() for x in arrays)
+        yield (
+            "best state",
+            all(one["weights"][n].shape == x.shape for n, x in state["weights"].items()),
+        )
+    yield "batch_size", settings["batch_size"] <= document["n_train"]
+    yield "validation_fraction", 0 <= (settings["validation_fraction"] or 0) < 1
+    yield "total_grad_norm_constraint", (settings["total_grad_norm_constraint"] or 0) >= 0
+    yield "validation", len(document["validation"]["steps"]) == len(document["validation"]["elbo"])
+    yield "coords", all(x.ndim == 1 for x in document["coords"].values())
+    yield "scaling", all(np.isfinite([*x.values()]).all() for x in document["scaling"].values())
+
+
+def check(document: Document) -> None:
+    """Raise a ValueError that says which entry is off."""
+    _check(document, SCHEMA, "")
+    for name, is_met in _demands(document):
+        if not is_met:
+            raise ValueError(f"its {name} does not fit the rest")

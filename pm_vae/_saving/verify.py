@@ -1,0 +1,73 @@
+"""Whether a model is the one that a file was saved from."""
+
+import numpy as np
+
+from pm_vae._fit import Fit
+from pm_vae._model.structure import Input, Site, Structure
+from pm_vae._q.q import unconstrained_shape
+from pm_vae._saving import probe
+from pm_vae._saving.contents import Saved
+from pm_vae._validate import quoted
+
+
+class Mismatch(ValueError):
+    """Says what differs. The fix depends on whether the file is loaded or resumed."""
+
+
+def require_same_variables(structure: Structure, saved: Saved) -> None:
+    """What must hold before each q can be built on the saved scaling."""
+    names = {quantity.name for quantity in (*structure.sites, *structure.potentials)}
+    for name in sorted(names ^ saved.probe_terms.keys()):
+        raise Mismatch(
+            f"The variable {name!r} is only in the {'model' if name in names else 'file'}"
+        )
+    shapes = {item.name: item.shape for item in structure.model_inputs}
+    shapes |= {s.name: unconstrained_shape(s) for s in structure.latents if not s.discrete}
+    for name, shape in shapes.items():
+        for found in {part.shape for part in saved.scaling.get(name, ())} - {shape}:
+            raise Mismatch(
+                f"{name!r} has shape {shape} in the model and {found} in the file, leaving out "
+                "the rows"
+            )
+    labelled: list[Input | Site] = [*structure.model_inputs, *structure.sites]
+    for item in labelled:
+        for dim, length in zip(item.dims, item.shape):
+            if len(saved.coords.get(dim, range(length))) != length:
+                raise Mismatch(f"The file has another number of labels for {dim!r} than the model")
+
+
+def restore(fit: Fit, saved: Saved) -> None:
+    """Put a file's progress into a fit, provided that the fit is of the same program."""
+    _require_same_program(fit, saved)
+    fit.origin, fit.state, fit.history = saved.origin, saved.state, saved.history
+    fit.cycle, fit.stopping = saved.cycle, saved.stopping
+
+
+def _require_same_program(fit: Fit, saved: Saved) -> None:
+    program, split = fit.program, fit.split
+    shapes = {parameter.name: parameter.shape for parameter in program.parameters}
+    weights = {name: np.asarray(x) for name, x in saved.state.weights.items()}
+    for name in (*shapes, *weights):
+        if name not in weights or name not in shapes:
+            side = "model" if name in shapes else "file"
+            raise Mismatch(f"The parameter {name!r} is only in the {side}")
+        if weights[name].shape != shapes[name]:
+            raise Mismatch(
+                f"The parameter {name!r} has shape {shapes[name]} in the model and "
+                f"{weights[name].shape} in the file"
+            )
+    if isinstance(saved.probe_rows, str):
+        found = probe.probe_of_ones(program, weights)
+    else:
+        found = probe.probe(program, weights, saved.probe_rows)
+    names = probe.changed_terms(saved.probe_terms, found)
+    terms, fingerprint = saved.origin.train_probe, saved.origin.train_fingerprint
+    if not names and terms and split and split.train.fingerprint == fingerprint:
+        count = max(x.size for x in terms.values())
+        names = probe.changed_terms(
+            terms, probe.probe_of_rows(program, weights, split.train, count)
+        )
+    if names:
+        raise Mismatch(f"The density or the q of {quoted(names)} is not the one that was saved")
+    if names := probe.changed_constants(saved.constants, program.structure):
+        raise Mismatch(f"A constant in {quoted(names)} is not the one that was saved")

@@ -1,0 +1,77 @@
+"""The statistics of each step, and the score of each validation."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+
+class Statistic(NamedTuple):
+    kind: Literal["loss", "likelihood", "global_likelihood", "kl"]
+    # The variable or potential whose term it is.
+    name: str = ""
+
+
+LOSS = Statistic("loss")
+
+
+class Series:
+    """A sequence of numbers that grows at its end, in constant time on average."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._room = self.values = np.array(values, "float64")
+
+    def write(self, start: int, values: np.ndarray) -> None:
+        """Put `values` from position `start` on, and drop whatever came after."""
+        stop = start + len(values)
+        if stop > len(self._room):
+            self._room = np.concatenate([self._room[:start], np.empty(stop + stop - start)])
+        self._room[start:stop] = values
+        self.values = self._room[:stop]
+
+
+class History:
+    """Statistics are per row, and NaN for a skipped step."""
+
+    def __init__(
+        self, statistics: Mapping[Statistic, np.ndarray], validation: Mapping[int, float]
+    ) -> None:
+        self._series = {key: Series(x) for key, x in {LOSS: np.zeros(0), **statistics}.items()}
+        self.validation = dict(validation)
+
+    @property
+    def statistics(self) -> dict[Statistic, np.ndarray]:
+        return {key: series.values for key, series in self._series.items()}
+
+    @property
+    def loss(self) -> np.ndarray:
+        return self._series[LOSS].values
+
+    @property
+    def skipped(self) -> np.ndarray:
+        return np.flatnonzero(np.isnan(self.loss))
+
+    def write(self, start: int, columns: Sequence[Statistic], table: np.ndarray) -> None:
+        for key, values in zip(columns, table.T):
+            if key not in self._series:
+                self._series[key] = Series(np.full(start, np.nan))
+            self._series[key].write(start, values)
+
+    def truncate(self, step: int) -> None:
+        for series in self._series.values():
+            series.write(step, np.zeros(0))
+
+    def trace(self) -> xr.Dataset:
+        statistics, zeros = self.statistics, np.zeros(len(self.loss))
+        kls = {f"kl_{key.name}": x.copy() for key, x in statistics.items() if key.kind == "kl"}
+        likelihood = sum(
+            (x for key, x in statistics.items() if key.kind not in ("loss", "kl")), zeros
+        )
+        terms = {"elbo": likelihood - sum(kls.values()), "expected_log_likelihood": likelihood}
+        variables = {name: ("step", values) for name, values in (terms | kls).items()}
+        trace = xr.Dataset(variables, {"step": np.arange(1, len(zeros) + 1)})
+        if self.validation:
+            trace.coords["validation_step"] = list(self.validation)
+            trace["validation_elbo"] = ("validation_step", list(self.validation.values()))
+        return trace
