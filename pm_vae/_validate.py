@@ -42,10 +42,8 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's own line, however deep the call."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("pm_vae.", "contextlib")
-    ):
+    frame, level, inner = sys._getframe(), 1, ("pm_vae", "contextlib", "pytensor", "pymc")
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inner:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 

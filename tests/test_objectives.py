@@ -145,3 +145,43 @@ def test_a_confident_discrete_q_keeps_a_finite_gradient(name, kl):
         q = family.dist(logit_p=logit if name == "Bernoulli" else logit * np.arange(2))
         approx = fit(3, local_rv={z: q}, objective=pv.ELBO(2, kl))
     np.testing.assert_allclose(-approx.hist / 4, stats.norm.logpdf(0) - np.log(2), 1e-5)
+
+
+def hierarchy_bound(theta, n_draws, is_global):
+    """The bound by quadrature, for z1 -> z2 -> x = 2 and a q in which z2 reads z1."""
+    m, s, gain, shift, loading = theta
+    nodes, weights = np.polynomial.hermite_e.hermegauss(24)
+    weights = weights / weights.sum()
+    z1 = (m + s * nodes)[:, None]
+    z2 = gain * z1 + shift + 0.7 * nodes
+    first = stats.norm.logpdf(z1) - stats.norm.logpdf(z1, m, s)
+    w = stats.norm.logpdf(z2, loading * z1) + stats.norm.logpdf(2, z2)
+    w = w - stats.norm.logpdf(z2, gain * z1 + shift, 0.7)
+    if is_global:  # the draws share z1, whose term counts once for the 64 rows
+        pairs = np.logaddexp(w[:, :, None], w[:, None, :]) - np.log(2)
+        rows = w @ weights if n_draws == 1 else pairs @ weights @ weights
+        return weights @ (rows + first[:, 0] / 64)
+    w, both = (w + first).ravel(), np.outer(weights, weights).ravel()
+    return both @ w if n_draws == 1 else both @ np.logaddexp.outer(w, w) @ both - np.log(2)
+
+
+@pytest.mark.parametrize("is_global", [False, True], ids=["local", "global"])
+@pytest.mark.parametrize(
+    "objective",
+    [pv.ELBO(2), pv.ELBO(kl="monte_carlo"), pv.ELBO(stl=True), pv.IWAE(2), pv.IWAE(2, dreg=False)],
+    ids=["analytic", "monte_carlo", "stl", "dreg", "iwae"],
+)
+def test_every_estimator_is_unbiased_where_one_q_reads_another(objective, is_global):
+    start = [0.2, 0.1 if is_global else 0.8, 1.3, -0.4, 0.9]
+    with pm.Model():
+        theta = pv.param("theta", start)
+        z1 = pm.Normal("z1", shape=() if is_global else 64, initval=0.2 if is_global else None)
+        z2 = pm.Normal("z2", theta[4] * z1, shape=64)
+        pm.Normal("obs", z2, observed=np.full(64, 2.0))
+        q = {z2: pm.Normal.dist(theta[2] * z1 + theta[3], 0.7)}
+        q |= {} if is_global else {z1: pm.Normal.dist(theta[0], theta[1])}
+        found = gradients(fit(0, local_rv=q), objective, 600)
+    if is_global:
+        found["theta"][:, :2] = np.c_[found["z1_q.mu"], found["z1_q.log_sigma"] / start[1]]
+    n_draws = 2 if isinstance(objective, pv.IWAE) else 1
+    assert_mean(found["theta"], slope(lambda x: hierarchy_bound(x, n_draws, is_global), start))

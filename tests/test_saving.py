@@ -151,14 +151,14 @@ def assert_as_recorded(approx, path):
     np.testing.assert_allclose(refined.hist[-5:], expected["next_hist"], rtol=1e-4)
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("builder", fits.BUILDERS)
 def test_a_released_file_of_each_builder_opens_and_trains_on(version, builder):
     path = SAVED / f"format{version}_{builder}.npz"
     assert_as_recorded(pv.load(path, data=fits.BUILDERS[builder][1]), path)
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", fits.CHECKPOINTS)
 def test_a_released_checkpoint_ends_as_it_would_have(version, name, tmp_path):
     path, steps = SAVED / f"format{version}_checkpoint_{name}.npz", []

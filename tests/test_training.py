@@ -195,3 +195,35 @@ def test_later_calls_compile_nothing(linear, caplog):
 def test_nonsensical_options_are_named(linear, options, message):
     with pytest.raises(ValueError, match=message):
         fit(model=linear.model(), **options)
+
+
+def test_clipping_limits_the_norm_of_the_whole_gradient():
+    def first_step(**options):
+        with pm.Model():
+            pm.Normal("obs", pm.math.stack([pv.param("a", 0.0), pv.param("b", 0.0)]), observed=y)
+            approx = fit(1, obj_optimizer=pm.sgd(learning_rate=0.1), **options)
+        return [approx.point_estimates[name] for name in "ab"]
+
+    y = np.tile([3.0, 4.0], (10, 1))  # the gradient is (30, 40)
+    np.testing.assert_allclose(first_step(total_grad_norm_constraint=5), [0.3, 0.4], rtol=1e-5)
+    np.testing.assert_allclose(first_step(total_grad_norm_constraint=51), [3, 4], rtol=1e-5)
+
+
+def test_start_is_on_the_variables_own_scale_and_overrules_initval():
+    with pm.Model():
+        mu, sigma = pm.Normal("mu", initval=-4.0), pm.HalfNormal("sigma", initval=2.0)
+        pm.Normal("obs", mu + pm.Normal("other", initval=7.0), sigma, observed=np.ones(3))
+        draws = fit(0, start={mu: 5.0, "sigma": 30.0}).sample(400).posterior.median()
+    found = [float(draws[name]) for name in ("mu", "sigma", "other")]
+    np.testing.assert_allclose(found, [5, 30, 7], rtol=0.02)
+
+
+def test_update_model_puts_back_this_fits_estimates():
+    with pm.Model():
+        sigma = pv.param("sigma", 1.0, "positive")
+        pm.Normal("obs", 0, sigma, observed=pm.Data("y", [-2.0, 2.0]))
+        first = fit(600)
+        fit(600, data=[-5.0, 5.0])
+    assert sigma.eval(mode="FAST_COMPILE") == pytest.approx(5, abs=0.02)
+    first.update_model()
+    assert sigma.eval(mode="FAST_COMPILE") == pytest.approx(2, abs=0.01)

@@ -13,8 +13,10 @@ def _section(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndar
 
 
 def _option_from_1(option: Any) -> Document | None:
-    if not isinstance(option, dict):
-        return option and {"name": "", "built_in": False, "options": {}}
+    if option is None:
+        return None
+    if option == "a Python function":
+        return {"name": "", "built_in": False, "options": {}}
     options = {key: value for key, value in option.items() if key != "name"}
     return {"name": option["name"], "built_in": True, "options": options}
 
@@ -50,10 +52,7 @@ def _from_1(old: Document, stored: list[np.ndarray]) -> Document:
     kept = ("format", "written_by", "recipe", "masked", "n_train", "cycle")
     return {key: old[key] for key in kept} | {
         "format_version": 2,
-        "local_rv": {
-            name: None if guide == "a Python function" else _option_from_1(guide)
-            for name, guide in old["local_rv"].items()
-        },
+        "local_rv": {name: _option_from_1(guide) for name, guide in old["local_rv"].items()},
         "settings": settings,
         "scaling": {
             name: {"centre": scaling[f"{name}/centre"], "unit": scaling[f"{name}/scale"]}
