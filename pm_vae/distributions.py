@@ -129,5 +129,5 @@ class DiagonalNormalMixture(Continuous):
             value, mu = value - centre, mu - centre
             distance = pt.dot(pt.sqr(value), precision.T) - pt.dot(value, 2 * (mu * precision).T)
             distance += (pt.sqr(mu) * precision).sum(axis=-1)
-        constants = pt.log(w) - (pt.log(sigma) + HALF_LOG_2PI).sum(axis=-1)
+        constants = stable.log(w) - (pt.log(sigma) + HALF_LOG_2PI).sum(axis=-1)
         return stable.logsumexp(constants - 0.5 * distance, -1)

@@ -1,7 +1,6 @@
-"""Logarithms that stay finite where their argument under- or overflows."""
+"""Logarithms that stay finite where their argument under- or overflows, or rounds to 1."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -13,10 +12,12 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import Softmax
 
+from pm_vae._graph.guarded import INCOMPLETE, Guarded, tails
 from pm_vae._graph.walk import op_of, reapply, substitute
 
-_LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, Softmax)
+_LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erfc, Softmax)
 _REARRANGING = (DimShuffle, Reshape, SpecifyShape)
+_log = Guarded(ps.log)
 
 
 def _is_rearranged(x: Variable) -> bool:
@@ -24,8 +25,8 @@ def _is_rearranged(x: Variable) -> bool:
     return isinstance(op, _REARRANGING) or (isinstance(op, ps.Cast) and "float" in x.dtype)
 
 
-def _rearrange_like(x: Variable, inner: Variable) -> Variable:
-    return reapply(x.owner, [inner, *x.owner.inputs[1:]])[0]
+def _rearrange_like(x: Variable, inner: Variable | None) -> Variable | None:
+    return None if inner is None else reapply(x.owner, [inner, *x.owner.inputs[1:]])[0]
 
 
 def _is_positive(x: Variable) -> bool:
@@ -38,7 +39,28 @@ def _is_positive(x: Variable) -> bool:
     return isinstance(op_of(x), _LINKS)
 
 
-def logsumexp(x: Variable, axis: Any) -> Variable:
+def _equals(x: Variable, number: float) -> bool:
+    while isinstance(op_of(x), DimShuffle):
+        x = x.owner.inputs[0]
+    return isinstance(x, Constant) and x.data.size == 1 and bool(x.data == number)
+
+
+def _other(x: Variable, op: type, number: float) -> Variable | None:
+    """y, where x is the sum or the product of y and a number."""
+    if isinstance(op_of(x), op) and len(x.owner.inputs) == 2:
+        for constant, other in (x.owner.inputs, x.owner.inputs[::-1]):
+            if _equals(constant, number):
+                return other
+    return None
+
+
+def _same(a: Variable, b: Variable) -> bool:
+    if isinstance(op_of(a), DimShuffle) and op_of(a) == op_of(b):
+        return _same(a.owner.inputs[0], b.owner.inputs[0])
+    return a is b or (isinstance(a, Constant) and a.equals(b))
+
+
+def logsumexp(x: Variable, axis: int | tuple[int, ...]) -> Variable:
     """PyTensor's own is stable only after a rewrite."""
     peak = disconnected_grad(x).max(axis=axis, keepdims=True)
     peak = disconnected_grad(pt.switch(pt.isinf(peak), 0.0, peak))
@@ -50,23 +72,68 @@ def _is_shifted(x: Variable) -> bool:
     return isinstance(op_of(x), ps.Sub) and isinstance(op_of(x.owner.inputs[1]), DisconnectedGrad)
 
 
-def _is_one(x: Variable) -> bool:
-    x = _original(x)
-    return isinstance(x, Constant) and x.data.size == 1 and bool(x.data == 1)
-
-
 def _log_of_sum(x: Variable) -> Variable | None:
     op, parts = op_of(x), x.owner.inputs
-    if isinstance(op, ps.Sub):
-        is_complement = _is_one(parts[0]) and isinstance(op_of(parts[1]), ps.Sigmoid)
-        return -pt.softplus(parts[1].owner.inputs[0]) if is_complement else None
-    if not all(isinstance(op_of(part), ps.Exp) or _is_one(part) for part in parts):
+    powers = [part.owner.inputs[0] for part in parts if isinstance(op_of(part), ps.Exp)]
+    ones = [pt.constant(0.0) for part in parts if _equals(part, 1)]
+    if not powers or len(powers) + len(ones) < len(parts):
         return None
-    logs = [pt.constant(0.0) if _is_one(part) else part.owner.inputs[0] for part in parts]
     if isinstance(op, Sum):
-        axis = tuple(range(logs[0].ndim)) if op.axis is None else op.axis
-        return None if _is_shifted(logs[0]) else logsumexp(logs[0], axis)
-    return logsumexp(pt.stack(pt.broadcast_arrays(*logs)), 0)
+        axis = tuple(range(powers[0].ndim)) if op.axis is None else op.axis
+        return None if _is_shifted(powers[0]) or not axis else logsumexp(powers[0], axis)
+    return logsumexp(pt.stack(pt.broadcast_arrays(*powers, *ones)), 0)
+
+
+def _log_erfc(x: Variable) -> Variable:
+    is_far = x > 1
+    far, near = pt.switch(is_far, x, 1), pt.switch(is_far, 1, x)
+    tail = _log(Guarded(ps.erfcx)(far)) - Guarded(ps.sqr)(far)
+    return pt.switch(is_far, tail, _log(pt.switch(is_far, 1, Guarded(ps.erfc)(near))))
+
+
+def _as_erfc(x: Variable) -> Variable | None:
+    """u, where x is erfc(u) or 1 + erf(-u)."""
+    if isinstance(op_of(x), ps.Erfc):
+        return x.owner.inputs[0]
+    erf = _other(x, ps.Add, 1)
+    return -erf.owner.inputs[0] if erf is not None and isinstance(op_of(erf), ps.Erf) else None
+
+
+def _log_one_minus_exp(x: Variable) -> Variable:
+    log_rate = known_log(x.owner.inputs[0]) if isinstance(op_of(x), ps.Neg) else None
+    if log_rate is None:
+        return Guarded(ps.log1mexp)(x)
+    # The complementary log-log link, where the rate may underflow.
+    tiny = log_rate < -30
+    return pt.switch(tiny, log_rate, Guarded(ps.log1mexp)(pt.switch(tiny, -1, x)))
+
+
+def _log_complement(p: Variable) -> Variable | None:
+    """log(1 - p), if p comes from a link function."""
+    op = op_of(p)
+    inputs = p.owner.inputs if p.owner else []
+    if isinstance(op, ps.Sigmoid):
+        return -pt.softplus(inputs[0])
+    if isinstance(op, ps.Exp):
+        return _log_one_minus_exp(inputs[0])
+    if isinstance(op, ps.Sub) and _equals(inputs[0], 1):
+        return known_log(inputs[1])
+    if isinstance(op, INCOMPLETE):
+        return _log_tail(*tails(op, inputs)[::-1])
+    if _is_rearranged(p):
+        return _rearrange_like(p, _log_complement(inputs[0]))
+    if (double := _other(p, ps.Mul, 0.5)) is not None and (u := _as_erfc(double)) is not None:
+        return _log_erfc(-u) - np.log(2)
+    if (parts := _odds(p)) and all(map(_is_positive, parts)):
+        return -pt.softplus(log(parts[0]) - log(parts[1]))
+    return None
+
+
+def _log_tail(p: Variable, rest: Variable) -> Variable:
+    """log(p), with the digits of 1 - p too: censoring and truncation take the complement."""
+    is_small = p < 0.5
+    small, large = _log(pt.switch(is_small, p, 1)), pt.log1p(pt.switch(is_small, 0, -rest))
+    return pt.switch(is_small, small, large)
 
 
 def known_log(x: Variable) -> Variable | None:
@@ -79,15 +146,20 @@ def known_log(x: Variable) -> Variable | None:
         return -pt.softplus(-inputs[0])
     if isinstance(op, Softmax):
         return pt.special.log_softmax(inputs[0], axis=op.axis)
-    if isinstance(op, Sum | ps.Add | ps.Sub):
+    if (u := _as_erfc(x)) is not None:
+        return _log_erfc(u)
+    if isinstance(op, INCOMPLETE):
+        return _log_tail(*tails(op, inputs))
+    if isinstance(op, ps.Sub):
+        return _log_complement(inputs[1]) if _equals(inputs[0], 1) else None
+    if isinstance(op, Sum | ps.Add):
         return _log_of_sum(x)
     if isinstance(op, ps.Softplus):
         # Below -30 softplus equals exp to thirteen digits.
         tiny = inputs[0] < -30
         return pt.switch(tiny, inputs[0], pt.log(pt.switch(tiny, 1, x)))
     if _is_rearranged(x):
-        inner = known_log(inputs[0])
-        return None if inner is None else _rearrange_like(x, inner)
+        return _rearrange_like(x, known_log(inputs[0]))
     if isinstance(op, ps.Mul | ps.TrueDiv | ps.Reciprocal):
         signs_known = sum(not _is_positive(factor) for factor in inputs) <= 1
         if signs_known and any(known_log(factor) is not None for factor in inputs):
@@ -100,49 +172,42 @@ def known_log(x: Variable) -> Variable | None:
 
 def log(x: Variable) -> Variable:
     known = known_log(x)
-    return pt.log(x.astype("float64")) if known is None else known
+    return _log(x.astype("float64")) if known is None else known
 
 
-def _original(x: Variable) -> Variable:
-    while isinstance(op_of(x), DimShuffle):
-        x = x.owner.inputs[0]
-    return x
-
-
-def _same(a: Variable, b: Variable) -> bool:
-    a, b = _original(a), _original(b)
-    return a is b or (isinstance(a, Constant) and a.equals(b))
-
-
-def known_logit(p: Variable) -> Variable | None:
-    """logit(p) where p is a sigmoid, or a / (b + a) as in the negative binomial."""
-    op = op_of(p)
-    if isinstance(op, ps.Sigmoid):
-        return p.owner.inputs[0]
-    if _is_rearranged(p):
-        inner = known_logit(p.owner.inputs[0])
-        return None if inner is None else _rearrange_like(p, inner)
-    if isinstance(op, ps.TrueDiv):
+def _odds(p: Variable) -> tuple[Variable, Variable] | None:
+    """a and b, where p is a / (a + b), as in the negative binomial."""
+    if isinstance(op_of(p), ps.TrueDiv):
         a, total = p.owner.inputs
         if isinstance(op_of(total), ps.Add) and len(total.owner.inputs) == 2:
             for b, other in (total.owner.inputs, total.owner.inputs[::-1]):
-                if _same(a, other) and a.type.shape == other.type.shape:
-                    return log(a) - log(b)
+                if _same(a, other):
+                    return a, b
+    return None
+
+
+def known_logit(p: Variable, positive: bool = False) -> Variable | None:
+    """The logit of a probability that is a sigmoid, or a / (a + b) where a is `positive`."""
+    if isinstance(op_of(p), ps.Sigmoid):
+        return p.owner.inputs[0]
+    if _is_rearranged(p):
+        return _rearrange_like(p, known_logit(p.owner.inputs[0], positive))
+    # Both parts of a probability have the same sign.
+    if (parts := _odds(p)) and (positive or any(map(_is_positive, parts))):
+        return log(parts[0]) - log(parts[1])
     return None
 
 
 def stabilizing(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     """A builder for `substitute` that takes logarithms through link functions."""
-    op = op_of(node.outputs[0])
-    if isinstance(op, ps.Log) and (known := known_log(inputs[0])) is not None:
-        return [known]
-    if isinstance(op, ps.Log1p) and isinstance(op_of(inputs[0]), ps.Exp):
-        return [pt.softplus(inputs[0].owner.inputs[0])]
-    if isinstance(op, ps.Log1p) and isinstance(op_of(inputs[0]), ps.Neg):
-        logit = known_logit(inputs[0].owner.inputs[0])
-        if logit is not None:
-            return [-pt.softplus(logit)]
-    return reapply(node, inputs)
+    op, known = op_of(node.outputs[0]), None
+    if isinstance(op, ps.Log):
+        known = known_log(inputs[0])
+    elif isinstance(op, ps.Log1p) and isinstance(op_of(inputs[0]), ps.Exp):
+        known = pt.softplus(inputs[0].owner.inputs[0])
+    elif isinstance(op, ps.Log1p) and isinstance(op_of(inputs[0]), ps.Neg):
+        known = _log_complement(inputs[0].owner.inputs[0])
+    return reapply(node, inputs) if known is None else [known]
 
 
 def stabilize(x: Variable) -> Variable:

@@ -7,18 +7,21 @@ probabilities that have already rounded to 0 or 1. Here counts use Loader's sadd
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Variable
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.math import Dot
 
-from pm_vae._compat import PortableOp
 from pm_vae._graph import random, stable
-from pm_vae._graph.walk import duplicate, op_of, postorder, reapply, substitute
+from pm_vae._graph.guarded import guard
+from pm_vae._graph.precision import is_product, last_ops
+from pm_vae._graph.walk import duplicate, leaves, op_of, postorder, reapply, substitute
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
@@ -76,9 +79,9 @@ def _binomial(y: Variable, n: Variable, p: Variable) -> Variable | None:
     )
 
 
-def _negative_binomial(y: Variable, n: Variable, p: Variable) -> Variable:
-    logit = stable.known_logit(p)
-    logit = pt.log(p) - pt.log1p(-p) if logit is None else logit
+def _negative_binomial(y: Variable, n: Variable, p: Variable) -> Variable | None:
+    if (logit := stable.known_logit(p, positive=True)) is None:
+        return None
     seen = y > 0
     count = pt.switch(seen, y, 1.0)
     log_p, log_q = -pt.softplus(-logit), -pt.softplus(pt.switch(seen, logit, 0.0))
@@ -111,56 +114,133 @@ def normal(x: Variable, mu: Variable, sigma: Variable) -> Variable:
     return -0.5 * pt.sqr((x - mu) / sigma) - stable.log(sigma) - HALF_LOG_2PI
 
 
+def _student_t(x: Variable, nu: Variable, mu: Variable, sigma: Variable) -> Variable:
+    half = nu / 2
+    gammas = _stirling(half + 0.5) - _stirling(half) + (half - 0.5) * pt.log1p(1 / nu) - 0.5
+    constant = gammas - HALF_LOG_2PI - stable.log(sigma)
+    return constant - (half + 0.5) * pt.log1p(pt.sqr((x - mu) / sigma) / nu)
+
+
+def _log_power(log_x: Variable, a: Variable) -> Variable:
+    """log(x^(a - 1)), where 0^0 is 1."""
+    return (a - 1) * pt.switch(pt.isinf(log_x) & pt.eq(a, 1), 0, log_x)
+
+
 # These three spell out their logarithms, so that a value that underflows can supply its own.
 def _gamma(x: Variable, shape: Variable, scale: Variable) -> Variable:
-    return (shape - 1) * pt.log(x) - x / scale - shape * stable.log(scale) - pt.gammaln(shape)
+    return _log_power(pt.log(x), shape) - x / scale - shape * stable.log(scale) - pt.gammaln(shape)
 
 
 def _beta(x: Variable, a: Variable, b: Variable) -> Variable:
-    return (a - 1) * pt.log(x) + (b - 1) * pt.log1p(-x) - pt.special.betaln(a, b)
+    return _log_power(pt.log(x), a) + _log_power(pt.log1p(-x), b) - pt.special.betaln(a, b)
 
 
 def _dirichlet(x: Variable, a: Variable) -> Variable:
-    return ((a - 1) * pt.log(x) - pt.gammaln(a)).sum(axis=-1) + pt.gammaln(a.sum(axis=-1))
+    return (_log_power(pt.log(x), a) - pt.gammaln(a)).sum(axis=-1) + pt.gammaln(a.sum(axis=-1))
 
 
-_DENSITIES: dict[Any, Callable[..., Variable | None]] = {
-    pm.Normal: normal,
-    pm.Bernoulli: _bernoulli,
-    pm.Binomial: _binomial,
-    pm.Categorical: _categorical,
-    pm.Multinomial: _multinomial,
-    pm.Poisson: _poisson,
-    pm.NegativeBinomial: _negative_binomial,
-    pm.Gamma: _gamma,
-    pm.Beta: _beta,
-    pm.Dirichlet: _dirichlet,
+def _negative(x: Variable, *params: Variable) -> Variable:
+    return x < 0
+
+
+def _not_unit(x: Variable, *params: Variable) -> Variable:
+    return (x < 0) | (x > 1)
+
+
+@dataclass(frozen=True)
+class _Density:
+    # None where the parameters do not come from a link function that it knows.
+    formula: Callable[..., Variable | None]
+    # Where PyMC's density is zero.
+    outside: Callable[..., Variable] | None = None
+    # Whether float32 is enough at any parameters.
+    single: bool = True
+    # Whether the support depends on the first parameter.
+    has_total: bool = False
+
+
+_DENSITIES = {
+    pm.Normal: _Density(normal),
+    pm.StudentT: _Density(_student_t),
+    pm.Bernoulli: _Density(_bernoulli, _not_unit),
+    pm.Binomial: _Density(_binomial, lambda y, n, p: (y < 0) | (y > n), has_total=True),
+    pm.Categorical: _Density(_categorical, lambda y, p: (y < 0) | (y >= p.shape[-1])),
+    pm.Multinomial: _Density(
+        _multinomial,
+        lambda y, n, p: (y < 0).any(axis=-1) | pt.neq(y.sum(axis=-1), n),
+        has_total=True,
+    ),
+    pm.Poisson: _Density(_poisson, _negative),
+    pm.NegativeBinomial: _Density(_negative_binomial, _negative),
+    pm.Gamma: _Density(_gamma, _negative, single=False),
+    pm.Beta: _Density(_beta, _not_unit, single=False),
+    pm.Dirichlet: _Density(_dirichlet, lambda x, a: _not_unit(x).any(axis=-1), single=False),
 }
 
 
-def log_density(rv: Variable, value: Variable) -> Variable:
-    """The log-density of `rv` at `value`, for each independent element."""
-    density = _DENSITIES.get(next((d for d in _DENSITIES if type(op_of(rv)) is d.rv_type), None))
-    if density is not None:
-        params = [stable.stabilize(param.astype("float64")) for param in random.params(rv)]
-        if (result := density(value.astype("float64"), *params)) is not None:
-            return result
-    return _pymc_density(rv, value if "float" in rv.dtype else value.astype("int64"))
+def _own_density(rv: Variable) -> _Density | None:
+    return next((own for d, own in _DENSITIES.items() if type(op_of(rv)) is d.rv_type), None)
 
 
-def _pymc_density(rv: Variable, value: Variable) -> Variable:
-    density = stable.stabilize(deterministic(pm.logp(rv, value)))
+def _params(rv: Variable) -> list[Variable]:
+    params = (stable.stabilize(param.astype("float64")) for param in random.params(rv))
+    return [guard(param, only_at_logs=True) for param in params]
+
+
+def _is_fitted(total: Variable) -> bool:
+    """Whether a total reads weights or discrete latents, so that no check of the data saw it."""
+    free = (leaf for leaf in leaves([total]) if not isinstance(leaf, Constant))
+    return any(isinstance(leaf, SharedVariable) or "int" in leaf.dtype for leaf in free)
+
+
+def log_density(rv: Variable, value: Variable, in_support: bool = False) -> Variable:
+    """The log-density of `rv` at `value`, for each independent element.
+
+    A value that has been checked to be `in_support` is not checked again.
+    """
+    if own := _own_density(rv):
+        x, params = value.astype("float64"), _params(rv)
+        if (result := own.formula(x, *params)) is not None:
+            if own.outside is None or (
+                in_support and not (own.has_total and _is_fitted(params[0]))
+            ):
+                return result
+            return pt.switch(own.outside(x, *params), -math.inf, result)
+    density = deterministic(pm.logp(rv, value if "float" in rv.dtype else value.astype("int64")))
+    return _rewritten(density) if _is_ours(rv) else robust(density)
+
+
+def _is_ours(rv: Variable) -> bool:
+    """Whether this is one of `pv.distributions`, which are written for float32."""
+    return type(op_of(rv)).__module__ == "pm_vae.distributions"
+
+
+def is_single(rv: Variable, value: Variable) -> bool:
+    """Whether the density has a form that holds in float32 at moderate values."""
+    own = _own_density(rv)
+    if own is None:
+        return _is_ours(rv)
+    params = _params(rv)
+    if isinstance(op_of(rv), pm.Poisson | pm.Categorical | pm.Multinomial):
+        # A rate or a probability that is a difference may have lost its digits.
+        is_linked = stable.known_log(params[-1]) is not None
+        return is_linked or not any(isinstance(op, ps.Sub) for op in last_ops(params[-1:]))
+    return own.single and own.formula(value.astype("float64"), *params) is not None
+
+
+def robust(term: Variable) -> Variable:
+    """A log-density from PyMC or a user, with stable logarithms and a finite gradient."""
+    return guard(_rewritten(term))
+
+
+def _rewritten(density: Variable) -> Variable:
+    density = stable.stabilize(density)
     # Rewrites work in place. They get a copy that ends at the matrix products, so the networks
     # behind those stay shared with the model's other variables.
-    products = {var: var.type() for var in postorder([density]) if _is_product(var)}
+    products = {var: var.type() for var in postorder([density]) if is_product(var)}
     (copy,) = substitute([density], dict(products), duplicate)
     stabilized = rewrite_graph(copy, include=("stabilize",))
     return substitute([stabilized], {new: old for old, new in products.items()})[0]
-
-
-def _is_product(var: Variable) -> bool:
-    op = op_of(var)
-    return isinstance(getattr(op, "core_op", op), Dot | PortableOp)
 
 
 def deterministic(graph: Variable) -> Variable:

@@ -81,7 +81,9 @@ class Site(Quantity):
 
     @cached_property
     def log_density(self) -> Variable:
-        return log_density(self.rv, self.value)
+        # Data is checked against the support when it is read.
+        is_data = self.observed is not None and self.observed.owner is None
+        return log_density(self.rv, self.value, in_support=is_data)
 
 
 @dataclass(eq=False)

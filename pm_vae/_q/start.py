@@ -92,7 +92,7 @@ def _predictors(
 ) -> Iterator[tuple[Variable, np.ndarray]]:
     op, params = op_of(site.rv), random.params(site.rv)
     if isinstance(op, pm.NegativeBinomial):
-        odds = stable.known_logit(stable.stabilize(params[1]))
+        odds = stable.known_logit(stable.stabilize(params[1]), positive=True)
         if odds is not None and isinstance(op_of(odds), ps.Sub):
             yield odds.owner.inputs[1], np.log(np.maximum(mean, floor))
     elif isinstance(op, pm.StudentT | pm.Multinomial):

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pm_vae._graph.precision import Precision
+
 Function = Callable[[Sequence[Any]], list[Any]]
 
 
@@ -52,6 +54,10 @@ class Runner(ABC):
 
     def alone(self) -> "Runner":
         """A runner like this one, on one device."""
+        return self
+
+    def at(self, precision: Precision) -> "Runner":
+        """A runner like this one, with at least that precision."""
         return self
 
     def gather(self, values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pm_vae._graph.precision import Precision
 from pm_vae._runners.base import Runner
 from pm_vae._runners.numba_runner import NumbaRunner
 from pm_vae._validate import one_of, whole_number
@@ -33,4 +34,4 @@ def make_runner(backend: str, dtype: Any, devices: int | str | Sequence[Any] | N
                 "set the environment variable JAX_NUM_CPU_DEVICES before starting Python."
             )
         devices = jax.devices()[:devices]
-    return JaxRunner(dtype or "float32", devices)
+    return JaxRunner(Precision.DOUBLE if dtype == "float64" else Precision.SINGLE, devices)

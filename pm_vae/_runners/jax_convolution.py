@@ -40,9 +40,9 @@ def _by_products(op: Convolution, image: Any, kernel: Any) -> Any:
     return sum(parts[:, i : i + rows, :, i * outputs : (i + 1) * outputs] for i in range(height))
 
 
-def convolve(op: Convolution, a: Any, b: Any) -> Any:
+def convolve(op: Convolution, a: Any, b: Any, dtype: type = float) -> Any:
     correlate = partial(_by_products if jax.default_backend() == "cpu" else _native, op)
-    a, b = jnp.asarray(a, float), jnp.asarray(b, float)
+    a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
     if op.wanted == 2:
         return correlate(a, b)
     if op.wanted == 1:

@@ -7,7 +7,6 @@ here.
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import jax
@@ -28,24 +27,12 @@ from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.walk import op_of
 from pm_vae._runners.jax_convolution import convolve
+from pm_vae._runners.jax_translations import translations
 
 
-@cache
-def translations() -> Any:
-    """PyTensor's translations. Importing them sets JAX's precision, so that is set back.
-
-    Call this outside `jax.enable_x64`, which hides the process's own setting.
-    """
-    before = jax.config.values["jax_enable_x64"]
-    from pytensor.link.jax.dispatch import jax_funcify
-
-    jax.config.update("jax_enable_x64", before)
-    return jax_funcify
-
-
-def _map(op: Map, inputs: list[Any]) -> Sequence[Any]:
+def _map(tracer: type[Interpreter], op: Map, inputs: list[Any]) -> Sequence[Any]:
     def once(*entries: Any) -> list[Any]:
-        return Tracer(dict(zip(op.inputs, [*entries, *inputs[op.n_mapped :]])))(op.outputs)
+        return tracer(dict(zip(op.inputs, [*entries, *inputs[op.n_mapped :]])))(op.outputs)
 
     return jax.vmap(once)(*inputs[: op.n_mapped])
 
@@ -114,11 +101,11 @@ class Tracer(Interpreter):
         if isinstance(op, Convolution):
             return [convolve(op, *inputs)]
         if isinstance(op, Map):
-            return _map(op, inputs)
+            return _map(type(self), op, inputs)
         if isinstance(op, _compat.GET_ITEM + _compat.SET_ITEM):
             inputs = [jnp.asarray(inputs[0]), *inputs[1:]]  # NumPy cannot take a traced index
         translate = translations()
         if translate.dispatch(type(op)) is translate.dispatch(OpFromGraph):
-            return Tracer(dict(zip(node.op.inner_inputs, inputs)))(node.op.inner_outputs)
+            return type(self)(dict(zip(node.op.inner_inputs, inputs)))(node.op.inner_outputs)
         result = translate(node.op, node=node)(*inputs)
         return result if isinstance(result, tuple | list) else [result]

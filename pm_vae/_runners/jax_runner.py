@@ -1,7 +1,8 @@
-"""The JAX runner: float32 by default, many steps per call, on one device or several."""
+"""The JAX runner: float32 where that is enough, many steps per call, on one device or several."""
 
 import warnings
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, final
 
 import jax
@@ -13,18 +14,12 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.mapping import Map
+from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._runners.base import Function, Loop, Runner, StepGraph
-from pm_vae._runners.jax_ops import Tracer, translations
-
-
-def _trace(inputs: Sequence[Variable], values: Sequence[Any], outputs: Sequence[Variable]) -> Any:
-    # Data travels in its compact dtype.
-    cast = [x.astype(jax.dtypes.canonicalize_dtype(var.dtype)) for var, x in zip(inputs, values)]
-    with warnings.catch_warnings():
-        # The graph says float64 throughout, and float32 is what the runner is asked for.
-        warnings.filterwarnings("ignore", "Explicitly requested dtype")
-        return Tracer(dict(zip(inputs, cast)))(outputs)
+from pm_vae._runners.jax_precision import MixedTracer
+from pm_vae._runners.jax_special import SpecialTracer
+from pm_vae._runners.jax_translations import translations
 
 
 def _has_convolution(outputs: Sequence[Variable]) -> bool:
@@ -38,17 +33,29 @@ def _has_convolution(outputs: Sequence[Variable]) -> bool:
 
 @final
 class JaxRunner(Runner):
-    def __init__(self, dtype: str, devices: Sequence[Any] | None = None) -> None:
+    def __init__(self, precision: Precision, devices: Sequence[Any] | None = None) -> None:
         translations()
-        self.dtype = np.dtype(dtype)
+        self.precision, self.devices = precision, devices
+        self.dtype = np.dtype("float32" if precision is Precision.SINGLE else "float64")
         self.mesh = None if devices is None else Mesh(np.array(devices), ("rows",))
         if devices is not None:
             self.n_devices = len(devices)
             self.n_processes = len({device.process_index for device in devices})
             self.process_index = jax.process_index() if self.n_processes > 1 else 0
 
-    def precision(self) -> Any:
+    def own_dtype(self) -> AbstractContextManager[None]:
         return jax.enable_x64(self.dtype == np.float64)
+
+    def trace(
+        self, inputs: Sequence[Variable], values: Sequence[Any], outputs: Sequence[Variable]
+    ) -> list[Any]:
+        # Data travels in its compact dtype.
+        cast = [x.astype(jax.dtypes.canonicalize_dtype(v.dtype)) for v, x in zip(inputs, values)]
+        tracer = MixedTracer if self.precision is Precision.MIXED else SpecialTracer
+        with warnings.catch_warnings():
+            # The graph says float64 throughout, and float32 is what the runner is asked for.
+            warnings.filterwarnings("ignore", "Explicitly requested dtype")
+            return tracer(dict(zip(inputs, cast)))(outputs)
 
     def own_places(self, padded_size: int) -> np.ndarray:
         positions = np.arange(padded_size).reshape(self.n_devices, -1)
@@ -59,7 +66,10 @@ class JaxRunner(Runner):
         return positions.ravel()
 
     def alone(self) -> Runner:
-        return JaxRunner(self.dtype.name)
+        return JaxRunner(self.precision)
+
+    def at(self, precision: Precision) -> Runner:
+        return self if precision <= self.precision else JaxRunner(precision, self.devices)
 
     def gather(self, values: np.ndarray) -> np.ndarray:
         return multihost_utils.process_allgather(values) if self.n_processes > 1 else values[None]
@@ -69,7 +79,7 @@ class JaxRunner(Runner):
         return jax.default_backend() != "cpu" or not _has_convolution(graph.new_state)
 
     def place(self, values: Sequence[Any]) -> list[Any]:
-        with self.precision():
+        with self.own_dtype():
             return jax.device_put(super().place(values))
 
     def distribute(self, value: np.ndarray, row_axis: int | None = None) -> Any:
@@ -80,10 +90,14 @@ class JaxRunner(Runner):
         return jax.make_array_from_process_local_data(NamedSharding(self.mesh, spec), value)
 
     def function(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
-        compiled = jax.jit(lambda values: _trace(inputs, values, outputs))
+        @jax.jit
+        def compiled(values: Sequence[Any]) -> list[Any]:
+            # A GPU would multiply float32 matrices with three digits, which only training can bear.
+            with jax.default_matmul_precision("highest"):
+                return self.trace(inputs, values, outputs)
 
         def call(values: Sequence[Any]) -> list[Any]:
-            with self.precision():
+            with self.own_dtype():
                 return compiled(list(values))
 
         return call
@@ -102,7 +116,8 @@ class _Loop(Loop):
     def _step(self, state: list[Any], feed: list[Any], live: list[Any]) -> tuple[list[Any], Any]:
         graph = self.graph
         inputs, values = graph.state + graph.feed + graph.live, state + feed + live
-        *new_state, statistics = _trace(inputs, values, [*graph.new_state, graph.statistics])
+        outputs = [*graph.new_state, graph.statistics]
+        *new_state, statistics = self.runner.trace(inputs, values, outputs)
         return [jnp.asarray(new, old.dtype) for new, old in zip(new_state, state)], statistics
 
     def _run(self, state: list[Any], block: list[Any], live: list[Any], span: Any) -> Any:
@@ -122,7 +137,7 @@ class _Loop(Loop):
 
     def stage(self, block: list[np.ndarray]) -> list[Any]:
         axes = [self.graph.row_axes.get(var) for var in self.graph.feed]
-        with self.runner.precision():
+        with self.runner.own_dtype():
             return [
                 self.runner.distribute(values, None if axis is None else axis + 1)
                 for values, axis in zip(block, axes)
@@ -132,7 +147,7 @@ class _Loop(Loop):
         self, state: list[Any], block: list[Any], start: int, stop: int
     ) -> tuple[list[Any], np.ndarray, bool]:
         runner = self.runner
-        with runner.precision():
+        with runner.own_dtype():
             if state and isinstance(state[0], np.ndarray):
                 state = [runner.distribute(np.array(value, runner.dtype)) for value in state]
             live = [np.asarray(var.get_value(), runner.dtype) for var in self.graph.live]

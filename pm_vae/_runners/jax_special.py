@@ -1,0 +1,59 @@
+"""Special functions that JAX lacks, or gets wrong at large arguments.
+
+The one that everyday distributions need is written here. SciPy computes the others, on the host.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytensor.scalar as ps
+from pytensor.graph.basic import Apply
+from pytensor.scalar.loop import ScalarLoop
+
+from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph.precision import is_special
+from pm_vae._graph.walk import op_of
+from pm_vae._runners.jax_ops import Tracer
+
+_IN_JAX = (ps.Erf, ps.Erfc, ps.Erfinv, ps.GammaLn, ps.Psi, ps.TriGamma, ps.Log1mexp)
+
+
+def _erfcx(x: jax.Array) -> jax.Array:
+    """exp(x²) erfc(x). Before the factors overflow, Laplace's continued fraction takes over."""
+    near, far = jnp.minimum(x, 6), jnp.maximum(x, 6)
+    fraction = far
+    for k in range(16, 0, -1):
+        fraction = far + (k / 2) / fraction
+    direct = jnp.exp(near * near) * jax.scipy.special.erfc(near)
+    return jnp.where(x < 6, direct, 1 / (math.sqrt(math.pi) * fraction))
+
+
+def _on_host(node: Apply, inputs: list[Any]) -> list[jax.Array]:
+    # Numbers cross as 32-bit words: the host's thread may have float64 turned off, and JAX would
+    # round them there.
+    dtype = jax.dtypes.canonicalize_dtype("float64")
+    stacked = jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in inputs)), axis=-1)
+
+    def compute(words: jax.Array) -> np.ndarray:
+        values = np.moveaxis(np.ascontiguousarray(words).view(dtype), -1, 0)
+        found = Interpreter({}).apply(node, list(values))
+        return np.ascontiguousarray(np.stack(found, axis=-1), dtype).view("uint32")
+
+    shape = (*stacked.shape[:-1], len(node.outputs) * dtype.itemsize // 4)
+    result = jax.ShapeDtypeStruct(shape, np.uint32)
+    words = jax.pure_callback(compute, result, stacked.view("uint32"), vmap_method="broadcast_all")
+    return list(jnp.moveaxis(words.view(dtype), -1, 0))
+
+
+class SpecialTracer(Tracer):
+    def _translate(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+        op = op_of(node.outputs[0])
+        if isinstance(op, ps.Erfcx):
+            return [_erfcx(jnp.asarray(inputs[0], float))]
+        if isinstance(op, ScalarLoop) or (is_special(op) and not isinstance(op, _IN_JAX)):
+            return _on_host(node, inputs)
+        return super()._translate(node, inputs)
