@@ -108,6 +108,17 @@ def of_values(arrays: Iterable[ArrayLike]) -> Precision:
     return Precision.SINGLE
 
 
+def is_constant(values: np.ndarray) -> np.ndarray:
+    """Which columns vary by no more than float64's rounding, or hold nothing."""
+    low, high = np.fmin.reduce(values), np.fmax.reduce(values)
+    return ~(high - low > 1e-15 * np.maximum(-low, high))
+
+
+def is_offset(centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Which columns lie far from zero for their spread, as timestamps do."""
+    return (spread > 0) & (spread < _LEAST_SPREAD * np.abs(centre))
+
+
 def of_rows(arrays: Iterable[np.ndarray]) -> Precision:
     """It also loses tiny numbers, and the digits of a column that lies far from zero."""
     for values in arrays:
@@ -115,8 +126,7 @@ def of_rows(arrays: Iterable[np.ndarray]) -> Precision:
             continue
         values = np.asarray(values, "float64")
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        size, spread = np.maximum(-low, high), high - low
-        is_offset = (spread > 0) & (spread < _LEAST_SPREAD * size)
-        if np.any((size > LARGE) | is_offset) or np.any((np.abs(values) < _TINY) & (values != 0)):
+        size, is_tiny = np.maximum(-low, high), (np.abs(values) < _TINY) & (values != 0)
+        if np.any((size > LARGE) | is_offset(size, high - low)) or is_tiny.any():
             return Precision.DOUBLE
     return Precision.SINGLE

@@ -1,22 +1,25 @@
 """Logarithms that stay finite where their argument under- or overflows, or rounds to 1."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedGrad, disconnected_grad
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.basic import Alloc, Join
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import Softmax
 
+from pm_vae import _compat
 from pm_vae._graph.guarded import INCOMPLETE, Guarded, tails
 from pm_vae._graph.walk import op_of, reapply, substitute
 
-_LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.Erfc, Softmax)
-_REARRANGING = (DimShuffle, Reshape, SpecifyShape)
+_LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.I0, Softmax)
+_PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Reciprocal)
+_REARRANGING = (DimShuffle, Reshape, SpecifyShape, *_compat.GET_ITEM)
 _log = Guarded(ps.log)
 
 
@@ -32,10 +35,14 @@ def _rearrange_like(x: Variable, inner: Variable | None) -> Variable | None:
 def _is_positive(x: Variable) -> bool:
     if isinstance(x, Constant):
         return bool(np.all(x.data > 0))
-    if _is_rearranged(x):
+    if _as_erfc(x) is not None or _as_half_erfc(x) is not None:
+        return True
+    if _is_rearranged(x) or isinstance(op_of(x), ps.Pow):
         return _is_positive(x.owner.inputs[0])
-    if isinstance(op_of(x), ps.Mul | ps.TrueDiv | ps.Reciprocal):
+    if isinstance(op_of(x), (*_PRODUCTS, ps.Add, Sum)):
         return all(map(_is_positive, x.owner.inputs))
+    if isinstance(op_of(x), ps.Sub) and _equals(x.owner.inputs[0], 1):
+        return isinstance(op_of(x.owner.inputs[1]), ps.Sigmoid)
     return isinstance(op_of(x), _LINKS)
 
 
@@ -91,6 +98,23 @@ def _log_erfc(x: Variable) -> Variable:
     return pt.switch(is_far, tail, _log(pt.switch(is_far, 1, Guarded(ps.erfc)(near))))
 
 
+def _log_half_erfc(x: Variable) -> Variable:
+    """The log of a normal distribution function, with the digits of its complement."""
+    near_one = pt.log1p(pt.switch(x < 0, -0.5 * Guarded(ps.erfc)(-x), 0))
+    return pt.switch(x < 0, near_one, _log_erfc(x) - np.log(2))
+
+
+def _as_half_erfc(x: Variable) -> Variable | None:
+    """u, where x is erfc(u) / 2, as in the probit link."""
+    double = _other(x, ps.Mul, 0.5)
+    if isinstance(op_of(x), ps.TrueDiv) and _equals(x.owner.inputs[1], 2):
+        double = x.owner.inputs[0]
+    if (half := _other(x, ps.Add, 0.5)) is not None:
+        erf = _other(half, ps.Mul, 0.5)
+        return -erf.owner.inputs[0] if erf is not None and isinstance(op_of(erf), ps.Erf) else None
+    return None if double is None else _as_erfc(double)
+
+
 def _as_erfc(x: Variable) -> Variable | None:
     """u, where x is erfc(u) or 1 + erf(-u)."""
     if isinstance(op_of(x), ps.Erfc):
@@ -122,8 +146,8 @@ def _log_complement(p: Variable) -> Variable | None:
         return _log_tail(*tails(op, inputs)[::-1])
     if _is_rearranged(p):
         return _rearrange_like(p, _log_complement(inputs[0]))
-    if (double := _other(p, ps.Mul, 0.5)) is not None and (u := _as_erfc(double)) is not None:
-        return _log_erfc(-u) - np.log(2)
+    if (u := _as_half_erfc(p)) is not None:
+        return _log_half_erfc(-u)
     if (parts := _odds(p)) and all(map(_is_positive, parts)):
         return -pt.softplus(log(parts[0]) - log(parts[1]))
     return None
@@ -134,6 +158,65 @@ def _log_tail(p: Variable, rest: Variable) -> Variable:
     is_small = p < 0.5
     small, large = _log(pt.switch(is_small, p, 1)), pt.log1p(pt.switch(is_small, 0, -rest))
     return pt.switch(is_small, small, large)
+
+
+def _filling(x: Variable) -> Variable:
+    op = op_of(x)
+    if isinstance(op, ps.Second | Alloc):
+        return _filling(x.owner.inputs[isinstance(op, ps.Second)])
+    return x
+
+
+def _log_of_part(x: Variable) -> Variable | None:
+    """log(x) for a link's result, or for pieces of one between zeros and ones."""
+    if _is_rearranged(x):
+        return _rearrange_like(x, _log_of_part(x.owner.inputs[0]))
+    if not isinstance(op_of(x), Join):
+        return known_log(x) if _is_positive(x) else None
+    axis, pieces = _compat.axis_and_operands(x.owner)
+    logs = [_log_of_part(piece) for piece in pieces]
+    if all(found is None for found in logs):
+        return None
+    for i, piece in enumerate(pieces):
+        if _equals(_filling(piece), 0) or _equals(_filling(piece), 1):
+            logs[i] = pt.log(disconnected_grad(piece).astype("float64"))
+    return None if any(found is None for found in logs) else pt.concatenate(logs, axis)
+
+
+def _log_of_difference(a: Variable, b: Variable) -> Variable | None:
+    """Ordinal likelihoods subtract two probabilities, which may both be near 1."""
+    if _equals(a, 1):
+        return _log_complement(b)
+    if (log_a := _log_of_part(a)) is None or (log_b := _log_of_part(b)) is None:
+        return None
+    return log_a + Guarded(ps.log1mexp)(pt.switch(pt.eq(log_a, log_b), 0, log_b - log_a))
+
+
+def _factors(x: Variable, power: int = 1) -> Iterator[tuple[Variable, int]]:
+    op = op_of(x)
+    if not isinstance(op, _PRODUCTS) or _as_half_erfc(x) is not None:
+        yield x, power
+        return
+    for i, factor in enumerate(x.owner.inputs):
+        divides = isinstance(op, ps.Reciprocal) or (isinstance(op, ps.TrueDiv) and i == 1)
+        yield from _factors(factor, -power if divides else power)
+
+
+def _log_of_product(x: Variable) -> Variable | None:
+    factors = list(_factors(x))
+    unsigned = [factor for factor in factors if not _is_positive(factor[0])]
+    # Two of these may be negative, so they stay together.
+    together = unsigned if len(unsigned) > 1 else []
+    apart = [factor for factor in factors if factor not in together]
+    if all(known_log(factor) is None for factor, _ in apart):
+        return None
+    logs = [log(factor) if power > 0 else -log(factor) for factor, power in apart]
+    if together:
+        rest = pt.constant(1.0, dtype="float64")
+        for factor, power in together:
+            rest = Guarded(ps.mul if power > 0 else ps.true_div)(rest, factor)
+        logs.append(_log(rest))
+    return logs[0] if len(logs) == 1 else pt.add(*logs)
 
 
 def known_log(x: Variable) -> Variable | None:
@@ -148,10 +231,16 @@ def known_log(x: Variable) -> Variable | None:
         return pt.special.log_softmax(inputs[0], axis=op.axis)
     if (u := _as_erfc(x)) is not None:
         return _log_erfc(u)
+    if (u := _as_half_erfc(x)) is not None:
+        return _log_half_erfc(u)
+    if isinstance(op, ps.Pow) and _is_positive(x) and (base := known_log(inputs[0])) is not None:
+        return inputs[1] * base
+    if isinstance(op, ps.I0):
+        return pt.log(pt.ive(0, inputs[0])) + pt.abs(inputs[0])
     if isinstance(op, INCOMPLETE):
         return _log_tail(*tails(op, inputs))
     if isinstance(op, ps.Sub):
-        return _log_complement(inputs[1]) if _equals(inputs[0], 1) else None
+        return _log_of_difference(*inputs)
     if isinstance(op, Sum | ps.Add):
         return _log_of_sum(x)
     if isinstance(op, ps.Softplus):
@@ -160,14 +249,7 @@ def known_log(x: Variable) -> Variable | None:
         return pt.switch(tiny, inputs[0], pt.log(pt.switch(tiny, 1, x)))
     if _is_rearranged(x):
         return _rearrange_like(x, known_log(inputs[0]))
-    if isinstance(op, ps.Mul | ps.TrueDiv | ps.Reciprocal):
-        signs_known = sum(not _is_positive(factor) for factor in inputs) <= 1
-        if signs_known and any(known_log(factor) is not None for factor in inputs):
-            logs = [log(factor) for factor in inputs]
-            if isinstance(op, ps.Mul):
-                return pt.add(*logs)
-            return logs[0] - logs[1] if isinstance(op, ps.TrueDiv) else -logs[0]
-    return None
+    return _log_of_product(x) if isinstance(op, _PRODUCTS) else None
 
 
 def log(x: Variable) -> Variable:

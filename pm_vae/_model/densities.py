@@ -20,7 +20,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from pm_vae._graph import random, stable
 from pm_vae._graph.guarded import guard
-from pm_vae._graph.precision import is_product, last_ops
+from pm_vae._graph.precision import is_product, is_special, last_ops
 from pm_vae._graph.walk import duplicate, leaves, op_of, postorder, reapply, substitute
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -184,7 +184,7 @@ def _own_density(rv: Variable) -> _Density | None:
 
 def _params(rv: Variable) -> list[Variable]:
     params = (stable.stabilize(param.astype("float64")) for param in random.params(rv))
-    return [guard(param, only_at_logs=True) for param in params]
+    return [guard(x, only_at_logs=not any(map(is_special, last_ops([x])))) for x in params]
 
 
 def _is_fitted(total: Variable) -> bool:
@@ -223,8 +223,9 @@ def is_single(rv: Variable, value: Variable) -> bool:
     params = _params(rv)
     if isinstance(op_of(rv), pm.Poisson | pm.Categorical | pm.Multinomial):
         # A rate or a probability that is a difference may have lost its digits.
-        is_linked = stable.known_log(params[-1]) is not None
-        return is_linked or not any(isinstance(op, ps.Sub) for op in last_ops(params[-1:]))
+        if (known := stable.known_log(params[-1])) is not None:
+            return not any(map(is_special, last_ops([known])))
+        return not any(isinstance(op, ps.Sub) for op in last_ops(params[-1:]))
     return own.single and own.formula(value.astype("float64"), *params) is not None
 
 

@@ -8,6 +8,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._data.dataset import Batch
 from pm_vae._data.sample import Scale, moments
+from pm_vae._graph.precision import is_constant
 from pm_vae._model.structure import Input, Structure
 from pm_vae._model.support import support_of
 
@@ -33,17 +34,17 @@ def measure(structure: Structure, sample: Batch) -> dict[str, Scale]:
         if kind == "codes":
             continue
         values = np.log1p(values) if kind == "counts" else values
-        centre, scale = moments(values)
+        (centre, scale), constant = moments(values), is_constant(values)
         low, high = (
             f(values, axis=0, initial=0, where=~np.isnan(values)) for f in (np.min, np.max)
         )
         if item.shape and (kind == "counts" or (low.min() >= 0 and high.max() <= 1)):
             # Pixels and counts share a unit. Scaling each alone would blow up the rare ones.
             scale = np.full_like(scale, 2 * np.sqrt(np.mean(scale**2)))
+            constant = constant.all()
         else:
             reach = np.max(np.abs(values - centre), axis=0, initial=0, where=~np.isnan(values))
             scale = np.maximum(scale, reach / 10)
-        constant = scale <= 1e-6 * np.abs(centre)
         unit = np.where(constant, np.maximum(np.abs(centre), 1), scale)
         scaling[item.name] = Scale(centre, unit)
     return scaling

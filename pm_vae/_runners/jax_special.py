@@ -13,6 +13,7 @@ import numpy as np
 import pytensor.scalar as ps
 from pytensor.graph.basic import Apply
 from pytensor.scalar.loop import ScalarLoop
+from pytensor.tensor.elemwise import Elemwise
 
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.precision import is_special
@@ -32,6 +33,16 @@ def _erfcx(x: jax.Array) -> jax.Array:
     return jnp.where(x < 6, direct, 1 / (math.sqrt(math.pi) * fraction))
 
 
+def _evaluate(node: Apply, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
+    op = node.op.scalar_op
+    if not isinstance(op, ScalarLoop):
+        return Interpreter({}).apply(node, inputs)
+    # The series in some gradients have more operands than a NumPy function takes.
+    columns = (x.ravel().astype(var.dtype) for x, var in zip(inputs, node.inputs))
+    found = np.array([op.impl(*element) for element in zip(*columns)])
+    return list(found.T.reshape(-1, *inputs[0].shape))
+
+
 def _on_host(node: Apply, inputs: list[Any]) -> list[jax.Array]:
     # Numbers cross as 32-bit words: the host's thread may have float64 turned off, and JAX would
     # round them there.
@@ -40,7 +51,7 @@ def _on_host(node: Apply, inputs: list[Any]) -> list[jax.Array]:
 
     def compute(words: jax.Array) -> np.ndarray:
         values = np.moveaxis(np.ascontiguousarray(words).view(dtype), -1, 0)
-        found = Interpreter({}).apply(node, list(values))
+        found = _evaluate(node, list(values))
         return np.ascontiguousarray(np.stack(found, axis=-1), dtype).view("uint32")
 
     shape = (*stacked.shape[:-1], len(node.outputs) * dtype.itemsize // 4)
@@ -54,6 +65,11 @@ class SpecialTracer(Tracer):
         op = op_of(node.outputs[0])
         if isinstance(op, ps.Erfcx):
             return [_erfcx(jnp.asarray(inputs[0], float))]
-        if isinstance(op, ScalarLoop) or (is_special(op) and not isinstance(op, _IN_JAX)):
+        if is_special(op) and not isinstance(op, _IN_JAX):
             return _on_host(node, inputs)
-        return super()._translate(node, inputs)
+        try:
+            return super()._translate(node, inputs)
+        except NotImplementedError:
+            if not isinstance(node.op, Elemwise):
+                raise
+            return _on_host(node, inputs)

@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._data.sample import moments, sampled_rows
 from pm_vae._data.table import Table
+from pm_vae._graph.precision import LARGE, is_constant
 from pm_vae._validate import whole_number
 
 
@@ -37,10 +38,13 @@ class Columns:
 
     def scales(self, shared: bool = False) -> dict[str, np.ndarray]:
         """Each column's centre, and its spread or a `shared` one, which is never 0."""
-        centre, spread = moments(self.sample())
-        spread = np.full_like(spread, np.sqrt(np.mean(spread**2))) if shared else spread
-        is_constant = spread <= 1e-6 * np.abs(centre)
-        return {"centre": centre, "unit": np.where(is_constant, np.maximum(abs(centre), 1), spread)}
+        values = self.sample()
+        (centre, spread), constant = moments(values), is_constant(values)
+        if shared:
+            spread, constant = np.full_like(spread, np.sqrt(np.mean(spread**2))), constant.all()
+        # A constant's unit must outweigh float32's rounding. A large one is fitted in float64.
+        coarse = np.where(np.abs(centre) > LARGE, 1, np.maximum(np.abs(centre), 1))
+        return {"centre": centre, "unit": np.where(constant, coarse, spread)}
 
 
 def layer_sizes(name: str, sizes: Any) -> list[int]:
