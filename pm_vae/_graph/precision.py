@@ -124,7 +124,7 @@ def of_rows(arrays: Iterable[np.ndarray]) -> Precision:
     for values in arrays:
         if values.dtype.itemsize == 1 or not values.size:
             continue
-        values = np.asarray(values, "float64")
+        values = np.where(np.isinf(values), np.nan, values).astype("float64", copy=False)
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
         size, is_tiny = np.maximum(-low, high), (np.abs(values) < _TINY) & (values != 0)
         if np.any((size > LARGE) | is_offset(size, high - low)) or is_tiny.any():

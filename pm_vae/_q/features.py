@@ -14,6 +14,8 @@ from pm_vae._model.support import support_of
 
 # Beyond this many indicator columns, codes are read as plain numbers.
 _MOST_INDICATORS = 4096
+# What an infinite covariate, such as an open bound, reads as: beyond most standardized values.
+_INFINITE = 4.0
 
 
 def _kind(structure: Structure, item: Input) -> tuple[str, int]:
@@ -34,6 +36,7 @@ def measure(structure: Structure, sample: Batch) -> dict[str, Scale]:
         if kind == "codes":
             continue
         values = np.log1p(values) if kind == "counts" else values
+        values = np.where(np.isinf(values), np.nan, values)
         (centre, scale), constant = moments(values), is_constant(values)
         low, high = (
             f(values, axis=0, initial=0, where=~np.isnan(values)) for f in (np.min, np.max)
@@ -41,7 +44,7 @@ def measure(structure: Structure, sample: Batch) -> dict[str, Scale]:
         if item.shape and (kind == "counts" or (low.min() >= 0 and high.max() <= 1)):
             # Pixels and counts share a unit. Scaling each alone would blow up the rare ones.
             scale = np.full_like(scale, 2 * np.sqrt(np.mean(scale**2)))
-            constant = constant.all()
+            constant &= constant.all()
         else:
             reach = np.max(np.abs(values - centre), axis=0, initial=0, where=~np.isnan(values))
             scale = np.maximum(scale, reach / 10)
@@ -63,6 +66,8 @@ def features(
         else:
             x = pt.log1p(x) if kind == "counts" else x
             x = (x - scaling[item.name].centre) * (1 / scaling[item.name].unit)
+            if not structure.observers(item):
+                x = pt.switch(pt.isinf(x), _INFINITE * pt.sign(x), x)
         result.append(pt.switch(missing, 0, x).astype("float64"))
         if item in masked:
             result.append(pt.isnan(item.variable).astype("float64"))

@@ -41,7 +41,8 @@ class Columns:
         values = self.sample()
         (centre, spread), constant = moments(values), is_constant(values)
         if shared:
-            spread, constant = np.full_like(spread, np.sqrt(np.mean(spread**2))), constant.all()
+            spread = np.full_like(spread, np.sqrt(np.mean(spread**2)))
+            constant &= constant.all()
         # A constant's unit must outweigh float32's rounding. A large one is fitted in float64.
         coarse = np.where(np.abs(centre) > LARGE, 1, np.maximum(np.abs(centre), 1))
         return {"centre": centre, "unit": np.where(constant, coarse, spread)}
