@@ -67,7 +67,7 @@ class Fit:
 
     _kernels: dict[Hashable, Any] = field(default_factory=dict)
     _trainer: Trainer | None = None
-    _placed: tuple[TrainState, list[Any]] | None = None
+    _placed: tuple[TrainState, dict[np.dtype, list[Any]]] | None = None
 
     @property
     def structure(self) -> Structure:
@@ -88,9 +88,15 @@ class Fit:
     @property
     def placed_weights(self) -> list[Any]:
         """The weights as kernels take them, in the order of the program's parameters."""
+        return self.weights_for(self.runner)
+
+    def weights_for(self, runner: Runner) -> list[Any]:
         if self._placed is None or self._placed[0] is not self.state:
-            self._placed = (self.state, self.runner.place(list(self.weights.values())))
-        return self._placed[1]
+            self._placed = (self.state, {})
+        placed = self._placed[1]
+        if runner.dtype not in placed:
+            placed[runner.dtype] = runner.place(list(self.weights.values()))
+        return placed[runner.dtype]
 
     def compiled(self, key: Hashable, build: Callable[[], T]) -> T:
         """Build something once for this program."""
@@ -160,10 +166,10 @@ class Fit:
             "_kernels": {},
             "_trainer": None,
             "_placed": None,
-            "runner": None,
+            "runner": self.runner.precision,
         }
         return vars(self) | portable | {"state": self.state.on_host()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self.runner = make_runner(self.settings.backend, self.settings.dtype, None)
+        self.runner = make_runner(self.settings.backend, None, None).at(state["runner"])

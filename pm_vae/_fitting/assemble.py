@@ -23,6 +23,8 @@ from pm_vae._model.structure import Structure
 from pm_vae._q.check import check_independence
 from pm_vae._q.features import measure
 from pm_vae._q.handwritten import Choices
+from pm_vae._q.offsets import centred_on_data
+from pm_vae._q.precision import needed
 from pm_vae._q.program import Program, check_latents
 from pm_vae._q.start import locate, output_biases
 from pm_vae._runners.base import Runner
@@ -71,6 +73,7 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
             program = Program.build(structure, choices, saved.scaling, masked, full_rank)
         except KeyError as error:
             raise verify.Mismatch(f"{error.args[0]!r} is only in the model") from None
+        runner = runner.at(needed(program, sample(rows.train.dataset) if rows else {}))
         fit = Fit(request.model, program, settings, saved.origin, rows, runner, saved.state)
         verify.restore(fit, saved)
         return fit
@@ -80,6 +83,7 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     weights = _first_weights(list(structure.parameters), settings.seed)
     weights |= output_biases(structure, examples)
     scaling = measure(structure, examples) | locate(structure, examples, weights, start)
+    scaling = centred_on_data(structure, examples, weights, scaling, start)
     program = Program.build(structure, choices, scaling, rows.given.missing, full_rank)
     weights |= _first_weights([p for p in program.parameters if p.internal], settings.seed)
     if not weights and not structure.latents:
@@ -90,6 +94,7 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     check_independence(program, weights, examples)
     given, initial = start_digests(structure, start)
     origin = Origin(len(rows.train), recipe_of(request.model), given, initial)
+    runner = runner.at(needed(program, examples))
     return Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
 
 

@@ -29,7 +29,7 @@ class Precision(IntEnum):
 LARGE = 2.0**16
 _TINY = 1e-30
 # Of a column's spread to its distance from zero.
-_LEAST_SPREAD = 2.0**-10
+LEAST_SPREAD = 2.0**-10
 
 
 def is_product(var: Variable) -> bool:
@@ -116,7 +116,7 @@ def is_constant(values: np.ndarray) -> np.ndarray:
 
 def is_offset(centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
     """Which columns lie far from zero for their spread, as timestamps do."""
-    return (spread > 0) & (spread < _LEAST_SPREAD * np.abs(centre))
+    return (spread > 0) & (spread < LEAST_SPREAD * np.abs(centre))
 
 
 def of_rows(arrays: Iterable[np.ndarray]) -> Precision:

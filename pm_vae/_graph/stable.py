@@ -23,7 +23,7 @@ _REARRANGING = (DimShuffle, Reshape, SpecifyShape, *_compat.GET_ITEM)
 _log = Guarded(ps.log)
 
 
-def _is_rearranged(x: Variable) -> bool:
+def is_rearranged(x: Variable) -> bool:
     op = op_of(x)
     return isinstance(op, _REARRANGING) or (isinstance(op, ps.Cast) and "float" in x.dtype)
 
@@ -37,7 +37,7 @@ def _is_positive(x: Variable) -> bool:
         return bool(np.all(x.data > 0))
     if _as_erfc(x) is not None or _as_half_erfc(x) is not None:
         return True
-    if _is_rearranged(x) or isinstance(op_of(x), ps.Pow):
+    if is_rearranged(x) or isinstance(op_of(x), ps.Pow):
         return _is_positive(x.owner.inputs[0])
     if isinstance(op_of(x), (*_PRODUCTS, ps.Add, Sum)):
         return all(map(_is_positive, x.owner.inputs))
@@ -144,7 +144,7 @@ def _log_complement(p: Variable) -> Variable | None:
         return known_log(inputs[1])
     if isinstance(op, INCOMPLETE):
         return _log_tail(*tails(op, inputs)[::-1])
-    if _is_rearranged(p):
+    if is_rearranged(p):
         return _rearrange_like(p, _log_complement(inputs[0]))
     if (u := _as_half_erfc(p)) is not None:
         return _log_half_erfc(-u)
@@ -169,7 +169,7 @@ def _filling(x: Variable) -> Variable:
 
 def _log_of_part(x: Variable) -> Variable | None:
     """log(x) for a link's result, or for pieces of one between zeros and ones."""
-    if _is_rearranged(x):
+    if is_rearranged(x):
         return _rearrange_like(x, _log_of_part(x.owner.inputs[0]))
     if not isinstance(op_of(x), Join):
         return known_log(x) if _is_positive(x) else None
@@ -247,7 +247,7 @@ def known_log(x: Variable) -> Variable | None:
         # Below -30 softplus equals exp to thirteen digits.
         tiny = inputs[0] < -30
         return pt.switch(tiny, inputs[0], pt.log(pt.switch(tiny, 1, x)))
-    if _is_rearranged(x):
+    if is_rearranged(x):
         return _rearrange_like(x, known_log(inputs[0]))
     return _log_of_product(x) if isinstance(op, _PRODUCTS) else None
 
@@ -272,7 +272,7 @@ def known_logit(p: Variable, positive: bool = False) -> Variable | None:
     """The logit of a probability that is a sigmoid, or a / (a + b) where a is `positive`."""
     if isinstance(op_of(p), ps.Sigmoid):
         return p.owner.inputs[0]
-    if _is_rearranged(p):
+    if is_rearranged(p):
         return _rearrange_like(p, known_logit(p.owner.inputs[0], positive))
     # Both parts of a probability have the same sign.
     if (parts := _odds(p)) and (positive or any(map(_is_positive, parts))):

@@ -1,7 +1,8 @@
-"""The precision that a program needs, whatever its rows."""
+"""The precision that a program needs."""
 
 import pytensor.scalar as ps
 
+from pm_vae._data.dataset import Batch
 from pm_vae._graph import precision, random
 from pm_vae._graph.precision import Precision
 from pm_vae._model.densities import is_single
@@ -25,20 +26,22 @@ def _of_potential(potential: Quantity) -> Precision:
     return max(least, precision.of_graphs([potential.value]))
 
 
-def needed(program: Program) -> Precision:
+def needed(program: Program, sample: Batch) -> Precision:
     structure = program.structure
-    has_gamma = any(isinstance(q.family, Gamma | Beta | Dirichlet) for q in program.proposals)
+    has_gamma = any(isinstance(q.family, Gamma | Beta | Dirichlet) for q in program.qs)
     graphs = [
         *(site.rv for site in structure.sites),
         *(site.observed for site in structure.observed),
         *(potential.value for potential in structure.potentials),
-        *(param for proposal in program.proposals for param in proposal.params),
+        *(param for q in program.qs for param in q.params),
     ]
-    starts = [parameter.declaration.initializer for parameter in structure.parameters]
+    starts = [parameter.declaration.initializer for parameter in program.parameters]
     return max(
         Precision.MIXED if has_gamma else Precision.SINGLE,
         precision.of_values(precision.constants(graphs)),
         precision.of_values(start.value for start in starts if isinstance(start, Fixed)),
+        precision.of_values(scale.centre for scale in program.scaling.values()),
+        precision.of_rows(sample.values()),
         *map(_of_site, structure.sites),
         *map(_of_potential, structure.potentials),
     )

@@ -104,7 +104,7 @@ def log_evidence(
     warn_if_unnormalized(fit)
     require_room_for_weights(min(len(rows), chunk_size or 256), n_draws)
     result = Collector(len(rows))
-    precision = float(np.finfo(fit.runner.dtype).eps)
+    precision = float(np.finfo(fit.settings.dtype).eps)
     for part, draws in kernels.run(fit, WEIGHTS, rows, n_draws, seed, chunk_size):
         bound, parts = 0, []
         for outputs in draws:

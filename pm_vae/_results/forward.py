@@ -51,7 +51,7 @@ class Forward:
     def __init__(self, fit: Fit, seed: int) -> None:
         self.fit, self.structure, self.seed = fit, fit.structure, seed
         self.rng = _noise.generator(seed, "forward")
-        pairs = zip(fit.program.parameters, fit.placed_weights)
+        pairs = zip(fit.program.parameters, fit.weights.values())
         self.weights = {p.variable: np.asarray(value, "float64") for p, value in pairs}
 
     def interpreter(

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
@@ -13,6 +15,7 @@ from pm_vae._data.dataset import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
 from pm_vae._graph.mapping import mapped
+from pm_vae._graph.precision import Precision, of_values
 from pm_vae._graph.walk import leaves
 from pm_vae._limits import require_memory
 from pm_vae._model.structure import Input
@@ -25,6 +28,8 @@ from pm_vae._runners.base import Function
 # A call works on about this many numbers in its largest array.
 _NUMBERS_PER_CALL = 2**21
 _FEWEST_ROWS, _MOST_ROWS = 16, 256
+_NARROW = 128
+_COARSE = 2.0**14
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,8 @@ class Chunk:
     rows: slice
     values: Batch
     keys: np.ndarray
+    # What the size of these rows' numbers calls for.
+    precision: Precision
 
     def __len__(self) -> int:
         return self.rows.stop - self.rows.start
@@ -52,7 +59,7 @@ class Chunk:
 
 @dataclass
 class Kernel:
-    function: Function
+    function: Callable[[Precision], Function]
     names: list[Any]
     data: dict[Input, Variable]
     noise: list[NoiseInput]
@@ -63,7 +70,8 @@ class Kernel:
 
     def _start(
         self,
-        weights: Sequence[Any],
+        fit: Fit,
+        precision: Precision,
         chunk: Chunk,
         draws: np.ndarray,
         global_keys: np.ndarray,
@@ -75,7 +83,8 @@ class Kernel:
         else:
             keys = {True: _noise.key(chunk.keys[:, None], draws).ravel(), False: global_keys[:1]}
         noise = [item.draw(keys[item.per_row]) for item in self.noise]
-        return self.function([*weights, *(chunk.values[i] for i in self.data), *noise, *offsets])
+        weights, data = fit.weights_for(fit.runner.at(precision)), map(chunk.values.get, self.data)
+        return self.function(precision)([*weights, *data, *noise, *offsets])
 
     def _collect(self, results: list[Any], n_rows: int, n_draws: int) -> Outputs:
         outputs = {}
@@ -101,16 +110,33 @@ class Kernel:
         Where all draws have the same global variables, those are the group's, or `globals_of` it.
         """
         shared = group if globals_of is None else globals_of
-        waiting = None
-        for first in range(0, n_draws, self.n_draws):
+        precision = max(_least_precision(fit), chunk.precision)
+
+        def start(first: int) -> list[Any]:
             numbers = group * n_draws + first + np.arange(self.n_draws)
             global_keys = _noise.key(seed, "global", numbers if self.separate else shared)
-            started = self._start(fit.placed_weights, chunk, numbers, global_keys, offsets)
-            if waiting is not None:
-                yield self._collect(*waiting)
-            waiting = (started, len(chunk), min(self.n_draws, n_draws - first))
-        if waiting is not None:
-            yield self._collect(*waiting)
+            return self._start(fit, precision, chunk, numbers, global_keys, offsets)
+
+        following = start(0)
+        for first in range(0, n_draws, self.n_draws):
+            results, after = following, first + self.n_draws
+            following = start(after) if after < n_draws else []
+            if precision is Precision.SINGLE and any(map(_is_coarse, results)):
+                precision = Precision.MIXED
+                results, following = start(first), start(after) if following else []
+            yield self._collect(results, len(chunk), min(self.n_draws, n_draws - first))
+
+
+def _least_precision(fit: Fit) -> Precision:
+    """float32 is worth its rounding only for a network or for wide rows."""
+    is_cheap = fit.structure.width <= _NARROW and not fit.structure.has_deep_network
+    return max(fit.runner.precision, Precision.MIXED if is_cheap else Precision.SINGLE)
+
+
+def _is_coarse(result: ArrayLike) -> bool:
+    """Whether float32 has overflowed, or may be off by 0.01, as it is far in a tail."""
+    values = np.asarray(result)
+    return not max(-float(values.min(initial=0)), float(values.max(initial=0))) < _COARSE
 
 
 def kernel(
@@ -160,7 +186,8 @@ def _compile(
     data = {item: var for item, var in draws.inputs.items() if var in used}
     inputs = [*(p.variable for p in program.parameters), *data.values()]
     inputs += [*(item.variable for item in noise), *(x for q in moved for x in offsets[q])]
-    function = fit.runner.function(inputs, outputs)
+    runner = fit.runner
+    function = cache(lambda precision: runner.at(precision).function(inputs, outputs))
     return Kernel(function, list(named), data, noise, n_rows, n_draws, separate)
 
 
@@ -173,7 +200,8 @@ def chunks(fit: Fit, rows: Rows, size: int, seed: int) -> Iterator[Chunk]:
     repeats: Counter[int] = Counter()
     for part in dataset.chunks(size):
         values = dataset.read(part)
-        values = {item: np.asarray(x, fit.runner.dtype) for item, x in values.items()}
+        precision = of_values(values.values())
+        values = {item: np.asarray(x, "float64") for item, x in values.items()}
         prints = _noise.key(
             np.zeros(part.stop - part.start, int),
             *(_noise.fingerprints(values[item]) for item in inputs if item in values),
@@ -187,7 +215,7 @@ def chunks(fit: Fit, rows: Rows, size: int, seed: int) -> Iterator[Chunk]:
                 repeats[fingerprint] += 1
         filled = np.arange(size) % len(prints)
         keys = _noise.key(seed, prints, counts)[filled]
-        yield Chunk(part, {item: x[filled] for item, x in values.items()}, keys)
+        yield Chunk(part, {item: x[filled] for item, x in values.items()}, keys, precision)
 
 
 def run(

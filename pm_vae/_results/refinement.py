@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class _Refiner:
     """Adam on offsets to each row's q. It works entry by entry, so rows stay independent."""
 
     def __init__(self, fit: Fit, missing: frozenset[Input]) -> None:
-        program, self.runner = fit.program, fit.runner
+        program, runner = fit.program, fit.runner
         self.n_rows = n_rows = int(np.clip(2**22 // (_DRAWS_PER_STEP * program.width), 2, 64))
         offsets = {
             q: [
@@ -59,12 +60,12 @@ class _Refiner:
         fixed = [*(p.variable for p in program.parameters), *self.data.values()]
         new_state = [*(updates[var].astype(var.dtype) for var in changing), *fixed]
         feed = [rate, *(item.variable for item in self.noise)]
-        self.loop = self.runner.loop(
-            StepGraph(changing + fixed, new_state, rate[None], feed, {}, [])
-        )
+        graph = StepGraph(changing + fixed, new_state, rate[None], feed, {}, [])
+        self.loop = cache(lambda precision: runner.at(precision).loop(graph))
 
     def __call__(self, fit: Fit, chunk: Chunk, steps: int, seed: int) -> list[Any]:
         state = [*self.start, *fit.weights.values(), *(chunk.values[item] for item in self.data)]
+        loop = self.loop(max(fit.runner.precision, chunk.precision))
         row_keys, seed = _noise.key(chunk.keys, "refine"), int(_noise.key(seed, "refine")[0])
         for first in range(0, steps, _STEPS_PER_CALL):
             block = first + np.arange(_STEPS_PER_CALL)
@@ -73,9 +74,9 @@ class _Refiner:
                 True: _noise.key(row_keys[:, None], numbers).reshape(len(block), -1),
                 False: _noise.key(seed, "global", block[:, None] + 1),
             }
-            rates = (_RATE * Cycle(0, steps).factors(block)).astype(self.runner.dtype)
-            feed = self.loop.stage([rates, *(item.draw(keys[item.per_row]) for item in self.noise)])
-            state = self.loop(state, feed, 0, min(len(block), steps - first))[0]
+            rates = _RATE * Cycle(0, steps).factors(block)
+            feed = loop.stage([rates, *(item.draw(keys[item.per_row]) for item in self.noise)])
+            state = loop(state, feed, 0, min(len(block), steps - first))[0]
         return [np.asarray(x) for x in state[: self.n_offsets]]
 
 

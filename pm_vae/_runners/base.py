@@ -44,6 +44,7 @@ class Loop(ABC):
 
 class Runner(ABC):
     dtype: np.dtype
+    precision = Precision.DOUBLE
     n_devices = 1
     process_index = 0
     n_processes = 1

@@ -7,7 +7,7 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._model.parameters import Parameter
+from pm_vae._model.parameters import Fixed, Parameter
 
 _NETWORK_RATE = 3e-3
 _FREE_RATE = 3e-2
@@ -27,7 +27,7 @@ class Cycle:
         return self.peak * warm * 0.5 * (1 + np.cos(np.pi * np.minimum(done / length, 1)))
 
 
-def _rate(parameter: Parameter) -> Variable | float:
+def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
     role = parameter.declaration.role
     if role in ("weight", "bias", "output_bias"):
         # Adam moves all of a unit's weights at once, so very wide layers need smaller steps.
@@ -36,14 +36,17 @@ def _rate(parameter: Parameter) -> Variable | float:
     if role == "spread":
         return rate
     # Steps in proportion to the value let a mean of 1000 be reached from 0.
-    return rate * pt.maximum(1, pt.abs(parameter.variable) / 5)
+    value, start = parameter.variable, parameter.declaration.initializer
+    if isinstance(start, Fixed) and (is_far := np.abs(start.value) >= least_offset).any():
+        value = value - np.where(is_far, start.value, 0)
+    return rate * pt.maximum(1, pt.abs(value) / 5)
 
 
 def default_updates(
-    gradients: list[Variable], parameters: list[Parameter], factor: Variable
+    gradients: list[Variable], parameters: list[Parameter], factor: Variable, least_offset: float
 ) -> dict[Variable, Variable]:
     updates = {}
     for gradient, parameter in zip(gradients, parameters):
-        rate = factor * _rate(parameter)
+        rate = factor * _rate(parameter, least_offset)
         updates.update(pm.adam([gradient], [parameter.variable], learning_rate=rate, beta2=0.99))
     return updates
