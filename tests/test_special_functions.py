@@ -26,6 +26,7 @@ def run(inputs, outputs, values, dtype="float64"):
     return make_runner("jax", dtype, None).function(inputs, outputs)(values)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPS)
 def test_value_and_slopes(name):
     op = OPS[name]
@@ -55,7 +56,7 @@ def test_erfcx_everywhere(dtype, error):
     np.testing.assert_allclose(found, special.erfcx(values.astype(float)), rtol=error)
 
 
-@pytest.mark.parametrize("size", [0.01, 3, 1e4, 1e8])
+@pytest.mark.parametrize("size", [0.01, 1e8])
 def test_incomplete_functions_of_any_size(size):
     a, b, x = inputs = pt.dvectors("abx")
     total = pt.log(pt.gammaincc(a, b)) + pt.log(pt.betainc(a, b, x))

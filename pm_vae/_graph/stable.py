@@ -15,7 +15,7 @@ from pytensor.tensor.special import Softmax
 
 from pm_vae import _compat
 from pm_vae._graph.guarded import INCOMPLETE, Guarded, tails
-from pm_vae._graph.walk import op_of, reapply, substitute
+from pm_vae._graph.walk import op_of, postorder, reapply, substitute
 
 _LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.I0, Softmax)
 _PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Reciprocal)
@@ -32,18 +32,22 @@ def _rearrange_like(x: Variable, inner: Variable | None) -> Variable | None:
     return None if inner is None else reapply(x.owner, [inner, *x.owner.inputs[1:]])[0]
 
 
-def _is_positive(x: Variable) -> bool:
-    if isinstance(x, Constant):
-        return bool(np.all(x.data > 0))
-    if _as_erfc(x) is not None or _as_half_erfc(x) is not None:
-        return True
-    if is_rearranged(x) or isinstance(op_of(x), ps.Pow):
-        return _is_positive(x.owner.inputs[0])
-    if isinstance(op_of(x), (*_PRODUCTS, ps.Add, Sum)):
-        return all(map(_is_positive, x.owner.inputs))
+def _is_link(x: Variable) -> bool:
     if isinstance(op_of(x), ps.Sub) and _equals(x.owner.inputs[0], 1):
         return isinstance(op_of(x.owner.inputs[1]), ps.Sigmoid)
-    return isinstance(op_of(x), _LINKS)
+    return isinstance(op_of(x), _LINKS) or _as_erfc(x) is not None or _as_half_erfc(x) is not None
+
+
+def _is_positive(x: Variable) -> bool:
+    def parts(x: Variable) -> Sequence[Variable]:
+        """x is positive if these are."""
+        if is_rearranged(x) or isinstance(op_of(x), ps.Pow):
+            return x.owner.inputs[:1]
+        combines = isinstance(op_of(x), (*_PRODUCTS, ps.Add, Sum)) and not _is_link(x)
+        return x.owner.inputs if combines else ()
+
+    ends = (part for part in postorder([x], parts) if not parts(part))
+    return all(np.all(end.data > 0) if isinstance(end, Constant) else _is_link(end) for end in ends)
 
 
 def _equals(x: Variable, number: float) -> bool:
