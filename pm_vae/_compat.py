@@ -1,6 +1,7 @@
 """Everything that differs between PyMC 5 (PyTensor 2, ArviZ 0) and PyMC 6 (PyTensor 3, ArviZ 1)."""
 
 import importlib.metadata
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,9 +11,10 @@ import xarray as xr
 from pytensor.compile import builders
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
-from pytensor.tensor import subtensor
+from pytensor.tensor import linalg, matrix, subtensor
 
 PYTENSOR_3 = int(pytensor.__version__.split(".")[0]) >= 3
+_SHAPES_TAKE_A_GRAPH = "fgraph" in inspect.signature(subtensor.Subtensor.infer_shape).parameters
 
 
 def _classes(module: Any, *names: str) -> tuple[type, ...]:
@@ -23,6 +25,8 @@ GET_ITEM = _classes(subtensor, "Subtensor", "AdvancedSubtensor", "AdvancedSubten
 SET_ITEM = _classes(subtensor, "IncSubtensor", "AdvancedIncSubtensor", "AdvancedIncSubtensor1")
 # Ops with an inner graph that rebuild it when called on other input types.
 SELF_BUILDING = _classes(builders, "SymbolicOp")
+# The base of all solvers, whose module differs.
+SOLVE = type(linalg.solve_triangular(matrix(), matrix()).owner.op.core_op).__base__
 
 
 class PortableOp(Op):
@@ -46,9 +50,9 @@ class PortableOp(Op):
 
 def infer_shape(node: Apply, input_shapes: Sequence[Any]) -> Sequence[Any]:
     """Symbolic output shapes of a node."""
-    if PYTENSOR_3:
-        return node.op.infer_shape(node, input_shapes)
-    return node.op.infer_shape(None, node, input_shapes)
+    if _SHAPES_TAKE_A_GRAPH:
+        return node.op.infer_shape(None, node, input_shapes)
+    return node.op.infer_shape(node, input_shapes)
 
 
 def indices(node: Apply) -> list[Any]:

@@ -15,8 +15,10 @@ import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.ops import TypeCastingOp
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, AllocEmpty, ARange, ExtractDiag, Join, MakeVector, Split
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.elemwise import CAReduce, DimShuffle, Elemwise
 from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.math import Argmax, Dot
@@ -25,9 +27,9 @@ from pytensor.tensor.sort import ArgSortOp, SortOp
 from pytensor.tensor.special import LogSoftmax, Softmax
 
 from pm_vae import _compat
-from pm_vae._graph import random
+from pm_vae._graph import random, scan
 from pm_vae._graph.interpret import PASS_THROUGH, ShapeReader, operands
-from pm_vae._graph.walk import inline, op_of, postorder
+from pm_vae._graph.walk import inline, one_step, op_of, postorder
 
 Axis = tuple[Variable, int]
 
@@ -71,6 +73,13 @@ class Axes:
         self._seen: set[Apply] = set()
         self.mixed: dict[Apply, list[Axis]] = defaultdict(list)
         self.counters: set[Variable] = set()
+        # The entries and outputs of inner graphs that can hold rows of their own.
+        self.bodies: dict[Apply, tuple[list[Variable], list[Variable]]] = {}
+
+    def parents(self, var: Variable) -> list[Variable]:
+        """The data inputs of a variable, and the inner graph that makes it."""
+        entries, outputs = self.bodies.get(var.owner, ([], []))
+        return [*data_inputs(var), *entries, *outputs]
 
     def find(self, axis: Axis) -> Axis:
         while axis in self._parent:
@@ -102,8 +111,17 @@ class Axes:
     def _link(self, node: Apply) -> list[Axis]:
         """Join the axes that a node keeps in step, and return those that it mixes."""
         op, out = node.op, node.outputs[0]
+        if random.is_derived(op):
+            return self._body(node, list(node.inputs), inline(node, node.inputs), node.outputs)
         if random.is_random(op):
-            return self._gufunc(random.parameters(node), random.draws(node))
+            return self._distribution(node)
+        if isinstance(op, Scan):
+            for buffer, output in zip(scan.parts(op, node.inputs).buffers, node.outputs):
+                self.align(_axes(buffer), _axes(output))
+            self._body(node, *one_step(node), scan.targets(node))
+            return [axis for output in node.outputs for axis in _axes(output)[:1]]
+        if isinstance(op, Einsum):
+            return self._einsum(node)
         if isinstance(op, Blockwise):
             return self._blockwise(node)
         if isinstance(op, (Elemwise, Alloc, TypeCastingOp, *PASS_THROUGH)):
@@ -133,6 +151,55 @@ class Axes:
             return self._from_shape_inference(node)
         return self._opaque(node)
 
+    def _body(
+        self,
+        node: Apply,
+        entries: list[Variable],
+        outputs: list[Variable],
+        targets: Sequence[Variable],
+    ) -> list[Axis]:
+        if random.is_derived(node.op):
+            del entries[size_position(node)]
+        self.bodies[node] = (entries, outputs)
+        self.add([*entries, *outputs])
+        for output, target in zip(outputs, targets):
+            self.align(_axes(output), _axes(target))
+        return []
+
+    def _distribution(self, node: Apply) -> list[Axis]:
+        parameters, (draws, core_ndim) = random.parameters(node), random.draws(node)
+        if random.has_own_logp(node.op):
+            # Such a logp may take parameters of any shape, whatever its signature says.
+            batch = self.reader.shape(draws)[: draws.ndim - core_ndim]
+
+            def fits(var: Variable, ndim: int) -> bool:
+                own = self.reader.shape(var)[: var.ndim - ndim]
+                return all(n in (1, m) for n, m in zip(own[::-1], batch[::-1]))
+
+            parameters = [pair for pair in parameters if fits(*pair)]
+        return self._gufunc(parameters, (draws, core_ndim))
+
+    def _einsum(self, node: Apply) -> list[Axis]:
+        given, arrow, wanted = node.op.subscripts.replace(" ", "").partition("->")
+        if not arrow:
+            once = sorted(c for c in given if c.isalpha() and given.count(c) == 1)
+            wanted = "..." + "".join(once)
+
+        def labelled(subscripts: str, var: Variable) -> dict[Axis, str | int]:
+            before, _, after = subscripts.partition("...")
+            unnamed = range(len(before) + len(after) - var.ndim, 0)
+            return dict(zip(_axes(var), [*before, *unnamed, *after]))
+
+        kept = {label: axis for axis, label in labelled(wanted, node.outputs[0]).items()}
+        mixed = []
+        for subscripts, var in zip(given.split(","), node.inputs):
+            for axis, label in labelled(subscripts, var).items():
+                if label in kept:
+                    self.align([axis], [kept[label]])
+                else:
+                    mixed.append(axis)
+        return mixed
+
     def _gufunc(
         self, inputs: Sequence[tuple[Variable, int]], output: tuple[Variable, int]
     ) -> list[Axis]:
@@ -149,6 +216,11 @@ class Axes:
         inputs = [(var, len(core)) for var, core in zip(node.inputs, op.inputs_sig)]
         others = [(var, len(core)) for var, core in zip(node.outputs, op.outputs_sig)]
         mixed = self._gufunc(inputs + others[1:], others[0])
+        if isinstance(op.core_op, _compat.SOLVE) and len(op.inputs_sig[-1]) == 2:
+            # Each column of the right-hand side is solved for alone.
+            columns = [_axes(node.inputs[-1])[-1], _axes(out)[-1]]
+            self.align(columns[:1], columns[1:])
+            return [axis for axis in mixed if axis not in columns]
         if not isinstance(op.core_op, Dot):
             return mixed
         left, right = (_axes(var) for var in node.inputs)

@@ -1,25 +1,26 @@
 """Evaluating graphs with NumPy, without compiling them."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import reduce
 from typing import Any
 
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.scalar.basic import Reciprocal, Second
+from pytensor.scalar.basic import Add, Mul, Reciprocal, Second
 from pytensor.scalar.math import Softplus
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import AllocEmpty
-from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pm_vae import _compat
-from pm_vae._graph.walk import inline, inputs_of, op_of, postorder
+from pm_vae._graph import scan
+from pm_vae._graph.walk import inline, inputs_of, one_step, op_of, postorder
 
 # Ops that hand on their first input; the others only describe it.
 PASS_THROUGH = (CheckAndRaise, SpecifyShape)
@@ -30,11 +31,14 @@ def operands(var: Variable) -> Sequence[Variable]:
     return inputs_of(var)[: 1 if isinstance(op_of(var), PASS_THROUGH) else None]
 
 
-@lru_cache(maxsize=32)
-def _compiled(node: Apply) -> Any:
-    inputs = [var.type() for var in node.inputs]
-    outputs = node.clone_with_new_inputs(inputs).outputs
-    return pytensor.function(inputs, outputs, mode="FAST_COMPILE", on_unused_input="ignore")
+def core_node(node: Apply) -> Apply:
+    """What a `Blockwise` node does for each entry of its batch."""
+    return node.op._create_dummy_core_node(node.inputs)
+
+
+def _put(buffer: np.ndarray, position: int, value: np.ndarray) -> np.ndarray:
+    buffer[position] = value
+    return buffer
 
 
 class Interpreter:
@@ -73,9 +77,16 @@ class Interpreter:
         if isinstance(op, PASS_THROUGH):
             return inputs[:1]
         if isinstance(op, OpFromGraph):
-            return Interpreter(dict(zip(op.inner_inputs, inputs)))(op.inner_outputs)
+            return self.inside(op, inputs)
         if isinstance(op, Scan):
-            return _compiled(node)(*inputs)
+            return self._scan(op, inputs)
+        if isinstance(op, Blockwise) and not (
+            op.gufunc_spec or getattr(op.core_op, "gufunc_spec", None)
+        ):
+            return self._each(node, inputs)
+        if isinstance(op, CAReduce) and not node.inputs[0].ndim:
+            # PyTensor's own version fails on the last axis of a scalar.
+            return [np.asarray(inputs[0], node.outputs[0].dtype)]
         if isinstance(op, AllocEmpty):
             # Stale memory can overflow, with a warning, when it is cast to float32.
             return [np.zeros(tuple(map(int, inputs)), op.dtype)]
@@ -86,6 +97,10 @@ class Interpreter:
             if isinstance(op_of(node.outputs[0]), Reciprocal):
                 # PyTensor's own version divides whole numbers as whole numbers.
                 return [np.asarray(1.0 / np.asarray(inputs[0]), node.outputs[0].dtype)]
+            if len(inputs) > 16 and isinstance(scalar_op := op_of(node.outputs[0]), Add | Mul):
+                # NumPy's functions take a limited number of operands.
+                terms = (np.asarray(x, node.outputs[0].dtype) for x in inputs)
+                return [reduce(np.add if isinstance(scalar_op, Add) else np.multiply, terms)]
             arrays = [
                 np.asarray(value, var.dtype) if isinstance(var.type, pt.TensorType) else value
                 for var, value in zip(node.inputs, inputs)
@@ -93,6 +108,36 @@ class Interpreter:
             storage: list[list[Any]] = [[None] for _ in node.outputs]
             op.perform(node, arrays, storage)
         return [cell[0] for cell in storage]
+
+    def inside(self, op: OpFromGraph | Scan, inputs: list[Any]) -> list[Any]:
+        """The outputs of an Op's inner graph."""
+        return Interpreter(dict(zip(op.inner_inputs, inputs)))(op.inner_outputs)
+
+    # PyTensor would compile the inner graph of these two, which takes seconds.
+    def _scan(self, op: Scan, inputs: list[Any]) -> list[Any]:
+        given = scan.parts(op, inputs)
+        given = given._replace(buffers=[np.array(buffer) for buffer in given.buffers])
+        traces, unused = [], 0
+        for step in range(int(given.n_steps)):
+            (_, states), others, stop = scan.advance(
+                op, given, step, lambda entries: self.inside(op, entries), _put
+            )
+            given = given._replace(states=states)
+            traces.append(others)
+            if stop:
+                unused = int(given.n_steps) - step - 1
+                break
+        buffers = [buffer[: len(buffer) - unused] for buffer in given.buffers]
+        stacks = [np.array([trace[i] for trace in traces]) for i in range(len(given.lengths))]
+        return [*buffers, *stacks, *given.states]
+
+    def _each(self, node: Apply, inputs: list[Any]) -> list[Any]:
+        core, n_batch = core_node(node), node.op.batch_ndim(node)
+        batch = np.broadcast_shapes(*(np.shape(x)[:n_batch] for x in inputs))
+        arrays = [np.broadcast_to(x, batch + np.shape(x)[n_batch:]) for x in inputs]
+        plain = Interpreter({})
+        found = [plain.apply(core, [np.array(x[i]) for x in arrays]) for i in np.ndindex(batch)]
+        return [np.reshape(values, batch + np.shape(values[0])) for values in zip(*found)]
 
 
 class ShapeReader(Interpreter):
@@ -138,6 +183,12 @@ class ShapeReader(Interpreter):
             return np.shape(self.value(var))
         if isinstance(node.op, OpFromGraph):
             return self.shape(inline(node, node.inputs)[var.index])
+        if isinstance(node.op, Scan):
+            given = scan.parts(node.op, node.inputs)
+            if var.index < len(given.buffers):
+                return self.shape(given.buffers[var.index])
+            output = one_step(node)[1][scan.targets(node).index(var)]
+            return (self.value(given.n_steps), *self.shape(output))
         shapes = [self.shape(parent) for parent in node.inputs]
         if isinstance(node.op, Elemwise):
             return [max(lengths) for lengths in zip(*shapes)]

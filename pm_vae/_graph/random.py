@@ -1,16 +1,30 @@
 """One view of PyTensor's random variables and PyMC's symbolic ones."""
 
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.graph.basic import Apply, Variable
+from pytensor.scan.op import Scan
 from pytensor.tensor import TensorType, zeros
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
 
 from pm_vae._compat import infer_shape
-from pm_vae._graph.walk import inline, reapply, substitute
+from pm_vae._graph import scan
+from pm_vae._graph.walk import inline, one_step, reapply, substitute
 
 
 def is_random(op: object) -> bool:
     return isinstance(op, RandomVariable | SymbolicRandomVariable)
+
+
+def is_derived(op: object) -> bool:
+    """Whether this is a `CustomDist` whose density PyMC derives from the user's graph."""
+    return isinstance(op, CustomSymbolicDistRV) and op.inline_logprob
+
+
+def has_own_logp(op: object) -> bool:
+    """Whether this is a `CustomDist` with the user's logp, which need not keep to a signature."""
+    return isinstance(op, CustomDistRV | CustomSymbolicDistRV) and not is_derived(op)
 
 
 def size_position(node: Apply) -> int | None:
@@ -63,6 +77,14 @@ def undrawn(graph: Variable) -> Variable:
             else:
                 shape = tuple(undrawn(inline(node, node.inputs)[rv.index]).shape)
             outputs[rv.index] = zeros(shape, rv.dtype)
+        elif isinstance(node.op, Scan) and any(isinstance(x.type, RandomType) for x in inputs):
+            node = outputs[0].owner
+            given = scan.parts(node.op, node.inputs)
+            outputs[: len(given.buffers)] = given.buffers
+            for output, target in zip(one_step(node)[1], scan.targets(node)):
+                if target.index >= len(given.buffers) and isinstance(target.type, TensorType):
+                    shape = (given.n_steps, *undrawn(output).shape)
+                    outputs[target.index] = zeros(shape, target.dtype)
         return outputs
 
     return substitute([graph], {}, build)[0]

@@ -4,17 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.compile import SharedVariable
 from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.scalar.basic import Identity, Second
-from pytensor.tensor.basic import ARange
+from pytensor.scan.op import Scan
+from pytensor.tensor.basic import AllocEmpty, ARange
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 
-from pm_vae._graph import random
+from pm_vae._graph import random, scan
 from pm_vae._graph.axes import Axes, Axis, data_inputs, size_position
 from pm_vae._graph.interpret import PASS_THROUGH, ShapeReader
-from pm_vae._graph.walk import op_of, postorder, remake
+from pm_vae._graph.walk import inputs_of, op_of, postorder, remake, substitute, wrap
 
 
 class Resizer:
@@ -66,7 +68,7 @@ class Resizer:
         for var in postorder(outputs, lambda var: () if var in memo else self._parents(var)):
             if var in memo:
                 continue
-            if isinstance(var.type, RandomType):
+            if isinstance(var.type, RandomType) and var.owner is None:
                 memo[var] = var.type()
             elif var in self.axes.counters and self.row_axes(var):
                 memo[var] = pt.arange(self.n_rows).reshape(self.shape(var))
@@ -74,32 +76,36 @@ class Resizer:
                 memo[var] = self._constant(var)
             elif var in self.fixed:
                 memo[var] = self.n_rows
+            elif isinstance(var, SharedVariable):
+                memo[var] = var  # the number of a scan's step
             else:
                 for old, new in zip(var.owner.outputs, self._rebuild(var.owner)):
                     memo.setdefault(old, new)
         return [memo[var] for var in outputs]
 
     def _parents(self, var: Variable) -> Sequence[Variable]:
-        if isinstance(var.type, RandomType) or (var in self.axes.counters and self.row_axes(var)):
+        if var in self.axes.counters and self.row_axes(var):
             return ()
         if self._is_constant(var) or (isinstance(op_of(var), ARange) and var in self.memo):
             return ()
-        return data_inputs(var)[1:] if isinstance(op_of(var), Second) else data_inputs(var)
+        return data_inputs(var)[1:] if isinstance(op_of(var), Second) else self.axes.parents(var)
 
     def _is_constant(self, var: Variable) -> bool:
         """Whether a variable is fixed, has no rows, and does not count them."""
         if var not in self._constant_cache:
-            self._constant_cache[var] = self._is_fixed(var) and (
+            self._constant_cache[var] = self.is_fixed(var) and (
                 isinstance(var, Constant)
                 or np.array_equal(self.reader.value(var), self.longer.value(var), equal_nan=True)
             )
         return self._constant_cache[var]
 
-    def _is_fixed(self, var: Variable) -> bool:
+    def is_fixed(self, var: Variable) -> bool:
+        """Whether a variable has no rows and is known before the fit."""
         if not hasattr(var.type, "dtype"):
             return isinstance(var, Constant)
         return not any(
             random.is_random(op_of(part))
+            or isinstance(op_of(part), AllocEmpty)  # PyMC knows a scan's buffers by their form
             or self.row_axes(part)
             or not (part.owner or isinstance(part, Constant) or part in self.fixed)
             for part in postorder([var], self.reader.parents)
@@ -124,14 +130,57 @@ class Resizer:
             return [pt.broadcast_to(self.memo[node.inputs[1]], self.shape(out))]
 
         inputs = [self.memo.get(var, var) for var in node.inputs]
+        if isinstance(op, Scan):
+            return self._scan(node, inputs)
         if random.is_random(op):
             draws, core_ndim = random.draws(node)
             batch = self.shape(draws)[: draws.ndim - core_ndim]
             position = random.size_position(node)
             if position is not None and isinstance(inputs[position].type, pt.TensorType):
                 inputs[position] = pt.as_tensor(batch, dtype="int64")
+            if random.is_derived(op):
+                return self._derived(node, inputs)
         elif isinstance(op, Reshape):
             inputs[1] = pt.as_tensor(self.shape(out), dtype="int64")
         elif inputs[size_position(node)]:
             inputs[size_position(node)] = self.shape(out)
         return remake(node, inputs)
+
+    def _scan(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        entries, outputs = ([self.memo[var] for var in group] for group in self.axes.bodies[node])
+        changing = set(entries)
+        for var in postorder(outputs):
+            if changing.intersection(inputs_of(var)):
+                changing.add(var)
+
+        def is_outside(var: Variable) -> bool:
+            return var not in changing and (not var.owner or isinstance(var.type, pt.TensorType))
+
+        body = postorder(outputs, lambda v: () if v in entries or is_outside(v) else inputs_of(v))
+        fixed = [var for var in body if is_outside(var) and not isinstance(var, Constant)]
+        inner = [var.type() for var in (*entries, *fixed)]
+        outputs = substitute(outputs, dict(zip((*entries, *fixed), inner)))
+        given = scan.parts(node.op, inputs)._replace(fixed=fixed)
+        return scan.assemble(node, given, inner, outputs)
+
+    def _derived(self, node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+        """A `CustomDist` whose graph, too, takes any number of rows."""
+        outputs = [self.memo[var] for var in self.axes.bodies[node][1]]
+        inner = [
+            var.type() if hasattr(var.type, "dtype") or not isinstance(var, Constant) else var
+            for var in inputs
+        ]
+        memo = {old: new for old, new in zip(inputs, inner) if not isinstance(old, Constant)}
+        rows = self.row_axes(node.outputs[0])
+        if rows and isinstance(inner[0].type, pt.TensorType) and rows[0] < inner[0].type.shape[0]:
+            memo[self.n_rows] = inner[0][rows[0]]
+        # Whatever else the graph now reads, such as an array with rows, is one more parameter.
+        reached = postorder(outputs, lambda var: () if var in memo else inputs_of(var))
+        more = [v for v in reached if not (v.owner or v in memo or isinstance(v, Constant))]
+        memo.update((var, var.type()) for var in more)
+        outputs = wrap(
+            node.op, inputs + more, inner + [memo[v] for v in more], substitute(outputs, memo)
+        )
+        op = outputs[0].owner.op
+        op.extended_signature = op.extended_signature.replace("->", ",()" * len(more) + "->")
+        return outputs

@@ -6,10 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import MakeVector
+from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.shape import SpecifyShape
 
 from pm_vae import _compat
+from pm_vae._graph import scan
 
 Parents = Callable[[Variable], Sequence[Variable]]
 Builder = Callable[[Apply, list[Variable]], Sequence[Variable]]
@@ -50,17 +54,29 @@ def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     if isinstance(op, _compat.SELF_BUILDING):
         outputs = node.op(*inputs)  # some take no return_list
         return outputs if isinstance(outputs, list | tuple) else [outputs]
+    if isinstance(op, Einsum):
+        return [pt.einsum(op.subscripts, *inputs)]
     if isinstance(op, OpFromGraph):
         inner = [var.type() for var in inputs]
-        outputs = substitute(op.inner_outputs, dict(zip(op.inner_inputs, inner)), remake)
-        op = copy.copy(op)
-        OpFromGraph.__init__(op, inner, outputs, inline=True, on_unused_input="ignore")
-        return Apply(op, inputs, [output.type() for output in outputs]).outputs
+        return wrap(op, inputs, inner, inline(node, inner))
+    if isinstance(op, Scan):
+        given = scan.parts(op, inputs)
+        inner = [var.type() for var in (*scan.entries(op, given, lambda x, _: x[0]), *given.fixed)]
+        return scan.assemble(node, given, inner, inline(node, inner))
     if isinstance(op, MakeVector) and inputs:
         return [pt.stack(inputs)]
     if isinstance(op, CAReduce) and inputs[0].dtype != node.inputs[0].dtype:
         op = type(op)(axis=op.axis)
     return op.make_node(*inputs).outputs
+
+
+def wrap(
+    op: OpFromGraph, inputs: list[Variable], inner: list[Variable], outputs: list[Variable]
+) -> Sequence[Variable]:
+    """An Op like `op`, with another graph from `inner` to `outputs`, applied to `inputs`."""
+    op = copy.copy(op)
+    OpFromGraph.__init__(op, inner, outputs, inline=True, on_unused_input="ignore")
+    return Apply(op, inputs, [output.type() for output in outputs]).outputs
 
 
 def reapply(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
@@ -94,5 +110,19 @@ def substitute(
 
 
 def inline(node: Apply, inputs: Sequence[Variable]) -> list[Variable]:
-    """The inner graph of an `OpFromGraph` node, on outer inputs."""
-    return substitute(node.op.inner_outputs, dict(zip(node.op.inner_inputs, inputs)), remake)
+    """The inner graph of an `OpFromGraph` or `Scan` node, on other inputs."""
+
+    def build(part: Apply, new: list[Variable]) -> Sequence[Variable]:
+        if isinstance(part.op, SpecifyShape):
+            # PyTensor pins the lengths that the old inputs had. Only a length of 1 has a meaning.
+            ones = [axis for axis, length in enumerate(part.outputs[0].type.shape) if length == 1]
+            return [pt.specify_broadcastable(new[0], *ones)]
+        return remake(part, new)
+
+    return substitute(node.op.inner_outputs, dict(zip(node.op.inner_inputs, inputs)), build)
+
+
+def one_step(node: Apply) -> tuple[list[Variable], list[Variable]]:
+    """The entries and the outputs of some step of a scan, as graphs on the scan's inputs."""
+    entries = scan.some_entries(node)
+    return entries, inline(node, entries + scan.parts(node.op, node.inputs).fixed)

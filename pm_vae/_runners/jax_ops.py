@@ -17,13 +17,16 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.scalar.basic import Cast
 from pytensor.scalar.math import Softplus
+from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, Split
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 
 from pm_vae import _compat
+from pm_vae._graph import scan
 from pm_vae._graph.convolution import Convolution
-from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
+from pm_vae._graph.interpret import PASS_THROUGH, Interpreter, core_node
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.walk import op_of
 from pm_vae._runners.jax_convolution import convolve
@@ -35,6 +38,44 @@ def _map(tracer: type[Interpreter], op: Map, inputs: list[Any]) -> Sequence[Any]
         return tracer(dict(zip(op.inputs, [*entries, *inputs[op.n_mapped :]])))(op.outputs)
 
     return jax.vmap(once)(*inputs[: op.n_mapped])
+
+
+def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:
+    if op.info.as_while:
+        raise NotImplementedError("it stops on a condition")
+    given = scan.parts(op, inputs)
+    given = given._replace(sequences=[jnp.asarray(x) for x in given.sequences])
+
+    def evaluate(entries: list[Any]) -> list[Any]:
+        return tracer(dict(zip(op.inner_inputs, entries)))(op.inner_outputs)
+
+    def put(buffer: Any, position: Any, value: Any) -> Any:
+        return buffer.at[position].set(jnp.asarray(value, buffer.dtype))
+
+    def step(carry: scan.Carry, number: Any) -> tuple[scan.Carry, list[Any]]:
+        now = given._replace(buffers=carry[0], states=carry[1])
+        return scan.advance(op, now, number, evaluate, put)[:2]
+
+    start = ([jnp.asarray(x) for x in given.buffers], given.states)
+    (buffers, states), stacks = jax.lax.scan(step, start, jnp.arange(int(given.n_steps)))
+    return [*buffers, *stacks, *states]
+
+
+def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    """PyTensor's own version maps over every input, so that shapes are no longer concrete."""
+    core = core_node(node)
+
+    def over(n_batch: int, values: Sequence[Any]) -> Sequence[Any]:
+        if not n_batch:
+            return tracer({}).apply(core, list(values))
+        varying = {i: x for i, x in enumerate(values) if len(x) != 1}
+
+        def once(entries: dict[int, Any]) -> Sequence[Any]:
+            return over(n_batch - 1, [entries.get(i, x[0]) for i, x in enumerate(values)])
+
+        return jax.vmap(once)(varying) if varying else [x[None] for x in once({})]
+
+    return over(node.op.batch_ndim(node), inputs)
 
 
 def _sums_columns(op: Sum, x: Any) -> bool:
@@ -100,6 +141,10 @@ class Tracer(Interpreter):
             return [jnp.tensordot(jnp.ones(x.shape[:count], x.dtype), x, count)]
         if isinstance(op, Convolution):
             return [convolve(op, *inputs)]
+        if isinstance(op, Scan):
+            return _scan(type(self), op, inputs)
+        if isinstance(op, Blockwise):
+            return _blockwise(type(self), node, inputs)
         if isinstance(op, Map):
             return _map(type(self), op, inputs)
         if isinstance(op, _compat.GET_ITEM + _compat.SET_ITEM):
