@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
 from pytensor.graph.basic import Constant, Variable
+from pytensor.scan.op import Scan
 
 from pm_vae._data.dataset import Batch, Dataset
 from pm_vae._graph import random
@@ -13,6 +14,7 @@ from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import leaves, op_of, postorder
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._model.support import Support, support_of
+from pm_vae._validate import warn
 
 _FIXES = {
     "binary": "For grey levels, pass data=pv.Binarized(images), threshold them, or use a "
@@ -47,12 +49,22 @@ def check(structure: Structure, dataset: Dataset, chunks: Iterable[slice]) -> fr
         if not site.per_row:
             values = np.asarray(Interpreter({}).value(site.observed))
             _check_support(site, supports[site], values, _refuser(dataset, None))
+    for item, table in dataset.tables.items():
+        if item.has_twin and not (
+            table.shape == np.shape(item.values) and np.array_equal(table.values, item.values)
+        ):
+            warn(
+                f"{item.name!r} is declared with the same values as a plain array in the model, so "
+                f"new data replaces that array too. Use the variable {item.name!r} in its place, "
+                "or if it is meant to stay, put it in a pm.Data of its own."
+            )
     missing: set[Input] = set()
+    bounds = _bounds(structure)
     for rows in chunks:
         refuse = _refuser(dataset, rows.start)
         batch = dataset.raw(rows)
         for item, values in batch.items():
-            if _check_input(item, values, dataset, refuse) and item not in missing:
+            if _check_input(item, values, dataset, item in bounds, refuse) and item not in missing:
                 _check_missing(structure, item, values, refuse)
                 missing.add(item)
         # Binarized rows will be 0 or 1.
@@ -64,13 +76,27 @@ def check(structure: Structure, dataset: Dataset, chunks: Iterable[slice]) -> fr
     return frozenset(missing)
 
 
-def _check_input(item: Input, values: np.ndarray, dataset: Dataset, refuse: Refuse) -> bool:
+def _bounds(structure: Structure) -> list[Input]:
+    """The inputs that serve as limits of a distribution, where infinity means no limit."""
+    limits = [
+        limit
+        for var in postorder(site.rv for site in structure.sites)
+        if isinstance(op_of(var), pm.Censored | pm.Truncated | pm.TruncatedNormal)
+        for limit in var.owner.inputs[-2:]
+    ]
+    return [item for item in structure.inputs_of(limits) if not structure.observers(item)]
+
+
+def _check_input(
+    item: Input, values: np.ndarray, dataset: Dataset, is_bound: bool, refuse: Refuse
+) -> bool:
     name, table = repr(item.name), dataset.tables[item]
     low, high = float(values.min()), float(values.max())
     has_nan = bool(np.isnan(low))
     if not max(-low, high) < 1e18:  # squares must fit in float32
         fix = "Rescale the data, or mark missing values with NaN."
-        refuse(np.abs(values) >= 1e18, values, f"{name} must be finite and below 1e18", fix)
+        huge = (np.abs(values) >= 1e18) & ~(is_bound & np.isinf(values))
+        refuse(huge, values, f"{name} must be finite and below 1e18", fix)
     if item.whole:
         problem = f"{name} is used as an index or flag and must hold whole numbers"
         refuse(np.floor(values * 1.0) < values, values, problem, _FIXES["categories"])
@@ -82,12 +108,21 @@ def _check_input(item: Input, values: np.ndarray, dataset: Dataset, refuse: Refu
     return has_nan
 
 
+def _is_joint(site: Site) -> bool:
+    """Whether a `CustomDist` may tie cells together, though its signature does not say so."""
+    op = site.rv.owner.op
+    if not (random.has_own_logp(op) or random.is_derived(op)):
+        return False
+    has_scan = any(isinstance(op_of(var), Scan) for var in postorder([site.log_density]))
+    return has_scan or site.log_density.ndim < site.value.ndim
+
+
 def _check_missing(structure: Structure, item: Input, values: np.ndarray, refuse: Refuse) -> None:
     """Missing cells can only drop out of a likelihood, and only of one that factorizes."""
     observers = structure.observers(item)
     nan = np.isnan(values)
     for site in observers:
-        if site.rv.owner.op.ndim_supp:
+        if site.rv.owner.op.ndim_supp or _is_joint(site):
             problem = (
                 f"The {site.distribution} likelihood of {site.name!r} cannot be marginalized cell "
                 "by cell and needs complete rows"

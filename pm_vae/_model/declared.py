@@ -12,16 +12,19 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pymc.data import MinibatchOp
+from pymc.distributions.simulator import SimulatorRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.scalar.basic import Cast
 from pytensor.tensor.random.type import RandomType
 
+from pm_vae._graph import masks, random
 from pm_vae._graph.interpret import Interpreter, ShapeReader
-from pm_vae._graph.walk import duplicate, inputs_of, op_of, postorder, substitute
+from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute
+from pm_vae._model.labelled import is_labelled, lower, with_dims
 from pm_vae._model.parameters import Parameters
+from pm_vae._model.refusals import Refusal, blaming
 
 
 @dataclass(eq=False)
@@ -34,22 +37,14 @@ class Container:
     categories: Any = None
 
 
-def _is_labelled(var: Variable) -> bool:
-    return hasattr(var.type, "dims")
-
-
 def _stand_in(var: Variable) -> tuple[Variable, Variable]:
     """A tensor like `var`, and that tensor in the form that can replace `var`."""
-    tensor = pt.tensor(var.name, dtype=var.type.dtype, shape=var.type.shape)
+    tensor = pt.TensorType(var.type.dtype, var.type.shape)(var.name)  # pt.tensor refuses some names
     return tensor, _like(var, tensor)
 
 
 def _like(var: Variable, tensor: Variable) -> Variable:
-    if not _is_labelled(var):
-        return tensor
-    from pytensor.xtensor.basic import xtensor_from_tensor
-
-    return xtensor_from_tensor(tensor, dims=var.type.dims)
+    return with_dims(tensor, var.type.dims) if is_labelled(var) else tensor
 
 
 def _uncast(var: Variable) -> Variable:
@@ -89,7 +84,7 @@ class Declared:
         parameters: Parameters,
         shape_of_data: Callable[[Sequence[str]], tuple[int, ...] | None],
     ) -> None:
-        self.model = model
+        self.model, self._shape_of_data = model, shape_of_data
         self.reader = ShapeReader({})
         self.containers: dict[Variable, Container] = {}
         self.dim_lengths: dict[str, Variable] = {}
@@ -122,18 +117,37 @@ class Declared:
         self.values: dict[str, Variable] = {}
         for rv in rvs:
             self.values[rv.name], self._memo[rv] = _stand_in(rv)
-        copies = iter(self._lower([*map(self._distribution, rvs), *self._copy(others)]))
+        graphs = lower([*map(self._distribution, rvs), *self._copy(others)])
+        first = len(rvs) + len(observations)
+        for i in range(first, first + len(model.potentials)):
+            graphs[i] = masks.summed_in_place(graphs[i])
+        copies = iter(masks.as_indices(graphs, self._known))
         self.rvs = {rv.name: next(copies) for rv in rvs}
         self.observations = {name: next(copies) for name in observations}
         self.potentials = {var.name: next(copies) for var in model.potentials}
         self.deterministics = {var.name: next(copies) for var in model.deterministics}
         self.extra = {name: [next(copies) for _ in group] for name, group in extra.items()}
+        # The user's own logp, which may do anything with the rows.
+        self.densities: dict[str, Variable] = {}
         for name, rv in self.rvs.items():
-            self.reader.shapes[self.values[name]] = self.reader.shape(rv)
+            if isinstance(op_of(rv), (SimulatorRV, pm.PolyaGamma)):
+                raise Refusal(
+                    f"{name!r} has a distribution whose density has no gradient. Use another one, "
+                    "or pm.sample_smc."
+                )
+            if any(map(is_labelled, postorder([rv]))):
+                raise Refusal(
+                    f"{name!r} uses a part of pm.dims that has no form without labels. Declare it "
+                    "with the plain version, such as pm.CustomDist, on the .values of its inputs."
+                )
+            with blaming(name):
+                self.reader.shapes[self.values[name]] = self.reader.shape(rv)
+                if random.has_own_logp(op_of(rv)):
+                    self.densities[name] = random.undrawn(pm.logp(rv, self.values[name]))
 
     def _replace(self, var: Variable, replacement: Any, data_shape: Callable[[], Any]) -> None:
         if isinstance(var, Constant) and replacement is None:
-            if _is_labelled(var):
+            if is_labelled(var):
                 self._memo[var] = _like(var, pt.constant(var.data))
             return
         tensor, self._memo[var] = _stand_in(var)
@@ -176,12 +190,31 @@ class Declared:
             rv = rv.owner.inputs[0]
         return duplicate(rv.owner, self._copy(rv.owner.inputs))[rv.index]
 
-    @staticmethod
-    def _lower(outputs: list[Variable]) -> list[Variable]:
-        if not any(map(_is_labelled, postorder(outputs))):
-            return outputs
-        tensors = [var.values if _is_labelled(var) else var for var in outputs]
-        return rewrite_graph(tensors, include=("lower_xtensor",))
+    def _known(self, var: Variable) -> np.ndarray | None:
+        """The value of a graph of constants and of data that the model holds in full."""
+        if all(isinstance(x, Constant) or self._is_held(x) for x in leaves([var])):
+            return self.reader.value(var)
+        return None
+
+    def _is_held(self, var: Variable) -> bool:
+        held = self.containers.get(var)
+        return (
+            held is not None
+            and var in self.reader.values
+            and np.shape(held.values) == self.reader.shape(var)
+        )
+
+    def other_rows(self) -> tuple[int, ...] | None:
+        """The shape of one of the arrays in `data=`, if there are any."""
+        names = [held.name for held in self.containers.values() if held.name]
+        return self._shape_of_data([*names, *self.observations])
+
+    def holds_all_data(self) -> bool:
+        """Whether the declared graphs are the whole model, with no rows or cells to come."""
+        return self.other_rows() is None and all(
+            self._is_held(var) and not np.isnan(self.reader.value(var)).any()
+            for var in self.containers
+        )
 
     def dims(self, name: str | None) -> Sequence[str | None]:
         """A variable's dims; for an observed one without any, those of its data."""

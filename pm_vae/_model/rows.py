@@ -10,22 +10,50 @@ from pm_vae._graph.axes import Axes, Axis
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.resize import Resizer
 from pm_vae._model.declared import Declared
+from pm_vae._model.refusals import Refusal, blaming
+from pm_vae._validate import quoted, warn
 
 
-def find_rows(declared: Declared) -> tuple[Resizer, str | None]:
+def find_rows(declared: Declared, whole: bool) -> tuple[Resizer, str | None]:
     """A resizer for the model's rows, and the name of their dimension if they have one.
 
     Rows run along the first axis of an observed variable: the longest one that has local
-    variables, or else the longest.
+    variables, or else the longest. A model that is read `whole` has none.
     """
     attempts = []
-    for name, anchor in _candidates(declared):
-        resizer, dim = _trace(declared, name, anchor)
-        free = (declared.values[rv.name] for rv in declared.model.free_RVs)
-        if any(map(resizer.row_axes, free)):
-            return resizer, dim
-        attempts.append((resizer, dim))
-    return attempts[0]
+    for name, anchor in [] if whole else _candidates(declared):
+        # On one row, an axis of static length 1 may be the rows. That is the last resort.
+        is_one = declared.reader.shape(anchor)[0] == 1
+        for fixed in (False, True)[anchor.type.shape[0] == 1 : 1 + is_one]:
+            resizer, dim = _trace(declared, name, anchor, fixed)
+            if names := local_names(declared, resizer):
+                if fixed:
+                    _warn_of_one_row(declared, names, dim)
+                return resizer, dim
+            attempts.append((resizer, dim))
+    # A model without any rows is fitted as one row of nothing.
+    return attempts[0] if attempts else _trace(declared, None, pt.tensor(shape=(1,)), False)
+
+
+def local_names(declared: Declared, resizer: Resizer) -> list[str]:
+    names = (rv.name for rv in declared.model.free_RVs)
+    return [name for name in names if resizer.row_axes(declared.values[name])]
+
+
+def _warn_of_one_row(declared: Declared, names: list[str], dim: str | None) -> None:
+    unsure = [
+        name
+        for name in names
+        if 1 in declared.values[name].type.shape
+        and name not in declared.extra
+        and (dim is None or dim not in declared.dims(name))
+    ]
+    is_batch = any(held.batch_size for held in declared.containers.values())
+    if unsure and (is_batch or (declared.other_rows() or (1,))[0] > 1):
+        warn(
+            f"{quoted(unsure)}: the model is declared on one row, so an axis of length 1 is taken "
+            "for the rows, which makes a variable local. Declare the model on two or more rows."
+        )
 
 
 def _candidates(declared: Declared) -> Iterator[tuple[str | None, Variable]]:
@@ -37,18 +65,17 @@ def _candidates(declared: Declared) -> Iterator[tuple[str | None, Variable]]:
 
     observed = [(name, var) for name, var in declared.observations.items() if var.ndim]
     contained = [(held.name, var) for var, held in declared.containers.items() if var.ndim]
-    # A model without any rows is fitted as one row of nothing.
-    nothing = [(None, pt.tensor(shape=(1,)))]
-    yield from sorted(observed or contained or nothing, key=length, reverse=True)
+    yield from sorted(observed or contained, key=length, reverse=True)
 
 
-def _trace(declared: Declared, name: str | None, anchor: Variable) -> tuple[Resizer, str | None]:
+def _trace(
+    declared: Declared, name: str | None, anchor: Variable, fixed: bool
+) -> tuple[Resizer, str | None]:
     reader = declared.reader
     n_rows = reader.shape(anchor)[0]
     if n_rows == 0:
-        raise ValueError(f"{name!r} has no rows. Declare the model on at least one row of data.")
-    fixed = any(var.type.shape[:1] == (1,) for var in (anchor, *declared.values.values()))
-    axes = Axes(reader, n_rows, fixed_single_row=fixed and n_rows == 1)
+        raise Refusal(f"{name!r} has no rows. Declare the model on at least one row of data.")
+    axes = Axes(reader, n_rows, fixed_single_row=fixed)
     row = (anchor, 0)
 
     def all_axes(var: Variable) -> list[Axis]:
@@ -57,9 +84,12 @@ def _trace(declared: Declared, name: str | None, anchor: Variable) -> tuple[Resi
     for key, rv in declared.rvs.items():
         for var in (rv, declared.observations.get(key), *declared.extra.get(key, ())):
             if var is not None:
-                axes.add([var])
+                with blaming(key):
+                    axes.add([var])
                 axes.align(all_axes(var), all_axes(declared.values[key]))
-    axes.add([*declared.potentials.values(), *declared.deterministics.values()])
+    for key, var in (declared.potentials | declared.deterministics | declared.densities).items():
+        with blaming(key):
+            axes.add([var])
 
     dim = next(iter(declared.dims(name)), None)
     named = [*declared.values.items(), *((c.name, v) for v, c in declared.containers.items())]
@@ -67,7 +97,7 @@ def _trace(declared: Declared, name: str | None, anchor: Variable) -> tuple[Resi
         if dim is not None and dim in declared.dims(key):
             axes.join(row, (var, declared.dims(key).index(dim)))
     columns = {axes.find(axis) for axis in all_axes(anchor)[1:]}
-    for key, var in declared.observations.items():
+    for key, var in declared.observations.items() if name else ():
         same_dim = dim is None or next(iter(declared.dims(key)), None) in (None, dim)
         if reader.shape(var)[:1] == (n_rows,) and same_dim and axes.find((var, 0)) not in columns:
             axes.join(row, (var, 0))
@@ -84,7 +114,8 @@ def _trace(declared: Declared, name: str | None, anchor: Variable) -> tuple[Resi
         longer.values[declared.dim_lengths[dim]] = np.int64(n_rows + 1)
     for key, rv in declared.rvs.items():
         var = declared.values[key]
-        longer.shapes[var] = longer.shape(rv)
+        with blaming(key):
+            longer.shapes[var] = longer.shape(rv)
         for axis, (before, after) in enumerate(zip(reader.shape(var), longer.shape(var))):
             if before != after:
                 axes.join(row, (var, axis))

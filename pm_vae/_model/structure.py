@@ -5,7 +5,7 @@ variables and for the number of rows. Rows always run along the first axis.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -35,6 +35,8 @@ class Input:
     whole: bool = False
     # The labels that the user's data holds in place of 0, 1, 2, ...
     categories: Any = None
+    # The model also holds a plain array with its values, which new data replaces too.
+    has_twin: bool = False
 
 
 @dataclass(eq=False)
@@ -69,6 +71,10 @@ class Site(Quantity):
     truncated: bool = False
     initval: Any = None
     observed: Variable | None = None
+    # For a discrete prior with zeros: logits that are far from 0 for the outcomes without mass.
+    ruled_out: Variable | None = None
+    # The user's logp, where it has to be taken apart to hold for any number of rows.
+    own_density: Variable | None = None
 
     @property
     def discrete(self) -> bool:
@@ -81,6 +87,8 @@ class Site(Quantity):
 
     @cached_property
     def log_density(self) -> Variable:
+        if self.own_density is not None:
+            return self.own_density
         # Data is checked against the support when it is read.
         is_data = self.observed is not None and self.observed.owner is None
         return log_density(self.rv, self.value, in_support=is_data)
@@ -108,6 +116,12 @@ class Structure:
     batch_size: int | None = None
     # The most numbers that any variable holds for one row.
     width: int = 1
+    # PyMC's checks inside parameters and potentials, by the variable that they belong to.
+    checks: list[tuple[str, Variable]] = field(default_factory=list)
+    # For each term, what builds PyMC's graph of it as declared, on our placeholders.
+    references: dict[str, Callable[[], Variable]] = field(default_factory=dict)
+    # For a model that is fitted whole, with only global variables: why it has no rows.
+    whole_because: str | None = None
 
     @property
     def latents(self) -> list[Site]:
@@ -137,6 +151,7 @@ class Structure:
     def _joint_density(self) -> list[Variable]:
         return (
             [site.rv for site in self.sites]
+            + [site.own_density for site in self.sites if site.own_density is not None]
             + [site.observed for site in self.observed]
             + [potential.value for potential in self.potentials]
         )

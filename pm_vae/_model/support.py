@@ -1,17 +1,23 @@
 """The values that a distribution can take."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
+import pytensor.tensor as pt
 from pymc.distributions.transforms import _default_transform
 from pymc.logprob import transforms
+from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Constant, Variable
+from pytensor.scalar.math import Sigmoid
+from pytensor.tensor.elemwise import DimShuffle
+from pytensor.tensor.special import Softmax
 
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
-from pm_vae._graph.walk import leaves, op_of
+from pm_vae._graph.walk import leaves, op_of, remake
 
 _COUNTS = (
     pm.Poisson,
@@ -24,6 +30,9 @@ _COUNTS = (
     pm.DiscreteWeibull,
 )
 _NEVER_ZERO = (pm.Gamma, pm.InverseGamma, pm.LogNormal, pm.Wald, pm.Weibull)
+
+# The probability of an outcome that the prior rules out. It keeps the KL finite, in float32 too.
+_FLOOR = 1e-30
 
 
 @dataclass(frozen=True)
@@ -106,3 +115,40 @@ def support_of(rv: Variable) -> Support:
             kind = {(0.0, 1.0): "unit", (0.0, math.inf): "positive"}.get((low, high), "bounded")
             return Support(kind, low, high)
     return Support("real" if transform is None else "bounded")
+
+
+def _is_open(p: Variable, latent: Collection[Variable]) -> bool:
+    """Whether a probability is never exactly 0 or 1, unless by rounding."""
+    op = op_of(p)
+    if isinstance(op, DimShuffle):
+        return _is_open(p.owner.inputs[0], latent)
+    constants = [leaf for leaf in leaves([p]) if isinstance(leaf, Constant)]
+    if len(constants) == len(leaves([p])):
+        return not np.isin(Interpreter({}).value(p), (0, 1)).any()
+    if isinstance(op, Softmax | Sigmoid):
+        return not any(np.isinf(x.data).any() for x in constants if hasattr(x, "ndim"))
+    # Otherwise only data, or an array with zeros, can serve as a mask.
+    has_zeros = any(
+        "float" in getattr(x, "dtype", "") and x.ndim and not x.data.all() for x in constants
+    )
+    return not has_zeros and all(leaf in latent or leaf in constants for leaf in leaves([p]))
+
+
+def with_floor(rv: Variable, inputs: Collection[Variable]) -> tuple[Variable, Variable | None]:
+    """A discrete prior in which no outcome has a log-density of -inf, and logits for its q.
+
+    Added to the encoder's own, those keep q off the outcomes that the prior rules out.
+    """
+    if not isinstance(op_of(rv), pm.Bernoulli | pm.Categorical):
+        return rv, None
+    (p,) = random.params(rv)
+    if _is_open(p, [leaf for leaf in leaves([p]) if leaf not in inputs]):
+        return rv, None
+    if isinstance(op_of(rv), pm.Categorical):
+        logits = pt.switch(pt.eq(p, 0), math.log(_FLOOR), 0.0)
+        p = pt.switch(pt.eq(p, 0), _FLOOR, p)
+    else:
+        is_sure = pt.eq(p, 0) | pt.eq(p, 1)
+        logits = pt.switch(is_sure, (1 - 2 * p) * math.log(_FLOOR), 0.0)
+        p = pt.sigmoid(logits + pm.math.logit(pt.switch(is_sure, 0.5, p)))
+    return remake(rv.owner, [*rv.owner.inputs[:-1], p])[rv.index], disconnected_grad(logits)

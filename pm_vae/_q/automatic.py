@@ -59,6 +59,9 @@ def automatic(
     elif shape != (size,):
         params = [x.reshape((-1, *shape, *x.type.shape[2:])) for x in params]
     params = parameters.adopt(params)
+    # Where the zeros hang on other variables, q learns to avoid them instead.
+    if site.ruled_out is not None and not structure.sites_of([site.ruled_out]):
+        params = [pt.specify_shape(x + site.ruled_out, x.type.shape) for x in params]
     # A family may have weights of its own, as a flow has.
     trial = family.draw(params, lambda kind, *extra: pt.tensor(shape=(None, *shape, *extra)))
     own = leaves(x for x in trial if x is not None)

@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 from pm_vae._data.dataset import Batch
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import substitute
-from pm_vae._model.read import coupled_rows
+from pm_vae._model.refusals import coupled_rows
 from pm_vae._q.draws import Plan, draw
 from pm_vae._q.program import Program
 

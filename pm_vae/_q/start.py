@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.scalar as ps
+import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import LogSoftmax, Softmax
@@ -17,11 +18,15 @@ from pm_vae._data.dataset import Batch
 from pm_vae._data.sample import Scale, moments
 from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
-from pm_vae._graph.walk import op_of
+from pm_vae._graph.walk import leaves, op_of
+from pm_vae._model.agreement import require_agreement, require_rows
 from pm_vae._model.densities import deterministic
+from pm_vae._model.refusals import Refusal, blaming
 from pm_vae._model.structure import Site, Structure
+from pm_vae._model.support import support_of
 
 _PROBE_ROWS = 5
+_FEW_CELLS = 20_000
 
 
 def _unconstrain(site: Site, value: Variable) -> Variable:
@@ -33,37 +38,109 @@ def _unconstrain(site: Site, value: Variable) -> Variable:
 def locate(
     structure: Structure, sample: Batch, weights: Mapping[str, np.ndarray], start: Mapping[str, Any]
 ) -> dict[str, Scale]:
-    """Each continuous variable's centre and unit on the unconstrained scale."""
-    n_sampled = len(next(iter(sample.values()), [0]))
-    rows = np.linspace(0, n_sampled - 1, _PROBE_ROWS).astype(int)
-    shared: dict[Variable, Any] = {p.variable: weights[p.name] for p in structure.parameters}
-    per_row = {item.variable: np.nan_to_num(values[rows]) for item, values in sample.items()}
-    at_start = Interpreter({**shared, **per_row, structure.n_rows: np.int64(len(rows))})
-    data_scale = max([1.0, *(float(moments(x)[1].max()) for x in sample.values())])
+    """Each continuous variable's centre and unit on the unconstrained scale.
 
+    Raises if, around there, the joint density is not PyMC's.
+    """
+    at_start = _on_rows(structure, sample, weights, _PROBE_ROWS)
+    finite = (np.where(np.isinf(x), np.nan, x) for x in sample.values())
+    data_scale = max([1.0, *(float(moments(x)[1].max()) for x in finite)])
     scaling = {}
     for site in structure.sites:
-        shape = (len(rows), *site.shape) if site.per_row else site.shape
-        given = start.get(site.name, site.initval)
-        if site.observed is not None:
-            value = at_start.value(site.observed)
-        elif given is None or isinstance(given, str | Variable) or site.per_row:
-            value = at_start.value(deterministic(support_point(site.rv)))
-        else:
-            value = given
-        at_start.values[site.value] = np.broadcast_to(value, shape).astype(site.value.dtype)
-        if site.observed is None and not site.discrete:
-            free = _unconstrain(site, site.value)
-            centre = at_start.value(free)
-            if not np.all(np.isfinite(centre)):
-                raise ValueError(
-                    f"The initial value of {site.name!r} is not finite or is outside its support. "
-                    "Check the parameters of its prior, or give it an initval."
-                )
-            scale = np.minimum(_prior_scale(site, at_start), data_scale) * np.ones_like(centre)
-            parts = (x.mean(axis=0) if site.per_row else x for x in (centre, scale))
-            scaling[site.name] = Scale(*parts)
+        with blaming(site.name):
+            centre = _begin(site, start.get(site.name, site.initval), at_start)
+            if centre is not None:
+                scale = np.minimum(_prior_scale(site, at_start), data_scale) * np.ones_like(centre)
+                parts = (x.mean(axis=0) if site.per_row else x for x in (centre, scale))
+                scaling[site.name] = Scale(*parts)
+    require_rows(structure, at_start.values)
+    require_agreement(structure, _varied(structure, sample, weights, scaling))
     return scaling
+
+
+def _on_rows(
+    structure: Structure, sample: Batch, weights: Mapping[str, np.ndarray], n_rows: int
+) -> Interpreter:
+    rows = np.linspace(0, len(next(iter(sample.values()), [0])) - 1, n_rows).astype(int)
+    known: dict[Variable, Any] = {p.variable: weights[p.name] for p in structure.parameters}
+    known |= {item.variable: np.where(np.isnan(x[rows]), 0, x[rows]) for item, x in sample.items()}
+    return Interpreter({**known, structure.n_rows: np.int64(n_rows)})
+
+
+def _set(site: Site, value: Any, point: Interpreter, n_rows: int) -> None:
+    shape = (n_rows, *site.shape) if site.per_row else site.shape
+    point.values[site.value] = np.broadcast_to(value, shape).astype(site.value.dtype)
+
+
+def _constrain(site: Site, free: np.ndarray, point: Interpreter) -> np.ndarray:
+    if site.transform is None:
+        return free
+    return point.value(
+        deterministic(site.transform.backward(pt.constant(free), *site.rv.owner.inputs))
+    )
+
+
+def _typical(site: Site) -> Variable:
+    try:
+        return deterministic(support_point(site.rv))
+    except NotImplementedError:
+        return pt.constant(0.0)
+
+
+def _begin(site: Site, given: Any, point: Interpreter) -> np.ndarray | None:
+    """Put a variable at its start. For a continuous latent one, return that unconstrained."""
+    if isinstance(given, Variable) and all(isinstance(x, Constant) for x in leaves([given])):
+        given = point.value(given)
+    is_given = not isinstance(given, str | Variable | None)
+    if site.observed is not None:
+        value = point.value(site.observed)
+    elif not is_given:
+        value = point.value(_typical(site))
+    elif site.per_row and np.ndim(given) > len(site.shape):
+        value = np.asarray(given)[np.linspace(0, len(given) - 1, _PROBE_ROWS).astype(int)]
+    else:
+        value = given
+    _set(site, value, point, _PROBE_ROWS)
+    if site.observed is not None or site.discrete:
+        return None
+    centre = point.value(_unconstrain(site, site.value))
+    if not np.isfinite(centre).all() and site.truncated and not is_given:
+        # An ordering, for one, excludes the centre of the prior.
+        centre = np.zeros_like(centre)
+        _set(site, _constrain(site, centre, point), point, _PROBE_ROWS)
+    if not np.isfinite(centre).all():
+        raise Refusal(
+            f"{site.name!r} has an initial value that is not finite or is outside its support. "
+            "Check the parameters of its prior, or give it an initval."
+        )
+    return centre
+
+
+def _varied(
+    structure: Structure,
+    sample: Batch,
+    weights: Mapping[str, np.ndarray],
+    scaling: Mapping[str, Scale],
+) -> dict[Variable, Any]:
+    """A point near the start at which no two rows, weights or latent values are alike."""
+    rng, n_rows = np.random.default_rng(0), structure.declared_rows
+    # On the declared number of rows PyMC's graphs are sure to work.
+    n_rows = n_rows if n_rows * structure.width <= _FEW_CELLS else _PROBE_ROWS
+    moved = {name: x + rng.normal(0, 0.01, np.shape(x)) for name, x in weights.items()}
+    point = _on_rows(structure, sample, moved, n_rows)
+    for site in structure.sites:
+        rows = (n_rows,) * site.per_row
+        with blaming(site.name):
+            if site.observed is not None:
+                value = point.value(site.observed)
+            elif site.discrete:
+                value = rng.integers(int(support_of(site.rv).high) + 1, size=rows + site.shape)
+            else:
+                centre, unit = scaling[site.name]
+                noise = rng.normal(0, 0.3, rows + centre.shape) * np.minimum(unit, 1)
+                value = _constrain(site, centre + noise, point)
+            _set(site, value, point, n_rows)
+    return point.values
 
 
 def _prior_scale(site: Site, at_start: Interpreter) -> np.ndarray:

@@ -1,0 +1,38 @@
+"""Errors from reading a model. Each starts with the variable, and gives the cause and a fix."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Refusal(ValueError):
+    """An error that is already written for the user."""
+
+
+class CoupledRows(Refusal):
+    # Whether the rows are only dealt out to several terms, as events and censored cases are.
+    is_split = False
+
+
+def coupled_rows(name: str, cause: str) -> CoupledRows:
+    return CoupledRows(
+        f"{name!r} cannot be minibatched: the rows of {name!r} depend on each other{cause}, so a "
+        "minibatch would give a wrong answer. Make each row depend only on its own data and "
+        "latent variables and on global variables; compute statistics of the data beforehand "
+        "with NumPy, or use pm.sample."
+    )
+
+
+@contextmanager
+def blaming(name: str | None) -> Iterator[None]:
+    """Turn whatever PyMC, PyTensor or NumPy raises about a variable's graph into a refusal."""
+    try:
+        yield
+    except (Refusal, Warning, MemoryError):
+        raise
+    except Exception as error:
+        cause = "".join(str(error).strip().splitlines()[:1])[:160] or type(error).__name__
+        raise Refusal(
+            f"{name!r} could not be evaluated ({cause}). Check that model.point_logps() works. If "
+            "it does, take the number of rows from the data, as in x.shape[0], write this "
+            "variable with simpler functions, or use pm.sample."
+        ) from error
