@@ -10,6 +10,7 @@ import numpy as np
 import pymc as pm
 import pytensor
 import xarray as xr
+from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, _summary
 from pm_vae._data.rows import Rows
@@ -18,7 +19,15 @@ from pm_vae._diagnosis.report import Report
 from pm_vae._diagnosis.variance import estimator_variance
 from pm_vae._fit import Fit, double_precision
 from pm_vae._fitting.train import Watchers, plan, train
-from pm_vae._results import bounds, completion, forward, latents, posterior, refinement
+from pm_vae._results import (
+    bounds,
+    completion,
+    decoding,
+    generation,
+    latents,
+    posterior,
+    symbolic,
+)
 from pm_vae._saving import contents, pickling
 from pm_vae._training.objective import Objective, closed_forms
 from pm_vae._validate import whole_number
@@ -37,6 +46,13 @@ class AmortizedApproximation:
     densities are in nats. `n_samples` counts draws from q for each row. Without a `random_seed` the
     fit's own is used, so a call gives the same answer each time. `chunk_size`, the number of rows
     computed at once, changes only speed and memory.
+
+    Where a method gives an observed variable's mean, a categorical or ordinal one has its most
+    probable class, and `<name>_probs`. A mean without a formula comes from 1,000 draws, and the
+    median stands in for one that does not exist.
+
+    A row unlike the training rows, in which cells are missing or in how far out it lies, has its q
+    refined first, as by ``encode(refine=300)``. Only `gaps` starts from the bare encoder.
     """
 
     def __init__(self, fit: Fit) -> None:
@@ -74,6 +90,25 @@ class AmortizedApproximation:
     def params(self) -> list[Any]:
         """Copies of all trained arrays as shared variables, which PyMC's callbacks read."""
         return [pytensor.shared(np.array(x), name=name) for name, x in self._fit.weights.items()]
+
+    @property
+    def mean(self) -> Variable:
+        """The mean of the global variables' q, flat and on the unconstrained scale, as in PyMC.
+
+        They come in the order of ``model.free_RVs``. Read it with ``.eval()``; it follows the fit
+        as that trains, for a ``Tracker``.
+        """
+        return self._fit.mirror(symbolic.mean)
+
+    @property
+    def std(self) -> Variable:
+        """The standard deviations that go with `mean`."""
+        return self._fit.mirror(symbolic.std)
+
+    @property
+    def cov(self) -> Variable:
+        """The covariance matrix that goes with `mean`."""
+        return self._fit.mirror(symbolic.cov)
 
     @property
     @double_precision()
@@ -116,7 +151,7 @@ class AmortizedApproximation:
         xarray.Dataset
             `log_evidence`, which is too low on average and less so with more draws; its standard
             error `mcse`; `pareto_k`, above 0.7 where neither can be trusted, −inf where q is exact
-            and NaN under 25 draws; and `gap`, its excess over the row's ELBO without global terms.
+            and NaN under 30 draws; and `gap`, its excess over the row's ELBO without global terms.
         """
         return bounds.log_evidence(*self._ask(data, n_samples, random_seed), _size(chunk_size))
 
@@ -134,7 +169,7 @@ class AmortizedApproximation:
             their sum `gap`.
         """
         fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
-        return refinement.gaps(fit, rows, n_draws, _limits.steps("steps", steps), seed)
+        return bounds.gaps(fit, rows, n_draws, _limits.steps("steps", steps), seed)
 
     @double_precision()
     def encode(
@@ -178,7 +213,7 @@ class AmortizedApproximation:
         averaged over 100 draws from q, unless `values` has them too.
         """
         fit = self._fit
-        return forward.decode(fit, values, data, fit.seed(random_seed))
+        return decoding.decode(fit, values, data, fit.seed(random_seed))
 
     @double_precision()
     def reconstruct(
@@ -213,10 +248,11 @@ class AmortizedApproximation:
         """Draw `n` new rows, with local variables from their prior. Potentials play no part.
 
         `data` gives covariates, as one row or `n`; by default they come from random training rows.
-        With `mean`, each row is the likelihood's mean rather than a draw from it.
+        With `mean`, each row is the likelihood's mean rather than a draw from it. A decoder that
+        reads other observed variables, or the earlier cells of its own, gets the generated ones.
         """
         fit = self._fit
-        return forward.generate(fit, whole_number("n", n), data, mean, fit.seed(random_seed))
+        return generation.generate(fit, whole_number("n", n), data, mean, fit.seed(random_seed))
 
     @double_precision()
     def sample(
@@ -242,10 +278,37 @@ class AmortizedApproximation:
             Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
             variables are integrated out with `n_samples` importance draws.
         """
-        fit, count = self._fit, _limits.draws("draws", draws)
+        fit, count = self._fit, whole_number("draws", draws)
         n_inner = _limits.draws("n_samples", n_samples) if log_likelihood else None
         seed, extra = fit.seed(random_seed), {"elbo_trace": self.elbo_trace}
         return posterior.sample(fit, data, count, var_names, n_inner, seed, extra)
+
+    @double_precision()
+    def sample_node(
+        self,
+        node: Variable | Sequence[Variable],
+        size: int | Variable | None = None,
+        deterministic: bool = False,
+        more_replacements: Mapping[Variable, Any] | None = None,
+    ) -> Variable | list[Variable]:
+        """An expression of the model's variables with draws from q in their place, as in PyMC.
+
+        Local variables are those of the fit's own rows. Draw with ``pm.draw`` or ``pm.compile``.
+
+        Parameters
+        ----------
+        node : TensorVariable or list of them
+        size : int or scalar TensorVariable, optional
+            Draws along a new first axis.
+        deterministic : bool
+            Put each variable at the centre of its q instead.
+        more_replacements : dict, optional
+            Other parts of the expression to replace, such as covariates.
+        """
+        nodes = [node] if isinstance(node, Variable) else list(node)
+        size = size if isinstance(size, Variable | None) else _limits.draws("size", size)
+        found = symbolic.sample_node(self._fit, nodes, size, deterministic, more_replacements or {})
+        return found[0] if isinstance(node, Variable) else found
 
     @double_precision()
     def estimator_variance(

@@ -8,10 +8,12 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 import pymc as pm
 import pytensor
+from pytensor.compile import SharedVariable
 
 from pm_vae import _noise
 from pm_vae._data.checks import check
-from pm_vae._data.dataset import bind
+from pm_vae._data.dataset import bind_new
+from pm_vae._data.extent import Extent
 from pm_vae._data.rows import Rows, Split
 from pm_vae._model.structure import Input, Structure
 from pm_vae._q.program import Program
@@ -43,6 +45,8 @@ class Origin:
     # Digests of `start=`, and of the model's own initial values. Unknown for format 1.
     start: Mapping[str, np.ndarray] | None
     initial: Mapping[str, np.ndarray] | None
+    # By input. Format 1 has none.
+    extents: Mapping[str, Extent]
     # What a file said of the rows. These stand in for the rows that were not passed again.
     train_fingerprint: int | None = None
     validation_fingerprint: Fingerprint = None
@@ -65,6 +69,8 @@ class Fit:
     stopping: EarlyStopping = field(default_factory=EarlyStopping)
     history: History = field(default_factory=lambda: History({}, {}))
 
+    # Shared variables that users hold, each under the function that gives its value.
+    mirrors: dict[Callable[["Fit"], np.ndarray], SharedVariable] = field(default_factory=dict)
     _kernels: dict[Hashable, Any] = field(default_factory=dict)
     _trainer: Trainer | None = None
     _placed: tuple[TrainState, dict[np.dtype, list[Any]]] | None = None
@@ -131,7 +137,7 @@ class Fit:
             return data
         structure = self.structure
         if data is not None:
-            dataset = bind(structure, data, structure.fit_inputs if needed is None else needed)
+            dataset = bind_new(structure, data, structure.fit_inputs if needed is None else needed)
             return Rows(dataset, check(structure, dataset, dataset.chunks()))
         if self.split is None:
             raise ValueError(
@@ -153,6 +159,16 @@ class Fit:
         self.state = replace(self.state, optimizer={})
         if (best := self.stopping.best) is not None:
             self.stopping = replace(self.stopping, best=replace(best, optimizer={}))
+
+    def mirror(self, compute: Callable[["Fit"], np.ndarray]) -> SharedVariable:
+        """A shared variable that follows the training."""
+        if compute not in self.mirrors:
+            self.mirrors[compute] = pytensor.shared(compute(self), name=compute.__name__)
+        return self.mirrors[compute]
+
+    def update_mirrors(self) -> None:
+        for compute, shared in self.mirrors.items():
+            shared.set_value(compute(self))
 
     def update_model(self) -> None:
         weights = self.weights

@@ -12,7 +12,7 @@ import pymc as pm
 from pymc.variational.inference import Inference
 
 from pm_vae import _limits, _noise
-from pm_vae._approximation import AmortizedApproximation
+from pm_vae._approximation import AmortizedApproximation, fit_of
 from pm_vae._fit import Fit, double_precision
 from pm_vae._fitting.assemble import Request, assemble
 from pm_vae._fitting.checkpoint import opened
@@ -97,9 +97,17 @@ class AmortizedADVI(Inference):
 
     @property
     def approx(self) -> AmortizedApproximation:
-        """The latest result."""
+        """The latest result, or the one in training. Before any, the fit as it would start."""
         if self._approx is None:
-            raise AttributeError("There is no approximation yet. Call fit first.")
+            try:
+                with double_precision():
+                    runner = make_runner(self._settings.backend, self._dtype, None)
+                    settings = replace(self._settings, dtype=runner.dtype.name)
+                    self._approx = AmortizedApproximation(
+                        assemble(self._request, settings, runner, None)
+                    )
+            except ValueError as error:
+                raise AttributeError(f"There is no approximation before fit: {error}") from error
         return self._approx
 
     @property
@@ -167,13 +175,25 @@ class AmortizedADVI(Inference):
                 stretch = Stretch(fit.cycle.stop, fit.cycle, fit.stopping)
             else:
                 stretch = plan(fit, n)
-            approx = AmortizedApproximation(fit)
-            train(fit, stretch, Watchers(approx, callbacks, file, progressbar, progressbar_theme))
-        self._fit, self._approx, self._settings = fit, approx, fit.settings
+            # A Tracker may hold the earlier approximation's mean, and wants this one's.
+            before, approx = self._approx, AmortizedApproximation(fit)
+            if before is not None:
+                fit.mirrors, fit_of(before).mirrors = fit_of(before).mirrors, {}
+            self._approx = approx
+            try:
+                train(
+                    fit, stretch, Watchers(approx, callbacks, file, progressbar, progressbar_theme)
+                )
+            except BaseException:
+                self._approx = before
+                raise
+        self._fit, self._settings = fit, fit.settings
         return approx
 
     def refine(self, n: int, progressbar: bool = True, progressbar_theme: Any = None) -> None:
         """Train the latest result for `n` more steps."""
+        if self._fit is None:
+            raise AttributeError("There is no fit to refine yet. Call fit first.")
         self.approx.refine(n, progressbar)
 
     def run_profiling(self, *args: Any, **kwargs: Any) -> None:
@@ -195,7 +215,7 @@ class AmortizedADVI(Inference):
             norm = non_negative("total_grad_norm_constraint", norm)
             settings = replace(settings, total_grad_norm_constraint=norm)
         if backend not in (None, settings.backend):
-            if self._approx is not None:
+            if self._fit is not None:
                 raise ValueError(f"This fit began with backend={settings.backend!r}. Keep to it.")
             settings = replace(settings, backend=backend)
         return settings

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pymc as pm
 
 from pm_vae._approximation import AmortizedApproximation
@@ -80,7 +81,9 @@ def load(
     saved = contents.read(Path(path))
     if model is None and saved.origin.recipe is not None:
         try:
-            model = rebuild(saved.origin.recipe, saved.coords)
+            model = rebuild(
+                saved.origin.recipe, saved.coords, sum(map(np.size, saved.state.weights.values()))
+            )
         except Exception as error:  # a declarer trusts its options
             raise contents.damaged(Path(path), error) from error
     model = pm.Model.get_context(error_if_none=False) if model is None else model

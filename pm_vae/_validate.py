@@ -48,6 +48,15 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def warn_if_channels_first(name: str, height: int, width: int, channels: int) -> None:
+    if height in (1, 3) and min(width, channels) > 4:
+        warn(
+            f"{name!r} is read as images of {height} by {width} with {channels} channels, but they "
+            "look channels-first. If so, move the channels last with np.moveaxis(images, 1, -1), "
+            "or give layers channels_first=True."
+        )
+
+
 def quoted(names: Collection[Any], most: int = 8) -> str:
     shown = ", ".join(repr(name) for name in list(names)[:most])
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -16,8 +16,9 @@ from pytensor.graph.basic import Variable
 from pm_vae import _limits
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.interpret import ShapeReader
+from pm_vae._graph.walk import leaves
 from pm_vae._model.parameters import Fixed, declare
-from pm_vae._validate import one_of
+from pm_vae._validate import one_of, warn_if_channels_first
 
 __all__ = ["MLP", "Conv2D", "ConvTranspose2D", "Dense", "Sequential"]
 
@@ -176,6 +177,9 @@ class _Convolutional(_Layer):
                 f"The kernel of {self._name!r} does not fit an image of {area[0]} by {area[1]}. If "
                 "the channels come before the height and width, pass channels_first=True."
             )
+        # A hidden layer may well be that flat, so only the data is judged.
+        if not any(hasattr(leaf.tag, "pm_vae") for leaf in leaves([x])):
+            warn_if_channels_first(self._name, area[0], area[1], channels)
         return y.transpose(0, 3, 1, 2) if self._channels_first else y
 
     @abstractmethod

@@ -43,13 +43,13 @@ def requests(approx):
     yield "fewer draws", lambda: approx.impute(n_samples=10**7, draws=2)
     yield "fewer draws", lambda: approx.impute(draws=10**7)
     yield "fewer draws", lambda: approx.sample(10**7)
-    yield "draws is", lambda: approx.sample(HUGE)
+    yield "draws is", lambda: approx.sample(10**8, var_names=[])
     yield "fewer rows in n", lambda: approx.generate(HUGE)
     yield "fewer rows in n", lambda: pv.plots.samples(approx, n=HUGE)
     yield "n is", lambda: pv.plots.decoded_grid(approx, n=10**6)
     yield "repeats is", lambda: approx.estimator_variance(repeats=HUGE)
     yield "chunk_size is", lambda: approx.elbo(chunk_size=HUGE)
-    yield "chunk_size", lambda: approx.elbo(chunk_size=10**6)
+    yield "chunk_size", lambda: approx.elbo(np.ones((10**6, 6), bool), chunk_size=10**6)
     yield "latent is", lambda: pv.models.vae(X > 0, HUGE)
     yield "latent size", lambda: pv.models.vae(X > 0, 10**6)
     yield "latent size", lambda: pv.models.vae(X > 0, 10**6, weight_sigma=1)
@@ -120,7 +120,7 @@ def edited(source, folder, place, value):
     ("place", "value", "name"),
     [
         (("recipe", "options", "latent"), HUGE, "latent is"),
-        (("recipe", "options", "hidden"), [10**6] * 2, "decoder.1.weight"),
+        (("recipe", "options", "hidden"), [3000] * 100, "hidden.*more weights than"),
         (("recipe", "options", "hidden"), [2] * 10**5, "hidden"),
         (("recipe", "shapes", "x"), [10**7, 10**7], "'x'"),
         (("local_rv", "z"), 5, "damaged"),

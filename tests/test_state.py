@@ -71,9 +71,28 @@ def test_any_change_to_the_model_is_noticed(original, change, name):
     assert path.read_bytes() == before
 
 
-@pytest.mark.parametrize("change", [{"n": 1}, {"f": lambda x: x**0.5}, {"extra": True}, {"b": 5.0}])
-def test_the_same_model_written_otherwise_loads(original, change):
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("change", [{"n": 1}, {"n": 7}, {"extra": True}, {"b": 5.0}])
+def test_the_same_model_on_other_rows_loads_quietly(original, change):
     assert_same_fit(pv.load(original[1], trial(**change)), original[0])
+
+
+@pytest.mark.parametrize("f", [lambda x: x**0.5, lambda x: pt.sqrt(pt.minimum(x, 1e6))])
+def test_an_edit_that_changes_no_value_gets_a_warning(original, f):
+    with pytest.warns(UserWarning, match="'obs' is not written as it was.*(Pow|Minimum)"):
+        assert_same_fit(pv.load(original[1], trial(f=f)), original[0])
+
+
+def test_a_constant_inside_a_custom_logp(tmp_path):
+    def model(cap):
+        with pm.Model() as model:
+            mu = pv.param("mu", 0.0)
+            pm.CustomDist("obs", mu, logp=lambda y, m: -pt.minimum((y - m) ** 2, cap), observed=Y)
+        return model
+
+    fit(0, model=model(1e6)).save(tmp_path / "a")
+    with pytest.raises(ValueError, match="A constant in 'obs'"):
+        pv.load(tmp_path / "a", model(2e6))
 
 
 @pytest.mark.parametrize(

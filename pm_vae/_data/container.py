@@ -1,7 +1,7 @@
 """`pv.Data`: a ``pm.Data`` that stands for rows which PyMC could not hold."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ def Data(
     values: Any,
     dims: str | Sequence[str] | None = None,
     *,
-    categories: Sequence[Any] | None = None,
+    categories: Sequence[Any] | Mapping[str, Any] | None = None,
 ) -> Variable:
     """A ``pm.Data`` for per-row data in any form that ``fit(data=...)`` takes.
 
@@ -33,8 +33,9 @@ def Data(
         With the rows first.
     dims : str or sequence of str, optional
         A name for each axis. Labels of `values` become the coords of those that are new.
-    categories : sequence, optional
-        The labels that `values`, and new data for it, may hold. The model sees their positions.
+    categories : sequence or dict, optional
+        The labels that `values`, and new data for it, may hold. The model sees their positions,
+        and NaN for a missing one. For a table, a dict has them by column, or None for numbers.
 
     Examples
     --------

@@ -10,9 +10,9 @@ import pandas as pd
 import xarray as xr
 
 from pm_vae import _noise
-from pm_vae._data.table import Table, coded, has_labels
+from pm_vae._data.table import Table, as_pandas, can_match, coded, has_labels
 from pm_vae._model.structure import Input, Structure
-from pm_vae._validate import quoted
+from pm_vae._validate import quoted, warn
 
 Batch = dict[Input, np.ndarray]
 
@@ -69,10 +69,11 @@ class Dataset:
 
 def _by_name(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[Input, Any]:
     keys = {key: item for item in structure.inputs for key in item.keys}
-    if isinstance(data, pd.DataFrame) and all(
-        not item.shape and set(item.keys) & set(data.columns) for item in needed
+    frame = as_pandas(data)
+    if isinstance(frame, pd.DataFrame) and all(
+        not item.shape and set(item.keys) & set(frame.columns) for item in needed
     ):
-        data = {key: data[key] for key in data.columns if key in keys}
+        data = {key: frame[key] for key in frame.columns if key in keys}
     if not isinstance(data, Mapping):
         named = [item for item in needed if item.keys]
         if len(named) != 1:
@@ -154,6 +155,20 @@ def column_labels(dataset: Dataset, structure: Structure) -> dict[str, np.ndarra
         dim: np.asarray(table.labels[axis])
         for item, table in dataset.tables.items()
         for axis, dim in enumerate(item.dims, start=1)
-        if has_labels(table.labels.get(axis)) and not has_labels(structure.coords.get(dim))
-        if len(table.labels[axis]) == item.shape[axis - 1]
+        if len(table.labels.get(axis, ())) == item.shape[axis - 1]
+        if not has_labels(known := structure.coords.get(dim))
+        if not can_match(table.labels[axis], known)
     }
+
+
+def bind_new(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
+    """`bind` for rows beside those of the fit, whose column labels it is too late to learn."""
+    dataset = bind(structure, data, needed)
+    for dim, labels in column_labels(dataset, structure).items():
+        if len(labels) > 1 and has_labels(labels):
+            warn(
+                f"These rows have the columns {quoted(labels.tolist(), 4)}, but the fit never saw "
+                f"labels along {dim!r}, so it takes them by position. Check their order, or fit "
+                "with data=frame, pv.Data or coords; pm.Data drops a frame's labels."
+            )
+    return dataset

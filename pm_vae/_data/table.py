@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -76,6 +77,20 @@ def _from_array(name: str, data: Any) -> np.ndarray:
     return np.asarray(values) if isinstance(values, np.matrix) else values
 
 
+def as_pandas(data: Any) -> Any:
+    """A polars or Arrow frame or column as pandas, with its column labels. All else stays."""
+    if isinstance(data, pd.DataFrame | pd.Series):
+        return data
+    found = nw.from_native(data, pass_through=True, allow_series=True)
+    found = found.collect() if isinstance(found, nw.LazyFrame) else found
+    if isinstance(found, nw.DataFrame):
+        return pd.DataFrame({name: as_pandas(found[name]) for name in found.columns})
+    if not isinstance(found, nw.Series):
+        return data
+    is_coded = found.dtype in (nw.Categorical, nw.Enum)
+    return pd.Series(found.to_list(), dtype="category") if is_coded else pd.Series(found.to_numpy())
+
+
 class Table:
     """Rows that can be read a few at a time, as a dense array with NaN for missing cells.
 
@@ -86,6 +101,12 @@ class Table:
         self.name = name
         self.binarize = isinstance(data, Binarized)
         data = data.images if self.binarize else data
+        if type(data).__name__ == "AnnData":
+            raise ValueError(
+                f"The data for {name!r} is an AnnData. Pass its matrix, such as adata.X or "
+                "adata.layers['counts'], or adata.to_df() to keep the labels."
+            )
+        has_index, data = isinstance(data, pd.DataFrame | pd.Series), as_pandas(data)
         self.index: pd.Index | None = None
         # Labels along the other axes, by their position.
         self.labels: dict[int, pd.Index] = {}
@@ -95,7 +116,7 @@ class Table:
         self.is_borrowed = True
 
         if isinstance(data, pd.DataFrame | pd.Series):
-            self.index = data.index
+            self.index = data.index if has_index else None
             values = _from_frame(name, pd.DataFrame(data))
             if isinstance(data, pd.DataFrame):
                 self.labels[1] = data.columns
@@ -151,7 +172,7 @@ class Table:
         table = copy.copy(self)
         table._selections = {}
         for axis, dim in enumerate(dims, start=1):
-            if has_labels(self.labels.get(axis)) and has_labels(coords.get(dim)):
+            if can_match(self.labels.get(axis), coords.get(dim)):
                 table._selections[axis] = self._positions(self.labels[axis], coords[dim], dim)
         if [n for n in self.shape[1:] if n != 1] != [n for n in shape if n != 1]:
             hint = " For one row, pass data[None]." if self.shape == shape else ""
@@ -218,23 +239,45 @@ class Table:
         return np.where(np.isnan(block), np.float32(np.nan), drawn)
 
 
-def coded(name: str, labels: Any, categories: Sequence[Any]) -> Any:
-    """The position of each label among `categories`, with the labels' own index."""
-    values = np.asarray(labels, object)
-    codes = pd.Index(list(categories)).get_indexer(pd.Index(values.ravel()))
-    if (codes < 0).any():
-        row = np.unravel_index(np.argmin(codes), values.shape)[0]
-        raise ValueError(
-            f"{name!r} has {values.ravel()[np.argmin(codes)]!r} in row {row}, which the model does "
-            f"not know. Use {quoted(list(categories))}, or drop those rows."
+def coded(name: str, labels: Any, categories: Sequence[Any] | Mapping[str, Any]) -> Any:
+    """The position of each label among `categories`, or NaN for a missing one.
+
+    For a table, `categories` may have an entry for each column, with None for one of numbers.
+    """
+    index = labels.index if isinstance(labels, pd.Series | pd.DataFrame) else None
+    labels = as_pandas(labels)
+    if isinstance(categories, Mapping):
+        frame = pd.DataFrame(
+            labels, columns=None if hasattr(labels, "columns") else list(categories), copy=True
         )
-    codes = codes.reshape(values.shape)
-    return pd.Series(codes, labels.index) if isinstance(labels, pd.Series) else codes
+        for column in frame:
+            if (own := categories.get(str(column))) is not None:
+                frame[column] = coded(f"{name}[{column}]", frame[column], own)
+        return frame
+    values = np.asarray(labels, object)
+    codes = pd.Index(list(categories)).get_indexer(pd.Index(values.ravel())).reshape(values.shape)
+    if (unknown := (codes < 0) & pd.notna(values)).any():
+        raise ValueError(
+            f"{name!r} has {values[unknown][0]!r} in row {np.argwhere(unknown)[0, 0]}, which the "
+            f"model does not know. Use {quoted(list(categories))}, or drop those rows."
+        )
+    found = np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
+    if isinstance(labels, pd.DataFrame):
+        return pd.DataFrame(found, labels.index, labels.columns)
+    return found if index is None else pd.Series(found, index)
 
 
 def has_labels(labels: Any) -> bool:
     """Whether labels say more than 0, 1, 2, ... does."""
     return labels is not None and not np.array_equal(plain_labels(labels), np.arange(len(labels)))
+
+
+def can_match(given: Any, wanted: Any) -> bool:
+    """Whether to match by label. Against 0, 1, 2, ... only those same numbers can be matched."""
+    if given is None or wanted is None:
+        return False
+    are_same = set(plain_labels(given).astype(str)) == set(plain_labels(wanted).astype(str))
+    return are_same or (has_labels(given) and has_labels(wanted))
 
 
 def plain_labels(labels: Any) -> np.ndarray:

@@ -9,7 +9,8 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
-from pm_vae._data.dataset import bind, column_labels
+from pm_vae._data.dataset import Dataset, bind, column_labels
+from pm_vae._data.extent import Extent, warn_of_empty_columns
 from pm_vae._data.rows import Split
 from pm_vae._data.sample import sample
 from pm_vae._fit import Fit, Origin
@@ -61,9 +62,9 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     if saved and request.is_load:
         rows = _saved_rows(request, structure, runner, saved)
     else:
-        rows = _rows(request, structure, settings.seed, runner)
-        labels = column_labels(rows.given.dataset, structure)
-        structure = replace(structure, coords=structure.coords | labels)
+        dataset = _dataset(request, structure)
+        structure = replace(structure, coords=structure.coords | column_labels(dataset, structure))
+        rows = split(structure, dataset, request.validation, settings.seed, runner)
         settings = replace(settings, batch_size=_batch_size(request, structure, settings, rows))
 
     full_rank = settings.global_guide == "fullrank"
@@ -92,8 +93,10 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
             "pv.param."
         )
     check_independence(program, weights, examples)
+    warn_of_empty_columns(structure, rows.train, examples)
+    extents = {item.name: Extent.of(examples[item]) for item in structure.fit_inputs}
     given, initial = start_digests(structure, start)
-    origin = Origin(len(rows.train), recipe_of(request.model), given, initial)
+    origin = Origin(len(rows.train), recipe_of(request.model), given, initial, extents)
     runner = runner.at(needed(program, examples))
     return Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
 
@@ -121,7 +124,7 @@ def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure,
     return structure, choices
 
 
-def _rows(request: Request, structure: Structure, seed: int, runner: Runner) -> Split:
+def _dataset(request: Request, structure: Structure) -> Dataset:
     dataset = bind(structure, request.data, structure.fit_inputs)
     for name, size in structure.total_sizes.items():
         if size != len(dataset):
@@ -129,7 +132,7 @@ def _rows(request: Request, structure: Structure, seed: int, runner: Runner) -> 
                 f"{name!r} has total_size={size}, but the data has {len(dataset)} rows. Remove "
                 "total_size: the fit counts the rows itself."
             )
-    return split(structure, dataset, request.validation, seed, runner)
+    return dataset
 
 
 def _saved_rows(

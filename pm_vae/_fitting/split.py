@@ -7,7 +7,7 @@ import numpy as np
 
 from pm_vae import _noise
 from pm_vae._data.checks import check
-from pm_vae._data.dataset import Dataset, bind
+from pm_vae._data.dataset import Dataset, bind_new
 from pm_vae._data.rows import Rows, Split
 from pm_vae._model.structure import Structure
 from pm_vae._runners.base import Runner
@@ -42,7 +42,7 @@ def split(
     if validation is None:
         return Split(given, given, None)
     if (fraction := fraction_of(validation)) is None:
-        held_out = bind(structure, validation, structure.fit_inputs)
+        held_out = bind_new(structure, validation, structure.fit_inputs)
         return Split(given, given, _checked(structure, held_out, runner))
     if dataset.on_disk:
         raise ValueError(

@@ -14,12 +14,13 @@ from rich.theme import Theme
 from pm_vae import _limits
 from pm_vae._fit import Fit
 from pm_vae._fitting.checkpoint import Checkpoint
+from pm_vae._fitting.conditions import broken_condition, require_valid
 from pm_vae._results import bounds
 from pm_vae._training.history import Series
 from pm_vae._training.optimizer import Cycle
 from pm_vae._training.progress import progress_bar
 from pm_vae._training.state import EarlyStopping
-from pm_vae._training.trainer import Trainer
+from pm_vae._training.trainer import NonFiniteError, Trainer
 from pm_vae._validate import warn
 
 _log = logging.getLogger("pymc")
@@ -77,14 +78,14 @@ def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
     fit.state = trainer.step.started(fit.state)
     fit.cycle, fit.stopping = stretch.cycle, stretch.stopping
     try:
-        _take_steps(fit, trainer, stretch.stop, watchers)
-    except KeyboardInterrupt:
-        _log.info(f"Interrupted at step {fit.state.step:,}. approx.refine(n) trains on.")
-    except StopIteration as reason:
-        _log.info(str(reason))
-        fit.stopping = replace(fit.stopping, stopped=True)
+        if fit.state.step == 0:
+            require_valid(fit)
+        if _run(fit, trainer, stretch.stop, watchers):
+            require_valid(replace(fit, state=fit.stopping.kept(fit.state)), is_last=True)
     except BaseException as error:
         vars(error)["approx"] = watchers.approx
+        if isinstance(error, NonFiniteError):
+            _name_the_condition(fit, error)
         if fit.state.step == before[0].step:
             fit.state, fit.cycle, fit.stopping = before
             fit.history.truncate(fit.state.step)
@@ -103,6 +104,24 @@ def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
         )
 
 
+def _run(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> bool:
+    """Whether the training came to an end, rather than being interrupted."""
+    try:
+        _take_steps(fit, trainer, stop, watchers)
+    except KeyboardInterrupt:
+        _log.info(f"Interrupted at step {fit.state.step:,}. approx.refine(n) trains on.")
+        return False
+    except StopIteration as reason:
+        _log.info(str(reason))
+        fit.stopping = replace(fit.stopping, stopped=True)
+    return True
+
+
+def _name_the_condition(fit: Fit, error: NonFiniteError) -> None:
+    if broken := broken_condition(fit, at_centre=False, thorough=True, hidden=False):
+        error.add_note(f"{broken}.")
+
+
 def _finish(fit: Fit, checkpoint: Checkpoint | None) -> None:
     last, best = fit.state, fit.stopping.kept(fit.state)
     fit.history.truncate(last.step)
@@ -112,6 +131,7 @@ def _finish(fit: Fit, checkpoint: Checkpoint | None) -> None:
     if checkpoint and not 0 < last.step == len(fit.history.skipped):
         checkpoint.write(fit, last=True)
     fit.state = best
+    fit.update_mirrors()
     if fit.stopping.best:
         step = fit.stopping.best.step
         _log.info(f"Kept the state of step {step:,}, the best on the validation rows.")
@@ -145,11 +165,15 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
     validate_if_due(first)  # an interrupt may have come between a step and its validation
     with progress_bar(history, stop, fit.n_train, shown, watchers.theme) as show, closing(states):
         while not fit.stopping.stopped and (state := next(states, None)):
-            fit.state, step = state, state.step
+            before, fit.state, step = fit.state.step, state, state.step
+            # Each time that the count doubles, so that the checks cost nothing in a long fit.
+            if step >= 256 and step.bit_length() > before.bit_length():
+                require_valid(fit)
             validate_if_due(step)
             if watchers.checkpoint and not math.isnan(history.loss[-1]):
                 watchers.checkpoint.write(fit)
             show()
+            fit.update_mirrors()
             for callback in watchers.callbacks:
                 if step % _every(callback) == 0 or step == first + 1:
                     known = len(losses.values)
@@ -162,7 +186,9 @@ def _validate(fit: Fit) -> None:
     rows, scores, stopping = fit.split.validation, fit.history.validation, fit.stopping
     # Enough draws in all that the noise of the score is small beside the spread of the rows.
     n_draws = 1 if len(rows) >= 5000 else 10
-    score = float(bounds.elbo(fit, rows, n_draws, fit.settings.seed)["elbo"].to_numpy().mean())
+    score = float(
+        bounds.elbo(fit, rows, n_draws, fit.settings.seed, refine=0)["elbo"].to_numpy().mean()
+    )
     if not math.isfinite(score) and all(map(math.isfinite, scores.values())):
         warn(
             f"The validation ELBO is {score} at step {fit.state.step:,}, so that state cannot "

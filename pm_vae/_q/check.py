@@ -12,10 +12,12 @@ from pm_vae._data.dataset import Batch
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import substitute
 from pm_vae._model.refusals import coupled_rows
-from pm_vae._q.draws import Plan, draw
+from pm_vae._q.draws import Draws, Plan, draw
 from pm_vae._q.program import Program
 
 _ROWS = 5
+
+Values = Mapping[Variable, np.ndarray]
 
 
 def _graphs(program: Program) -> list[tuple[str, Variable]]:
@@ -25,6 +27,17 @@ def _graphs(program: Program) -> list[tuple[str, Variable]]:
     for q in program.local_qs:
         graphs += [(f"local_rv[{q.site.name}]", x) for x in substitute(q.params, dict(q.hoisted))]
     return graphs
+
+
+def values_at(
+    draws: Draws, weights: Values, inputs: Values, noise: Values
+) -> dict[Variable, np.ndarray]:
+    """The value of every variable, and of every q's base, by the templates' placeholders."""
+    program = draws.program
+    data = {var: inputs[i.variable] for i, var in draws.inputs.items() if i.variable in inputs}
+    drawn = Interpreter({**weights, **data, **noise})
+    placeholders = [site.value for site in program.structure.sites] + [q.base for q in program.qs]
+    return {var: drawn.value(draws.scope.values[var].tensor) for var in placeholders}
 
 
 def check_independence(program: Program, weights: Mapping[str, np.ndarray], sample: Batch) -> None:
@@ -38,12 +51,8 @@ def check_independence(program: Program, weights: Mapping[str, np.ndarray], samp
     per_row = {item.variable: np.nan_to_num(values[rows]) for item, values in sample.items()}
 
     draws = draw(program, Plan(_ROWS, enumerate=False))
-    known = {draws.inputs[item]: per_row[item.variable] for item in sample}
-    drawn = Interpreter(shared | known | draws.fixed_noise("check"))
-    placeholders = [site.value for site in structure.sites] + [q.base for q in program.qs]
-    for placeholder in placeholders:
-        value = draws.scope.values[placeholder]
-        (per_row if value.copies else shared)[placeholder] = drawn.value(value.tensor)
+    for var, x in values_at(draws, shared, per_row, draws.fixed_noise("check")).items():
+        (per_row if draws.scope.values[var].copies else shared)[var] = x
 
     def evaluate(rows: list[int]) -> Interpreter:
         selected = {var: values[rows] for var, values in per_row.items()}

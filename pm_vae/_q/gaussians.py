@@ -21,6 +21,8 @@ class Gaussian(NamedTuple):
     q: Q
     mean: Parameter
     log_scale: Parameter
+    # In a full-rank q, of the mean on the deviations of the variables before it.
+    slopes: Parameter | None
     # A draw's distance from the mean, in units of the scale, of shape (1, size).
     deviation: Variable
 
@@ -43,6 +45,7 @@ def gaussians(
         spread = np.full(shape, math.log(0.1 if size <= 1000 else 0.01))
         log_sigma = declare(f"{name}.log_sigma", Fixed(spread), "spread")
         loc, scale = mu[None], pt.exp(log_sigma)[None]
+        slopes = None
         if full_rank:
             loc, scale = loc.reshape((1, size)), scale.reshape((1, size))
             below, mean = np.zeros((1, 1, 1)), loc
@@ -59,5 +62,6 @@ def gaussians(
             params = parameters.adopt([loc, scale])
             q = Q.on_unconstrained_scale(site, families.Normal(), params, shape)
         (deviation,) = parameters.adopt([((q.base - loc) / scale).reshape((1, size))])
-        found[site] = Gaussian(q, parameters.found[mu], parameters.found[log_sigma], deviation)
+        own = parameters.found
+        found[site] = Gaussian(q, own[mu], own[log_sigma], own.get(slopes), deviation)
     return found

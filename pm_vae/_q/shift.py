@@ -5,9 +5,19 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._q.families import Family, Params
 
+_TINY = 1e-12
+
+
+def _floored(constraint: str, param: Variable) -> Variable:
+    """Far from its training rows an encoder's scale may round to 0, which no factor can mend."""
+    if constraint == "cholesky":
+        return param + _TINY * pt.eye(param.type.shape[-1])
+    return pt.maximum(param, _TINY) if constraint == "positive" else param
+
 
 def shifted(family: Family, params: Params, offsets: Params) -> list[Variable]:
     """Offsets of zero change nothing, and offsets of order 1 are a large change."""
+    params = list(map(_floored, family.constraints, params))
     result = []
     for i, (constraint, param, offset) in enumerate(zip(family.constraints, params, offsets)):
         if constraint == "location":

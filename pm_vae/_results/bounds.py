@@ -1,7 +1,8 @@
-"""The ELBO of each row, and its evidence by importance sampling."""
+"""The ELBO of each row, its evidence by importance sampling, and the gap between them."""
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from pm_vae._fit import Fit
 from pm_vae._limits import require_memory
 from pm_vae._q.terms import Terms, total
 from pm_vae._results import kernels
+from pm_vae._results.chunks import chunks
 from pm_vae._results.collect import Collector, all_of, by_row
 from pm_vae._results.kernels import Query
 from pm_vae._training.objective import closed_forms
@@ -25,7 +27,7 @@ from pm_vae._validate import quoted, warn
 # Above this Pareto k, importance sampling is unreliable (Vehtari and others 2024).
 PARETO_K_LIMIT = 0.7
 # Fewer draws leave too short a tail to estimate k from.
-_FEWEST_FOR_K = 25
+_FEWEST_FOR_K = 30
 
 
 def _elbo_terms(terms: Terms) -> dict[Any, Variable]:
@@ -45,11 +47,12 @@ def elbo(
     seed: int,
     kl: str | None = None,
     chunk_size: int | None = None,
+    refine: int | None = None,
 ) -> xr.Dataset:
     # An objective that samples even the global KL terms has asked for no closed form at all.
     kl = fit.settings.objective.sampling().global_kl if kl is None else kl
     query = Query(_elbo_terms, closed_forms(fit.program, ELBO(kl=kl).sampling()))
-    means = kernels.means(fit, query, rows, n_draws, seed, chunk_size)
+    means = kernels.means(fit, query, rows, n_draws, seed, chunk_size, refine)
     qs = sorted(fit.program.qs, key=lambda q: not q.site.per_row)
     kls = {f"kl_{q.site.name}": means[q] / (1 if q.site.per_row else fit.n_train) for q in qs}
     likelihood = means["likelihood"] + means["once"] / fit.n_train
@@ -85,7 +88,8 @@ def _pareto_k(log_weights: np.ndarray, precision: float) -> np.ndarray:
         untied = log_weights[usable] + np.linspace(0, 1e-6, log_weights.shape[1])
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             k[usable] = _compat.pareto_k(untied - untied.max(axis=1, keepdims=True))
-    return k
+    # No finite weight, or for ArviZ 1 a tail too heavy to fit, is the worst case.
+    return np.where(np.isnan(k) & (log_weights.shape[1] >= _FEWEST_FOR_K), np.inf, k)
 
 
 def warn_if_unnormalized(fit: Fit) -> None:
@@ -121,3 +125,27 @@ def log_evidence(
             "gap": evidence - bound,
         }
     return by_row(fit.structure, result.arrays, rows).assign_attrs(n_samples=n_draws)
+
+
+def gaps(fit: Fit, rows: Rows, n_draws: int, steps: int, seed: int) -> xr.Dataset:
+    if not fit.structure.locals:
+        raise ValueError("The model has no local variables, so there is no row's q to refine.")
+    kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_draws)
+    require_room_for_weights(min(len(rows), kernel.n_rows), 2 * n_draws)
+    result = Collector(len(rows))
+    for chunk in chunks(fit, rows, kernel.n_rows, seed, steps):
+        both = (replace(chunk, offsets=[0 * x for x in chunk.offsets]), chunk)
+        amortized, optimized = (all_of(kernel.draws(fit, x, n_draws, seed)) for x in both)
+        elbo, best = (x["elbo"].mean(axis=1, dtype="float64") for x in (amortized, optimized))
+        best = np.maximum(best, elbo)
+        # Each estimate is too low on average, and most so for the worse proposal.
+        evidence = np.maximum(*(log_mean_exp(x["weight"]) for x in (amortized, optimized)))
+        result[chunk.rows] = {
+            "log_evidence": evidence,
+            "elbo": elbo,
+            "refined_elbo": best,
+            "gap": evidence - elbo,
+            "amortization_gap": best - elbo,
+            "approximation_gap": evidence - best,
+        }
+    return by_row(fit.structure, result.arrays, rows)

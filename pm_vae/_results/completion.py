@@ -14,27 +14,17 @@ from pm_vae._limits import require_memory
 from pm_vae._model.structure import Site
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
-from pm_vae._results.collect import Collector, Outputs, all_of, dims_of, label
-from pm_vae._results.forward import Forward, mean_of_site, row_likelihoods
-from pm_vae._results.kernels import Chunk, Query
+from pm_vae._results.centres import Centres, has_classes, row_likelihoods, summarize, template
+from pm_vae._results.chunks import Chunk, chunks
+from pm_vae._results.collect import Collector, Outputs, all_of, dims_of, label, mean_of
+from pm_vae._results.forward import Forward
+from pm_vae._results.kernels import Query
 
 
 def _means(terms: Terms) -> dict[Any, Variable]:
     sites = [site for site in terms.structure.observed if site.per_row]
-    return {
-        site.name: terms.expectation(
-            terms.draws.arrange(terms.scope.fill_one(mean_of_site(site), 1))
-        )
-        for site in sites
-    }
-
-
-def reconstruct(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
-    sites = row_likelihoods(fit)
-    require_memory({site.name: (len(rows), *site.shape) for site in sites}, "Pass fewer rows.")
-    means = kernels.means(fit, Query(_means), rows, n_draws, seed)
-    variables = {site.name: (dims_of(fit.structure, site), means[site.name]) for site in sites}
-    return label(fit.structure, variables, rows.dataset.index)
+    values = [terms.scope.fill_one(template(terms.structure, site), 1) for site in sites]
+    return {site: terms.expectation(terms.draws.arrange(x)) for site, x in zip(sites, values)}
 
 
 def _weighted_means(terms: Terms) -> dict[Any, Variable]:
@@ -64,25 +54,59 @@ def _self_normalized(draws: Iterator[Outputs]) -> Outputs:
 
 def _observations(forward: Forward, sites: list[Site], rows: Rows, part: slice) -> Outputs:
     interpreter = forward.interpreter(part.stop - part.start, rows.dataset.read(part), {})
-    return {site.name: interpreter.value(site.observed) for site in sites}
+    return {site: interpreter.value(site.observed) for site in sites}
 
 
-def _filled(observations: Outputs, guesses: Outputs) -> Outputs:
-    return {name: np.where(np.isnan(x), guesses[name], x) for name, x in observations.items()}
+def _centres_by_draw(
+    fit: Fit, centres: Centres, query: Query, rows: Rows, n_draws: int, seed: int
+) -> Iterator[tuple[slice, Iterator[Outputs]]]:
+    """The draws of `query`, or where a centre has no formula, the same by way of NumPy."""
+    shapes = {site.name: (len(rows), *site.shape) for site in centres.sites}
+    require_memory(shapes, "Pass fewer rows.")
+    if not centres.drawn:
+        return kernels.run(fit, query, rows, n_draws, seed)
+    forward, sites = Forward(fit, seed), fit.structure.locals
+
+    def each(part: slice, batches: Iterator[Outputs]) -> Iterator[Outputs]:
+        inputs = rows.dataset.read(part)
+        draws = ((found, i) for found in batches for i in range(found[None].shape[1]))
+        for number, (found, i) in enumerate(draws):
+            values = forward.global_values(number) | {s.value: found[s][:, i] for s in sites}
+            at = centres.at(forward, forward.interpreter(len(found[None]), inputs, values), n_draws)
+            yield {key: x[:, None] for key, x in {None: found[None][:, i], **at}.items()}
+
+    latents = kernels.run(fit, Query(_weighted_latents, enumerate=False), rows, n_draws, seed)
+    return ((part, each(part, batches)) for part, batches in latents)
+
+
+def reconstruct(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
+    def compute(centres: Centres) -> Outputs:
+        result = Collector(len(rows))
+        for part, draws in _centres_by_draw(fit, centres, Query(_means), rows, n_draws, seed):
+            result[part] = {site: x for site, x in mean_of(draws).items() if site is not None}
+        return result.arrays
+
+    return summarize(fit, compute, rows.dataset.index)
 
 
 def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
-    sites, forward = row_likelihoods(fit), Forward(fit, seed)
-    require_memory({site.name: (len(rows), *site.shape) for site in sites}, "Pass fewer rows.")
-    result = Collector(len(rows))
-    for part, draws in kernels.run(
-        fit, Query(_weighted_means, enumerate=False), rows, n_draws, seed
-    ):
-        result[part] = _filled(_observations(forward, sites, rows, part), _self_normalized(draws))
-    variables = {
-        site.name: (dims_of(fit.structure, site), result.arrays[site.name]) for site in sites
-    }
-    return label(fit.structure, variables, rows.dataset.index)
+    forward, query = Forward(fit, seed), Query(_weighted_means, enumerate=False)
+
+    def compute(centres: Centres) -> Outputs:
+        result = Collector(len(rows))
+        for part, draws in _centres_by_draw(fit, centres, query, rows, n_draws, seed):
+            guesses = _self_normalized(draws)
+            for site, x in _observations(forward, centres.sites, rows, part).items():
+                missing = np.isnan(x)
+                if has_classes(site):
+                    x, missing = (
+                        x[..., None] == np.arange(guesses[site].shape[-1]),
+                        missing[..., None],
+                    )
+                result[part] = {site: np.where(missing, guesses[site], x)}
+        return result.arrays
+
+    return summarize(fit, compute, rows.dataset.index)
 
 
 def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.ndarray]:
@@ -104,16 +128,16 @@ def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr
     result = {name: np.empty(shape) for name, shape in shapes.items()}
     query = Query(_weighted_latents, enumerate=False)
     kernel = kernels.kernel(fit, query, rows.missing, n_draws, shared_globals=True)
-    for chunk in kernels.chunks(fit, rows, kernel.n_rows, seed):
+    for chunk in chunks(fit, rows, kernel.n_rows, seed):
         observations = _observations(forward, sites, rows, chunk.rows)
         inputs = rows.dataset.read(chunk.rows)
         for number in range(count):
             draws = kernel.draws(fit, chunk, n_draws, seed, group=number)
             values = forward.global_values(number) | _resample(all_of(draws), chunk, number)
             interpreter = forward.interpreter(len(chunk), inputs, values)
-            guesses = {site.name: forward.draw(site, interpreter) for site in sites}
-            for name, completed in _filled(observations, guesses).items():
-                result[name][number, chunk.rows] = completed
+            guesses = {site: forward.draw(site, interpreter) for site in sites}
+            for site, x in observations.items():
+                result[site.name][number, chunk.rows] = np.where(np.isnan(x), guesses[site], x)
     variables = {
         site.name: (("draw", *dims_of(fit.structure, site)), result[site.name]) for site in sites
     }

@@ -1,7 +1,6 @@
 """Running a fitted q over any number of rows and draws, in chunks of one compiled shape."""
 
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,17 +10,17 @@ from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
-from pm_vae._data.dataset import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
 from pm_vae._graph.mapping import mapped
-from pm_vae._graph.precision import Precision, of_values
+from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import leaves
 from pm_vae._limits import require_memory
 from pm_vae._model.structure import Input
 from pm_vae._q.draws import NoiseInput, Plan, draw
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
+from pm_vae._results.chunks import Chunk, chunks
 from pm_vae._results.collect import Collector, Outputs, mean_of
 from pm_vae._runners.base import Function
 
@@ -39,33 +38,17 @@ class Query:
     outputs: Callable[[Terms], Mapping[Any, Variable]]
     closed_form: frozenset[Q] = frozenset()
     enumerate: bool = True
-    # Whether each row's q can be moved by offsets, which are further inputs.
-    offsets: bool = False
-
-
-@dataclass
-class Chunk:
-    """Some rows, filled up to the kernel's size, with a random key for each."""
-
-    rows: slice
-    values: Batch
-    keys: np.ndarray
-    # What the size of these rows' numbers calls for.
-    precision: Precision
-
-    def __len__(self) -> int:
-        return self.rows.stop - self.rows.start
 
 
 @dataclass
 class Kernel:
-    function: Callable[[Precision], Function]
+    function: Callable[[Precision, bool], Function]
     names: list[Any]
     data: dict[Input, Variable]
     noise: list[NoiseInput]
     n_rows: int
     n_draws: int
-    # Whether each draw has its own global variables; if not, the draws of a call share them.
+    # Whether each draw has its own global variables; if not, the draws of a call have the same.
     separate: bool
 
     def _start(
@@ -75,7 +58,6 @@ class Kernel:
         chunk: Chunk,
         draws: np.ndarray,
         global_keys: np.ndarray,
-        offsets: Sequence[np.ndarray] = (),
     ) -> list[Any]:
         """Start one call. JAX returns before it has finished."""
         if self.separate:
@@ -84,7 +66,9 @@ class Kernel:
             keys = {True: _noise.key(chunk.keys[:, None], draws).ravel(), False: global_keys[:1]}
         noise = [item.draw(keys[item.per_row]) for item in self.noise]
         weights, data = fit.weights_for(fit.runner.at(precision)), map(chunk.values.get, self.data)
-        return self.function(precision)([*weights, *data, *noise, *offsets])
+        return self.function(precision, bool(chunk.offsets))(
+            [*weights, *data, *noise, *chunk.offsets]
+        )
 
     def _collect(self, results: list[Any], n_rows: int, n_draws: int) -> Outputs:
         outputs = {}
@@ -103,7 +87,6 @@ class Kernel:
         *,
         group: int = 0,
         globals_of: int | None = None,
-        offsets: Sequence[np.ndarray] = (),
     ) -> Iterator[Outputs]:
         """Outputs by (row, draw), a few draws at a time. Each `group` has other random numbers.
 
@@ -115,7 +98,7 @@ class Kernel:
         def start(first: int) -> list[Any]:
             numbers = group * n_draws + first + np.arange(self.n_draws)
             global_keys = _noise.key(seed, "global", numbers if self.separate else shared)
-            return self._start(fit, precision, chunk, numbers, global_keys, offsets)
+            return self._start(fit, precision, chunk, numbers, global_keys)
 
         following = start(0)
         for first in range(0, n_draws, self.n_draws):
@@ -170,68 +153,65 @@ def kernel(
 def _compile(
     fit: Fit, query: Query, missing: frozenset[Input], n_rows: int, n_draws: int, separate: bool
 ) -> Kernel:
-    program = fit.program
-    moved = program.local_qs if query.offsets else []
-    offsets = {q: [slot.type() for slot in q.slots] for q in moved}
-    draws = draw(
-        program, Plan(n_rows, 1 if separate else n_draws, missing, query.enumerate), offsets
-    )
-    named = query.outputs(Terms(draws, query.closed_form))
-    outputs = list(named.values())
-    used = set(leaves(outputs))
-    noise = [item for item in draws.noise if item.variable in used]
-    if separate:
-        single, noise = noise, [item.stacked() for item in noise]
-        outputs = mapped(outputs, {a.variable: b.variable for a, b in zip(single, noise)})
-    data = {item: var for item, var in draws.inputs.items() if var in used}
-    inputs = [*(p.variable for p in program.parameters), *data.values()]
-    inputs += [*(item.variable for item in noise), *(x for q in moved for x in offsets[q])]
-    runner = fit.runner
-    function = cache(lambda precision: runner.at(precision).function(inputs, outputs))
+    program, runner = fit.program, fit.runner
+    plan = Plan(n_rows, 1 if separate else n_draws, missing, query.enumerate)
+
+    @cache
+    def graph(
+        is_refined: bool,
+    ) -> tuple[list[Variable], dict[Any, Variable], dict[Input, Variable], list[NoiseInput]]:
+        moved = program.local_qs if is_refined else []
+        offsets = {q: [slot.type() for slot in q.slots] for q in moved}
+        draws = draw(program, plan, offsets)
+        named = dict(query.outputs(Terms(draws, query.closed_form)))
+        used = set(leaves(named.values()))
+        noise = [item for item in draws.noise if item.variable in used]
+        if separate:
+            single, noise = noise, [item.stacked() for item in noise]
+            stacks = {a.variable: b.variable for a, b in zip(single, noise)}
+            named = dict(zip(named, mapped(list(named.values()), stacks)))
+        data = {item: var for item, var in draws.inputs.items() if var in used}
+        inputs = [*(p.variable for p in program.parameters), *data.values()]
+        inputs += [*(item.variable for item in noise), *(x for q in moved for x in offsets[q])]
+        return inputs, named, data, noise
+
+    @cache
+    def function(precision: Precision, is_refined: bool) -> Function:
+        inputs, named, *_ = graph(is_refined)
+        return runner.at(precision).function(inputs, list(named.values()))
+
+    # Offsets change neither the outputs' names nor the data and noise that they need.
+    _, named, data, noise = graph(False)
     return Kernel(function, list(named), data, noise, n_rows, n_draws, separate)
 
 
-def chunks(fit: Fit, rows: Rows, size: int, seed: int) -> Iterator[Chunk]:
-    """A row's noise follows from its contents, so it scores the same wherever it stands.
-
-    Repeats of a row are told apart by their count, which keeps their errors independent.
-    """
-    dataset, inputs = rows.dataset, fit.structure.fit_inputs
-    repeats: Counter[int] = Counter()
-    for part in dataset.chunks(size):
-        values = dataset.read(part)
-        precision = of_values(values.values())
-        values = {item: np.asarray(x, "float64") for item, x in values.items()}
-        prints = _noise.key(
-            np.zeros(part.stop - part.start, int),
-            *(_noise.fingerprints(values[item]) for item in inputs if item in values),
-        )
-        if dataset.on_disk:
-            counts = list(range(part.start, part.stop))  # a count per row would outgrow memory
-        else:
-            counts = []
-            for fingerprint in prints.tolist():
-                counts.append(repeats[fingerprint])
-                repeats[fingerprint] += 1
-        filled = np.arange(size) % len(prints)
-        keys = _noise.key(seed, prints, counts)[filled]
-        yield Chunk(part, {item: x[filled] for item, x in values.items()}, keys, precision)
-
-
 def run(
-    fit: Fit, query: Query, rows: Rows, n_draws: int, seed: int, chunk_size: int | None = None
+    fit: Fit,
+    query: Query,
+    rows: Rows,
+    n_draws: int,
+    seed: int,
+    chunk_size: int | None = None,
+    refine: int | None = None,
 ) -> Iterator[tuple[slice, Iterator[Outputs]]]:
     """For each chunk of rows, the query's outputs by (row, draw), a few draws at a time."""
+    chunk_size = chunk_size and min(chunk_size, max(len(rows), _MOST_ROWS))
     compiled = kernel(fit, query, rows.missing, n_draws, chunk_size=chunk_size)
-    for chunk in chunks(fit, rows, compiled.n_rows, seed):
+    for chunk in chunks(fit, rows, compiled.n_rows, seed, refine):
         yield chunk.rows, compiled.draws(fit, chunk, n_draws, seed)
 
 
 def means(
-    fit: Fit, query: Query, rows: Rows, n_draws: int, seed: int, chunk_size: int | None = None
+    fit: Fit,
+    query: Query,
+    rows: Rows,
+    n_draws: int,
+    seed: int,
+    chunk_size: int | None = None,
+    refine: int | None = None,
 ) -> Outputs:
     """Each output's mean over draws, for every row."""
     result = Collector(len(rows))
-    for part, draws in run(fit, query, rows, n_draws, seed, chunk_size):
+    for part, draws in run(fit, query, rows, n_draws, seed, chunk_size, refine):
         result[part] = mean_of(draws)
     return result.arrays

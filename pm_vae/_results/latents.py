@@ -16,7 +16,6 @@ from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
 from pm_vae._results.collect import Collector, Outputs, dims_of, label
 from pm_vae._results.kernels import Query
-from pm_vae._results.refinement import refined
 
 # A dimension is active if its posterior mean varies more than this between rows (Burda, Grosse
 # and Salakhutdinov 2016).
@@ -76,11 +75,7 @@ def encode(
         for p in qs
     )
     n_draws, query = 1 if is_exact else n_draws, Query(_moments)
-    if refine_steps:
-        chunks = refined(fit, query, rows, n_draws, refine_steps, seed)
-        parts: Any = ((part, after) for part, _, after in chunks)
-    else:
-        parts = kernels.run(fit, query, rows, n_draws, seed, chunk_size)
+    parts = kernels.run(fit, query, rows, n_draws, seed, chunk_size, refine_steps or None)
     result = Collector(len(rows))
     for part, draws in parts:
         result[part] = _combine(draws)

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pm_vae import _compat
+from pm_vae import _compat, _limits
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
 from pm_vae._limits import require_memory
@@ -21,8 +21,10 @@ from pm_vae._results.bounds import (
     require_room_for_weights,
     warn_if_unnormalized,
 )
+from pm_vae._results.centres import row_likelihoods
+from pm_vae._results.chunks import chunks
 from pm_vae._results.collect import all_of, dims_of, label
-from pm_vae._results.forward import Forward, row_likelihoods
+from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
 from pm_vae._validate import quoted, warn
 from pm_vae._version import __version__
@@ -65,6 +67,7 @@ def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int)
         "Ask for fewer draws, name the variables that you need in var_names, or pass fewer rows as "
         "data. approx.encode() gives each row's mean and sd without draws.",
     )
+    _limits.draws("draws", n_draws)
     draws: Draws = {q: np.empty(shape, q.value.dtype) for q, shape in shapes.items()}
     if local := [site for site in latents if site.per_row]:
         for part, outputs in kernels.run(
@@ -95,7 +98,7 @@ def _log_likelihood(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int)
     require_room_for_weights(min(len(rows), 256), n_inner)
     kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_inner, shared_globals=True)
     result = np.empty((n_draws if structure.globals else 1, len(rows)))
-    for chunk in kernels.chunks(fit, rows, kernel.n_rows, seed):
+    for chunk in chunks(fit, rows, kernel.n_rows, seed):
         for number in range(len(result)):
             # The same local noise for every draw, so that its error does not pass for variation
             # of the likelihood, which az.loo would count as parameters.

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from pm_vae._data.extent import Extent
 from pm_vae._data.sample import Scale
 from pm_vae._data.table import plain_labels
 from pm_vae._fit import Fit, Origin
@@ -15,7 +16,6 @@ from pm_vae._training.history import History, Statistic
 from pm_vae._training.optimizer import Cycle
 from pm_vae._training.settings import Settings
 from pm_vae._training.state import EarlyStopping, Slot, TrainState
-from pm_vae._version import __version__
 from pm_vae.guides import Guide
 
 
@@ -23,6 +23,7 @@ from pm_vae.guides import Guide
 class Saved:
     """All of a fit but its model and its rows."""
 
+    written_by: str
     settings: Settings
     origin: Origin
     # The choices in `local_rv`. None is one that held code.
@@ -70,7 +71,7 @@ def save(fit: Fit, path: Path) -> None:
     document = {
         "format": "pm_vae",
         "format_version": schema.VERSION,
-        "written_by": __version__,
+        "written_by": probe.BUILT_BY,
         "recipe": origin.recipe,
         "local_rv": {name: options.describe_guide(x) for name, x in program.chosen.items()},
         "settings": options.describe_settings(fit.settings),
@@ -79,6 +80,7 @@ def save(fit: Fit, path: Path) -> None:
             name: {"centre": np.asarray(centre), "unit": np.asarray(unit)}
             for name, (centre, unit) in program.scaling.items()
         },
+        "extents": {name: extent._asdict() for name, extent in origin.extents.items()},
         "coords": {dim: plain_labels(x) for dim, x in fit.structure.coords.items()},
         "n_train": origin.n_train,
         "train_fingerprint": origin.train_fingerprint,
@@ -86,8 +88,8 @@ def save(fit: Fit, path: Path) -> None:
         "start": origin.start,
         "initial": origin.initial,
         "constants": {
-            name: {"form": form, "digests": digests}
-            for name, (form, digests) in probe.constants(fit.structure).items()
+            name: {"form": form, "digests": digests, "functions": functions}
+            for name, (form, digests, functions) in probe.constants(fit.structure).items()
         },
         "probe": {"rows": rows, "terms": probe.probe(program, weights, rows)},
         "train_probe": origin.train_probe,
@@ -115,9 +117,11 @@ def _restore(document: Document) -> Saved:
     stopping, validation = document["stopping"], document["validation"]
     facts = ["n_train", "recipe", "start", "initial"]
     facts += ["train_fingerprint", "validation_fingerprint", "train_probe"]
+    extents = {name: Extent(**x) for name, x in document["extents"].items()}
     return Saved(
+        written_by=document["written_by"],
         settings=options.restore_settings(document["settings"]),
-        origin=Origin(**{key: document[key] for key in facts}),
+        origin=Origin(extents=extents, **{key: document[key] for key in facts}),
         guides={name: options.restore_guide(x) for name, x in document["local_rv"].items()},
         masked=document["masked"],
         scaling={name: Scale(**x) for name, x in document["scaling"].items()},

@@ -10,11 +10,16 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.scalar as ps
 from numpy.typing import ArrayLike
+from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pytensor.graph.basic import Constant, Variable
 
 from pm_vae import _noise
 from pm_vae._data.rows import Rows
+from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._model.structure import Input, Structure
@@ -22,8 +27,12 @@ from pm_vae._model.support import Support, support_of
 from pm_vae._q.draws import Plan, draw
 from pm_vae._q.program import Program
 from pm_vae._q.terms import Terms
+from pm_vae._version import __version__
 
 Arrays = Mapping[str, np.ndarray]
+
+# Other versions build other graphs.
+BUILT_BY = f"pm_vae {__version__}, PyMC {pm.__version__}, PyTensor {pytensor.__version__}"
 
 
 class Constants(NamedTuple):
@@ -31,6 +40,8 @@ class Constants(NamedTuple):
 
     form: int
     digests: np.ndarray
+    # Its distributions and elementwise functions, which do not depend on how rows are declared.
+    functions: list[str]
 
 
 def digest(values: ArrayLike) -> np.ndarray:
@@ -51,6 +62,14 @@ def _variables(graphs: list[Variable]) -> Iterator[Variable]:
         yield from _variables(getattr(op_of(var), "inner_outputs", []))
 
 
+def _is_function(var: Variable) -> bool:
+    op = op_of(var)
+    is_plumbing = isinstance(op, ps.Cast | ps.Second | ps.Identity | ps.Mul | ps.Add)
+    return random.is_random(op) or (
+        isinstance(op, ps.ScalarOp) and "float" in var.dtype and not is_plumbing
+    )
+
+
 def constants(structure: Structure) -> dict[str, Constants]:
     graphs = {
         site.name: [site.rv, *structure.written_q.get(site.name, [])] for site in structure.sites
@@ -58,28 +77,22 @@ def constants(structure: Structure) -> dict[str, Constants]:
     extras = [(site.name, site.observed) for site in structure.observed]
     for name, graph in [*extras, *((term.name, term.value) for term in structure.potentials)]:
         graphs.setdefault(name, []).append(graph)
+    for site in structure.sites:
+        if isinstance(op_of(site.rv), CustomDistRV | CustomSymbolicDistRV):
+            graphs[site.name].append(site.log_density)
     found = {}
     for name, roots in graphs.items():
-        form, digests = [], []
+        form, digests, functions = [], [], set()
         for var in _variables(roots):
             form.append(type(op_of(var)).__name__)
+            if _is_function(var):
+                functions.add(form[-1])
             if isinstance(var, Constant) and np.asarray(var.data).dtype.kind in "buif":
                 form.append(str(np.shape(var.data)))
                 digests.append(digest(var.data).tolist())
         hashed = zlib.crc32(" ".join(form).encode())
-        found[name] = Constants(hashed, np.reshape(sorted(digests), (-1, 2)))
+        found[name] = Constants(hashed, np.reshape(sorted(digests), (-1, 2)), sorted(functions))
     return found
-
-
-def changed_constants(saved: Mapping[str, Constants], structure: Structure) -> list[str]:
-    """Constants can be compared only between graphs of one form."""
-    return [
-        name
-        for name, (form, digests) in constants(structure).items()
-        if name in saved
-        and saved[name].form == form
-        and not same_digests(saved[name].digests, digests)
-    ]
 
 
 def _made_up(program: Program, item: Input, count: int) -> np.ndarray:
@@ -154,12 +167,16 @@ def probe_of_ones(program: Program, weights: Arrays) -> dict[str, np.ndarray]:
     return {n: x.sum(keepdims=True) for n, x in _terms(program, weights, rows, 2, frozenset())}
 
 
-def changed_terms(saved: Arrays, found: Arrays) -> list[str]:
+def changed_terms(saved: Arrays, found: Arrays, is_made_up: bool) -> list[str]:
     def agree(old: np.ndarray, new: np.ndarray) -> bool:
         if old.shape != new.shape:
             return bool(np.isnan(old).all())
-        # Releases may differ on a row that is outside the support, or that overflows.
-        return bool(np.all(np.isclose(new, old, 1e-4, 1e-4) | ~np.isfinite(old) | np.isinf(new)))
+        # Releases may differ on a made-up row that is outside the support, or that overflows.
+        return bool(
+            np.all(
+                np.isclose(new, old, 1e-4, 1e-4) | ~np.isfinite(old) | (np.isinf(new) & is_made_up)
+            )
+        )
 
     return sorted(saved.keys() ^ found.keys()) or [
         n for n in saved if not agree(saved[n], found[n])

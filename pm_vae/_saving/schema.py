@@ -49,13 +49,16 @@ SCHEMA = {
     },
     "masked": [str],
     "scaling": {str: {"centre": _REALS, "unit": _REALS}},
+    "extents": {
+        str: {"low": _REALS, "high": _REALS, "often_missing": np.bool_, "most_missing": _STEP}
+    },
     "coords": {str: np.ndarray},
     "n_train": _COUNT,
     "train_fingerprint": _HASH,
     "validation_fingerprint": (None, "unknown", _HASH),
     "start": (None, _BY_NAME),
     "initial": (None, _BY_NAME),
-    "constants": {str: {"form": _HASH, "digests": _REALS}},
+    "constants": {str: {"form": _HASH, "digests": _REALS, "functions": [str]}},
     "probe": {"rows": ("ones", _BY_NAME), "terms": _BY_NAME},
     "train_probe": (None, _BY_NAME),
     "state": _STATE,
@@ -101,6 +104,9 @@ def _demands(document: Document) -> Iterator[tuple[str, object]]:
     step, settings, columns = state["step"], document["settings"], document["statistics"]
     yield f"step, {step:,},", all(x["values"].shape == (step,) for x in columns)
     yield "trace", not step or {x["name"] for x in columns} == {"", *document["probe"]["terms"]}
+    yield "trace", all((x["kind"] == "loss") == (x["name"] == "") for x in columns)
+    rows = document["probe"]["rows"]
+    yield "probe", isinstance(rows, str) or all(0 < len(x) <= 48 for x in rows.values())
     yield "cycle", cycle["start"] <= step <= cycle["stop"] and 0 <= cycle["peak"] <= 1
     for one in filter(None, [state, stopping["best"]]):
         arrays = [*one["weights"].values(), *(slot["value"] for slot in one["optimizer"])]

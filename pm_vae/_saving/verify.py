@@ -7,7 +7,7 @@ from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._q.q import unconstrained_shape
 from pm_vae._saving import probe
 from pm_vae._saving.contents import Saved
-from pm_vae._validate import quoted
+from pm_vae._validate import quoted, warn
 
 
 class Mismatch(ValueError):
@@ -24,7 +24,8 @@ def require_same_variables(structure: Structure, saved: Saved) -> None:
     shapes = {item.name: item.shape for item in structure.model_inputs}
     shapes |= {s.name: unconstrained_shape(s) for s in structure.latents if not s.discrete}
     for name, shape in shapes.items():
-        for found in {part.shape for part in saved.scaling.get(name, ())} - {shape}:
+        parts = [*saved.scaling.get(name, ()), *saved.origin.extents.get(name, ())[:3]]
+        for found in {np.shape(part) for part in parts} - {shape}:
             raise Mismatch(
                 f"{name!r} has shape {shape} in the model and {found} in the file, leaving out "
                 "the rows"
@@ -60,14 +61,22 @@ def _require_same_program(fit: Fit, saved: Saved) -> None:
         found = probe.probe_of_ones(program, weights)
     else:
         found = probe.probe(program, weights, saved.probe_rows)
-    names = probe.changed_terms(saved.probe_terms, found)
+    names = probe.changed_terms(saved.probe_terms, found, is_made_up=True)
     terms, fingerprint = saved.origin.train_probe, saved.origin.train_fingerprint
     if not names and terms and split and split.train.fingerprint == fingerprint:
         count = max(x.size for x in terms.values())
-        names = probe.changed_terms(
-            terms, probe.probe_of_rows(program, weights, split.train, count)
-        )
+        found = probe.probe_of_rows(program, weights, split.train, count)
+        names = probe.changed_terms(terms, found, is_made_up=False)
     if names:
         raise Mismatch(f"The density or the q of {quoted(names)} is not the one that was saved")
-    if names := probe.changed_constants(saved.constants, program.structure):
-        raise Mismatch(f"A constant in {quoted(names)} is not the one that was saved")
+    for name, new in probe.constants(program.structure).items():
+        old = saved.constants.get(name, new)
+        # Constants can be compared only between graphs of one form.
+        if old.form == new.form and not probe.same_digests(old.digests, new.digests):
+            raise Mismatch(f"A constant in {name!r} is not the one that was saved")
+        if saved.written_by == probe.BUILT_BY and (odd := {*old.functions} ^ {*new.functions}):
+            warn(
+                f"{name!r} is not written as it was in the saved fit: only one of them has "
+                f"{quoted(sorted(odd))}. They agree on the rows that were tried. If you meant to "
+                "change the model, fit it anew."
+            )

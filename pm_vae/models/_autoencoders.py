@@ -12,9 +12,11 @@ from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, guides, nets
 from pm_vae._data.container import Data
+from pm_vae._data.table import coded
 from pm_vae._model.parameters import param
-from pm_vae._validate import positive
+from pm_vae._validate import positive, warn_if_channels_first
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
+from pm_vae.models._covariates import as_predictors, levels_of
 from pm_vae.models._likelihoods import describe, observe
 from pm_vae.models._rebuild import build, declarer
 
@@ -66,15 +68,16 @@ def _vae(
     weight_sigma: float | None,
     covariate_scales: dict[str, Any] | None,
     covariates: Any = None,
+    covariates_levels: Any = None,
 ) -> None:
     x, shape = _rows_and_latents(x, dims, latent)
     h, width = pm.Normal("z", 0, 1, dims=(dims[0], "latent")), latent
     if covariate_scales is not None:
         centre, unit = np.asarray(covariate_scales["centre"]), np.asarray(covariate_scales["unit"])
-        given = Data("covariates", covariates, (dims[0], "covariate")[: 1 + centre.ndim])
-        given = (given - centre) / unit
-        h = pt.concatenate([h, given if centre.ndim else given[:, None]], axis=1)
-        width += centre.size
+        axes = (dims[0], "covariate")[: 1 + centre.ndim]
+        given = Data("covariates", covariates, axes, categories=covariates_levels)
+        given, count = as_predictors(given, centre, unit, covariates_levels)
+        h, width = pt.concatenate([h, given], axis=1), width + count
     if weight_sigma is None:
         output = _decode(h, hidden, shape)
     else:
@@ -110,8 +113,9 @@ def vae(
         A fixed scale for "normal" and "student_t". By default each column's is learned, and kept
         above 1% of its standard deviation.
     covariates : array_like, optional
-        Numbers for each row, on which the decoder and encoder are conditioned. New rows are then
-        passed as ``{"x": ..., "covariates": ...}``.
+        Numbers for each row, or a frame whose text and categorical columns become indicators. The
+        decoder and encoder are conditioned on them. New rows are then passed as
+        ``{"x": ..., "covariates": ...}``.
     weight_sigma : float, optional
         Makes the decoder's weights global variables, with Normal priors of this scale over the
         root of the layer's input size, and ten times this scale for biases.
@@ -123,7 +127,11 @@ def vae(
     options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
     scales = None
     if covariates is not None:
-        given = Columns("covariates", covariates)
+        if (levels := levels_of(covariates)) is not None:
+            options["covariates_levels"] = levels
+        given = Columns(
+            "covariates", covariates if levels is None else coded("covariates", covariates, levels)
+        )
         given.dims(("row",), ("row", "covariate"))
         scales = given.scales()
     prior = None if weight_sigma is None else positive("weight_sigma", weight_sigma)
@@ -223,6 +231,8 @@ def conv_vae(
     columns, sizes = Columns("x", data), layer_sizes("channels", channels)
     if not sizes:
         raise ValueError("channels needs at least one number, as in channels=[32, 64].")
+    if len(columns.shape) == 3:
+        warn_if_channels_first("x", *columns.shape)
     return build(
         _conv_vae,
         {"x": data},

@@ -69,7 +69,7 @@ def _count_vae(
     logits = nets.MLP([*hidden, n_genes], name="decoder")(h)
     # The total is of the genes that were measured, so their proportions must sum to 1.
     missing = pt.isnan(x)
-    library = pt.maximum(pt.switch(missing, 0, x).sum(axis=1, keepdims=True), 1)
+    library = pt.maximum(pt.switch(missing, 0, x).sum(axis=1, keepdims=True), 1e-9)
     proportions = pt.special.softmax(logits, axis=1)
     unmeasured = pt.switch(missing, proportions, 0).sum(axis=1, keepdims=True)
     library = library / pt.maximum(1 - unmeasured, 1e-3)

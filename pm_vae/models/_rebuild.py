@@ -4,6 +4,7 @@ A recipe is saved with a fit. So a declaring function, its name and its options 
 format, and whatever it needs to know of the data comes to it as an option.
 """
 
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,13 +54,20 @@ def build(function: Declare, inputs: Mapping[str, Any], **options: Any) -> pm.Mo
     return _declare(json.loads(json.dumps(recipe, default=lambda x: x.tolist())), inputs)
 
 
-def rebuild(recipe: dict[str, Any], coords: Mapping[str, np.ndarray]) -> pm.Model:
+def rebuild(recipe: dict[str, Any], coords: Mapping[str, np.ndarray], n_weights: int) -> pm.Model:
     """The model on two rows of NaN, so that nothing can mistake them for its data."""
     options, inputs = recipe["options"], {}
+    for name in ("hidden", "channels"):
+        sizes = options.get(name, [])
+        if sum(a * b for a, b in itertools.pairwise(sizes)) > n_weights:
+            raise ValueError(f"its {name} would need more weights than the {n_weights:,} it holds")
     for name, shape in recipe["shapes"].items():
         _limits.require_room_for(name, (2, *shape))
         levels = options.get(f"{name}_levels")
-        inputs[name] = np.full((2, *shape), np.nan) if levels is None else pd.Series(levels[:1] * 2)
+        if isinstance(levels, dict):
+            inputs[name] = pd.DataFrame({key: (x or [np.nan])[:1] * 2 for key, x in levels.items()})
+        else:
+            inputs[name] = pd.Series(levels[:1] * 2) if levels else np.full((2, *shape), np.nan)
     labels = {dim: coords[dim] for dim in options["dims"][1:] if dim in coords}
     inputs["x"] = xr.DataArray(inputs["x"], labels, options["dims"])  # type: ignore[assignment]
     return _declare(recipe, inputs)

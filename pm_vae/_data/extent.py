@@ -1,0 +1,63 @@
+"""What the training rows looked like, so that rows which an encoder never met can be told."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pm_vae._data.dataset import Batch
+from pm_vae._data.rows import Rows
+from pm_vae._model.structure import Input, Structure
+from pm_vae._validate import quoted, warn
+
+
+class Extent(NamedTuple):
+    """Of one input. The first three have the shape of a row."""
+
+    # The range of each cell, widened by its own length on each side.
+    low: np.ndarray
+    high: np.ndarray
+    # The cells that were missing often enough to learn from.
+    often_missing: np.ndarray
+    most_missing: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Extent":
+        missing, finite = np.isnan(values), np.isfinite(values)
+        low = np.min(values, axis=0, where=finite, initial=np.inf)
+        high = np.max(values, axis=0, where=finite, initial=-np.inf)
+        span, seen = np.maximum(high - low, 0), values[finite]
+        if seen.size and seen.min() >= 0 and (seen.max() <= 1 or np.all(seen == np.floor(seen))):
+            # Pixels and counts have one unit, so a cell that was always 0 may well be more.
+            span = np.maximum(np.ptp(seen), 1)
+        often = missing.sum(axis=0) >= min(10, 0.02 * len(values))
+        most = int(missing.reshape(len(values), -1).sum(axis=1).max())
+        return cls(np.asarray(low - span), np.asarray(high + span), np.asarray(often), most)
+
+    def has_new_holes(self, values: np.ndarray) -> np.ndarray:
+        missing = np.isnan(values).reshape(len(values), -1)
+        is_rare = (missing & ~self.often_missing.ravel()).any(axis=1)
+        return is_rare | (missing.sum(axis=1) > 1.25 * self.most_missing)
+
+    def is_far(self, values: np.ndarray) -> np.ndarray:
+        outside = np.isfinite(values) & ((values < self.low) | (values > self.high))
+        return outside.reshape(len(values), -1).any(axis=1)
+
+
+def warn_of_empty_columns(structure: Structure, rows: Rows, sample: Batch) -> None:
+    empty: dict[Input, np.ndarray] = {
+        item: np.isnan(sample[item]).all(axis=0) for item in rows.missing
+    }
+    for part in rows.dataset.chunks():
+        if not (empty := {item: cells for item, cells in empty.items() if cells.any()}):
+            return
+        block = rows.dataset.raw(part)
+        empty = {item: cells & np.isnan(block[item]).all(axis=0) for item, cells in empty.items()}
+    for item, cells in empty.items():
+        axes = [structure.coords.get(dim, range(n)) for dim, n in zip(item.dims, item.shape)]
+        places = [[axis[i] for axis, i in zip(axes, cell)] for cell in np.argwhere(cells)]
+        if names := [", ".join(map(str, place)) for place in places]:
+            where = f" in column {quoted(names)}" if item.shape else ""
+            warn(
+                f"{item.name!r} has nothing observed{where}, so what the fit says there comes from "
+                "its priors and starting values alone. Drop it."
+            )

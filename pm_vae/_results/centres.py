@@ -1,0 +1,148 @@
+"""What stands for a likelihood given its parents: its mean, class probabilities or median."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+import xarray as xr
+from pymc.distributions.moments.means import mean as pymc_mean
+from pymc.exceptions import UndefinedMomentException
+from pytensor.graph.basic import Variable
+
+from pm_vae._fit import Fit
+from pm_vae._graph import random, stable
+from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph.walk import op_of, postorder, substitute
+from pm_vae._model.densities import deterministic
+from pm_vae._model.structure import Site, Structure
+from pm_vae._model.support import support_of
+from pm_vae._results.collect import Outputs, dims_of, label
+from pm_vae._results.forward import Forward
+
+# Where there is no formula, this many draws in all go into each cell.
+_DRAWS = 1000
+# A median of fewer would have heavy tails itself.
+_FEWEST_FOR_MEDIAN = 25
+
+
+def _rice(b: Variable, sigma: Variable) -> Variable:
+    x = b**2 / 4
+    return sigma * math.sqrt(math.pi / 2) * ((1 + 2 * x) * pt.ive(0, x) + 2 * x * pt.ive(1, x))
+
+
+def _skew_t(a: Variable, b: Variable, mu: Variable, sigma: Variable) -> Variable:
+    ratio = pt.exp(sum(pt.gammaln(x - 0.5) - pt.gammaln(x) for x in (a, b)))
+    mean = mu + sigma * (a - b) * pt.sqrt(a + b) * ratio / 2
+    return pt.switch(pt.minimum(a, b) > 0.5, mean, np.nan)
+
+
+# Up to PyMC 6.2 the means of these are wrong.
+_MEANS: dict[type, Callable[..., Variable]] = {
+    pm.ExGaussian.rv_type: lambda mu, sigma, nu: mu + nu,
+    pm.Wald.rv_type: lambda mu, lam, alpha: mu + alpha,
+    pm.Rice.rv_type: _rice,
+    pm.SkewStudentT.rv_type: _skew_t,
+}
+# These have no mean.
+_MEDIANS: dict[type, Callable[..., Variable]] = {
+    pm.Cauchy.rv_type: lambda alpha, beta: alpha,
+    pm.HalfCauchy.rv_type: lambda *params: params[-1],
+}
+
+
+def has_classes(site: Site) -> bool:
+    support = support_of(site.rv)
+    return isinstance(op_of(site.rv), pm.Categorical) or (
+        support.kind == "categories" and math.isfinite(support.high)
+    )
+
+
+def _holds(site: Site, kinds: Collection[type]) -> bool:
+    return any(type(op_of(var)) in kinds for var in postorder([site.rv]))
+
+
+def _formula(structure: Structure, site: Site) -> Variable | None:
+    kind, shape = type(op_of(site.rv)), (structure.n_rows, *site.shape)
+    if isinstance(op_of(site.rv), pm.Categorical):
+        (p,) = random.params(site.rv)
+        return pt.broadcast_to(p, (*shape, p.type.shape[-1] or p.shape[-1]))
+    if has_classes(site):
+        classes = [pt.full(shape, float(k)) for k in range(int(support_of(site.rv).high) + 1)]
+        logs = [substitute([site.log_density], {site.value: k})[0] for k in classes]
+        return pt.exp(pt.stack(logs, axis=-1))
+    if kind in (own := _MEANS | _MEDIANS):
+        return pt.broadcast_to(own[kind](*random.params(site.rv)), shape)
+    try:
+        return None if _holds(site, own) else pymc_mean(site.rv)
+    except (NotImplementedError, ValueError, UndefinedMomentException):
+        return None
+
+
+def template(structure: Structure, site: Site) -> Variable | None:
+    """None where only draws can tell."""
+    found = _formula(structure, site)
+    return None if found is None else deterministic(found).astype("float64")
+
+
+class Centres:
+    """The centre of each observed variable with rows. Those in `medians` have no finite mean."""
+
+    def __init__(self, fit: Fit, medians: Collection[Site] = ()) -> None:
+        self.structure, self.sites = fit.structure, row_likelihoods(fit)
+        self.templates = {
+            site: stable.stabilize(found)
+            for site in self.sites
+            if site not in medians and (found := template(fit.structure, site)) is not None
+        }
+        self.drawn = [site for site in self.sites if site not in self.templates]
+        self.medians = [
+            site
+            for site in self.drawn
+            if site in medians or (_holds(site, _MEDIANS) and support_of(site.rv).high == math.inf)
+        ]
+
+    @property
+    def graphs(self) -> list[Variable]:
+        return [*self.templates.values(), *(site.rv for site in self.drawn)]
+
+    def at(self, forward: Forward, interpreter: Interpreter, n_outer: int = 1) -> Outputs:
+        """The centres at one value of their parents, out of `n_outer` that will be averaged."""
+        found = {site: interpreter.value(graph) for site, graph in self.templates.items()}
+        for site in self.drawn:
+            count = math.ceil(_DRAWS / n_outer)
+            if site in self.medians:
+                draws = [
+                    forward.draw(site, interpreter) for _ in range(max(count, _FEWEST_FOR_MEDIAN))
+                ]
+                found[site] = np.median(draws, axis=0)
+            else:
+                found[site] = sum(forward.draw(site, interpreter) / count for _ in range(count))
+        return found
+
+
+def row_likelihoods(fit: Fit) -> list[Site]:
+    sites = [site for site in fit.structure.observed if site.per_row]
+    if not sites:
+        raise ValueError("The model has no observed variable with rows. Use approx.sample().")
+    return sites
+
+
+def summarize(fit: Fit, compute: Callable[[Centres], Outputs], index: Any = None) -> xr.Dataset:
+    """The labelled result of `compute`. Where a mean turns out not to exist, a median stands in."""
+    structure, found = fit.structure, compute(Centres(fit))
+    if lacking := [s for s, x in found.items() if not s.discrete and not np.isfinite(x).all()]:
+        medians = compute(Centres(fit, lacking))
+        found |= {s: np.where(np.isfinite(found[s]), found[s], medians[s]) for s in lacking}
+    variables, coords = {}, {}
+    for site in row_likelihoods(fit):
+        dims, values = dims_of(structure, site), found[site]
+        variables[site.name] = (dims, values.argmax(axis=-1) if has_classes(site) else values)
+        if has_classes(site):
+            variables[f"{site.name}_probs"] = ((*dims, f"{site.name}_category"), values)
+            for item in structure.inputs_of([site.observed]):
+                if item.categories is not None and len(item.categories) == values.shape[-1]:
+                    coords[f"{site.name}_category"] = list(item.categories)
+    return label(structure, variables, index).assign_coords(coords)

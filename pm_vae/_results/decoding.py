@@ -1,0 +1,79 @@
+"""The observed variables at given values of the local ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from pm_vae._data.table import Table
+from pm_vae._fit import Fit
+from pm_vae._model.structure import Site
+from pm_vae._model.support import support_of
+from pm_vae._results.centres import Centres, summarize
+from pm_vae._results.collect import Collector, Outputs
+from pm_vae._results.forward import Forward
+from pm_vae._validate import quoted
+
+# Draws of the global variables that a decoded mean averages over.
+_GLOBAL_DRAWS = 100
+
+
+def _given_values(fit: Fit, values: Any) -> dict[Site, np.ndarray]:
+    structure = fit.structure
+    if not isinstance(values, Mapping):
+        if len(structure.locals) != 1:
+            raise ValueError("Pass decode a dict from the names of local variables to values.")
+        values = {structure.locals[0].name: values}
+    sites = {site.name: site for site in structure.latents}
+    given = {}
+    for key, value in values.items():
+        name = getattr(key, "name", key)
+        if name not in sites:
+            raise ValueError(f"{name!r} is not a free variable of the model. Use {quoted(sites)}.")
+        site = sites[name]
+        table = Table(name, value if site.per_row else np.asarray(value)[None])
+        array = table.conform(site.shape, site.dims, structure.coords).raw(slice(None))
+        outside = support_of(site.rv).excludes(array)
+        if not np.isfinite(array).all() or outside.any():
+            raise ValueError(f"The values of {name!r} must be finite {support_of(site.rv)}.")
+        given[site] = (array if site.per_row else array[0]).astype(site.value.dtype)
+    return given
+
+
+def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
+    structure, means, given = fit.structure, Centres(fit).graphs, _given_values(fit, values)
+    parents = structure.sites_of(means)
+    if lacking := [s.name for s in parents if s in structure.locals and s not in given]:
+        raise ValueError(f"decode needs values for {quoted(lacking)} too. Add them to the dict.")
+    needed = structure.inputs_of([*means, *(s.observed for s in parents if s.observed is not None)])
+    if needed and data is None:
+        raise ValueError(
+            f"The decoder also reads {quoted([item.name for item in needed])}. Pass data= with "
+            "one row of it for each row of values."
+        )
+    rows = None if data is None else fit.rows(data, needed)
+    lengths = {len(x) for site, x in given.items() if site.per_row} | (
+        {len(rows)} if rows else set()
+    )
+    if len(lengths) > 1:
+        raise ValueError(f"values and data differ in their number of rows: {sorted(lengths)}.")
+    n_rows = lengths.pop() if lengths else 1
+
+    is_random = any(site in structure.globals and site not in given for site in parents)
+    n_draws = _GLOBAL_DRAWS if is_random else 1
+
+    def compute(centres: Centres) -> Outputs:
+        forward, result = Forward(fit, seed), Collector(n_rows)
+        for part in forward.pieces(n_rows):
+            known = {s.value: x[part] if s.per_row else x for s, x in given.items()}
+            inputs, totals = rows.dataset.read(part) if rows else {}, dict[Site, np.ndarray]()
+            for number in range(n_draws):
+                shared = forward.global_values(number) if is_random else {}
+                interpreter = forward.interpreter(part.stop - part.start, inputs, shared | known)
+                for site, x in centres.at(forward, interpreter, n_draws).items():
+                    totals[site] = totals.get(site, 0) + x / n_draws
+            result[part] = totals
+        return result.arrays
+
+    return summarize(fit, compute, rows.dataset.index if rows else None)
