@@ -128,6 +128,15 @@ class Fit:
             )
         return self._trainer
 
+    def require_rows(self) -> None:
+        """For what is asked of each row, which a model that was fitted whole does not have."""
+        structure = self.structure
+        if not any(term.per_row for term in (*structure.observed, *structure.potentials)):
+            why = (
+                f"was fitted whole, since {x}" if (x := structure.whole_because) else "has no rows"
+            )
+            raise ValueError(f"The model {why}. Use approx.sample(), with PyMC's own functions.")
+
     def seed(self, random_seed: Any) -> int:
         return self.settings.seed if random_seed is None else _noise.seed_from(random_seed)
 
@@ -137,6 +146,7 @@ class Fit:
             return data
         structure = self.structure
         if data is not None:
+            self.require_rows()
             dataset = bind_new(structure, data, structure.fit_inputs if needed is None else needed)
             return Rows(dataset, check(structure, dataset, dataset.chunks()))
         if self.split is None:

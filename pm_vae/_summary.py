@@ -17,6 +17,8 @@ def _lines(fit: Fit) -> list[str]:
         f"({step / fit.steps_per_epoch:,.1f} epochs) of "
         f"{type(settings.objective).__name__} on {settings.backend}"
     ]
+    if why := fit.structure.whole_because:
+        lines.append(f"The data is taken whole, as one row, since {why}")
     recent = history.trace()["elbo"].to_numpy()[-max(1, step // 20) :]
     if np.isfinite(recent).any():
         lines.append(f"ELBO per row over the last steps: {np.nanmean(recent):,.5g}")

@@ -113,3 +113,21 @@ def test_summary_shows_names_as_text():
         approx = fit(0)
     assert "&lt;b&gt;z" in approx._repr_html_() and "<b>" not in approx._repr_html_()
     assert "local" in repr(approx) and "analytic" in repr(approx)
+
+
+def test_a_model_that_is_fitted_whole_says_so_and_has_no_results_by_row(rng):
+    with pm.Model():
+        pm.AR(
+            "obs",
+            pm.Normal("rho", shape=1),
+            1,
+            init_dist=pm.Normal.dist(),
+            observed=rng.normal(size=30),
+        )
+        approx = fit(0)
+        with pytest.raises(ValueError, match="only be fitted whole"):
+            fit(0, validation=0.2)
+    assert "taken whole" in repr(approx)
+    for call in (approx.log_evidence, approx.reconstruct, lambda: approx.elbo(np.ones(3))):
+        with pytest.raises(ValueError, match=r"fitted whole, since.*depend on each other"):
+            call()

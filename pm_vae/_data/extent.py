@@ -45,7 +45,7 @@ class Extent(NamedTuple):
 
 def warn_of_empty_columns(structure: Structure, rows: Rows, sample: Batch) -> None:
     empty: dict[Input, np.ndarray] = {
-        item: np.isnan(sample[item]).all(axis=0) for item in rows.missing
+        item: np.asarray(np.isnan(sample[item]).all(axis=0)) for item in rows.missing
     }
     for part in rows.dataset.chunks():
         if not (empty := {item: cells for item, cells in empty.items() if cells.any()}):

@@ -125,6 +125,11 @@ def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure,
 
 
 def _dataset(request: Request, structure: Structure) -> Dataset:
+    if structure.whole_because and not (request.data is None and request.validation is None):
+        raise ValueError(
+            f"The model can only be fitted whole, since {structure.whole_because}. Leave out data "
+            "and validation."
+        )
     dataset = bind(structure, request.data, structure.fit_inputs)
     for name, size in structure.total_sizes.items():
         if size != len(dataset):

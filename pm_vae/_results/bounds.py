@@ -105,6 +105,7 @@ def warn_if_unnormalized(fit: Fit) -> None:
 def log_evidence(
     fit: Fit, rows: Rows, n_draws: int, seed: int, chunk_size: int | None
 ) -> xr.Dataset:
+    fit.require_rows()
     warn_if_unnormalized(fit)
     require_room_for_weights(min(len(rows), chunk_size or 256), n_draws)
     result = Collector(len(rows))

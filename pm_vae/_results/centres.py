@@ -39,6 +39,10 @@ def _skew_t(a: Variable, b: Variable, mu: Variable, sigma: Variable) -> Variable
     return pt.switch(pt.minimum(a, b) > 0.5, mean, np.nan)
 
 
+def _last(*params: Variable) -> Variable:
+    return params[-1]
+
+
 # Up to PyMC 6.2 the means of these are wrong.
 _MEANS: dict[type, Callable[..., Variable]] = {
     pm.ExGaussian.rv_type: lambda mu, sigma, nu: mu + nu,
@@ -49,7 +53,7 @@ _MEANS: dict[type, Callable[..., Variable]] = {
 # These have no mean.
 _MEDIANS: dict[type, Callable[..., Variable]] = {
     pm.Cauchy.rv_type: lambda alpha, beta: alpha,
-    pm.HalfCauchy.rv_type: lambda *params: params[-1],
+    pm.HalfCauchy.rv_type: _last,
 }
 
 
@@ -124,6 +128,7 @@ class Centres:
 
 
 def row_likelihoods(fit: Fit) -> list[Site]:
+    fit.require_rows()
     sites = [site for site in fit.structure.observed if site.per_row]
     if not sites:
         raise ValueError("The model has no observed variable with rows. Use approx.sample().")

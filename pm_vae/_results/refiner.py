@@ -60,7 +60,7 @@ class Refiner:
         terms, moved = Terms(draws), [x for group in offsets.values() for x in group]
         loss = -elbo_of_rows(terms, total(terms.local_kl.values())).surrogate.sum()  # type: ignore[union-attr]
         slopes = dict(zip(moved, pytensor.grad(loss, moved, disconnected_inputs="ignore")))
-        rate, updates = pt.dscalar("rate"), {}
+        rate, updates = pt.dscalar("rate"), dict[Variable, Variable]()
         for q, group in offsets.items():
             for i, (constraint, offset) in enumerate(zip(q.family.constraints, group)):
                 least, most = 1.0, 3.0
