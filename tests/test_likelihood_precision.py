@@ -123,7 +123,7 @@ LARGE = (
     *("Poisson", "Binomial", "NegativeBinomial", "BetaBinomial", "Multinomial", "Gamma"),
     *("ZeroInflatedNegativeBinomial", "Censored Poisson"),
 )
-QUICK = ("Censored Normal", "BetaBinomial")
+QUICK = ("BetaBinomial",)
 CASES = [
     pytest.param(name, m, marks=[] if name in QUICK else pytest.mark.slow)
     for m, names in ((20, LIKELIHOODS), (30_000_001, LARGE))

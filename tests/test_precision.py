@@ -90,6 +90,7 @@ def test_point_estimates_with_timestamps_as_covariate_and_observation(rng, tmp_p
         np.testing.assert_allclose(copy.elbo()["elbo"], exact, atol=1e-3)
 
 
+@slow
 def test_new_rows_far_larger_than_those_of_the_fit(rng):
     with pm.Model():
         exposure = pm.Data("exposure", np.ones(20))

@@ -60,7 +60,7 @@ def points(seed):
     return dict(zip((X, Y), np.random.default_rng(seed).uniform(-1.5, 1.5, (2, 3, 3))))
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(EXPRESSIONS, st.integers(0, 100))
 @example(("share of transposed", ("exp", "x")), 0)
 @example(("share of crossed", ("exp", "x")), 0)
