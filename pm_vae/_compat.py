@@ -26,7 +26,7 @@ SET_ITEM = _classes(subtensor, "IncSubtensor", "AdvancedIncSubtensor", "Advanced
 # Ops with an inner graph that rebuild it when called on other input types.
 SELF_BUILDING = _classes(builders, "SymbolicOp")
 # The base of all solvers, whose module differs.
-SOLVE = type(linalg.solve_triangular(matrix(), matrix()).owner.op.core_op).__base__
+SOLVE = type(linalg.solve_triangular(matrix(), matrix()).owner.op.core_op).__bases__[0]
 
 
 class PortableOp(Op):

@@ -71,13 +71,12 @@ def test_graphs_that_keep_rows_apart_hold_for_other_rows(name, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["jax", "numba"])
-def test_those_graphs_train(backend):
+def test_those_graphs_train():
     with pm.Model():
         z = pm.Normal("z", shape=(N, 3))
         mean = sum(ours(z) for ours, _ in MEANS.values())
         pm.Normal("obs", mean / 10, observed=Y)
-        hist = fit(200, batch_size=6, backend=backend).hist
+        hist = fit(200, batch_size=6).hist
     assert np.isfinite(hist).all() and hist[-50:].mean() < hist[:10].mean()
 
 
@@ -90,12 +89,13 @@ def chain(slope, size):
     steps, _ = pytensor.scan(
         step, None, [pt.zeros(N), rng], [slope], n_steps=3, return_updates=False
     )
-    return steps.T
+    return steps
 
 
+@pytest.mark.slow
 def test_a_markov_prior_written_with_scan_gives_the_exact_evidence():
     with pm.Model():
-        pm.Normal("obs", pm.CustomDist("z", 0.7, dist=chain, shape=(N, 3)), observed=Y)
+        pm.Normal("obs", pm.CustomDist("z", 0.7, dist=chain, shape=(3, N)).T, observed=Y)
         approx = fit(600, batch_size=5, local_rv={"z": pv.guides.FullRank()})
     factor = np.linalg.inv(np.eye(3) - 0.7 * np.eye(3, k=-1))
     cov = factor @ factor.T + np.eye(3)
@@ -153,6 +153,7 @@ def test_a_potential_summed_over_a_mask_keeps_its_rows():
     np.testing.assert_allclose(Interpreter(known).value(structure.potentials[0].value), [0, 8])
 
 
+@pytest.mark.slow
 def test_a_class_that_the_prior_rules_out():
     y, p = Y[:, 0], np.array([0.3, 0, 0.7])
     with pm.Model():

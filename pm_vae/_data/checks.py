@@ -11,6 +11,7 @@ from pytensor.scan.op import Scan
 from pm_vae._data.dataset import Batch, Dataset
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph.orient import Transposed
 from pm_vae._graph.walk import leaves, op_of, postorder
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._model.support import Support, support_of
@@ -111,7 +112,7 @@ def _check_input(
 def _is_joint(site: Site) -> bool:
     """Whether a `CustomDist` may tie cells together, though its signature does not say so."""
     op = site.rv.owner.op
-    if not (random.has_own_logp(op) or random.is_derived(op)):
+    if not (random.has_own_logp(op) or random.is_derived(op) or isinstance(op, Transposed)):
         return False
     has_scan = any(isinstance(op_of(var), Scan) for var in postorder([site.log_density]))
     return has_scan or site.log_density.ndim < site.value.ndim

@@ -178,9 +178,9 @@ class Resizer:
         reached = postorder(outputs, lambda var: () if var in memo else inputs_of(var))
         more = [v for v in reached if not (v.owner or v in memo or isinstance(v, Constant))]
         memo.update((var, var.type()) for var in more)
-        outputs = wrap(
+        draws = wrap(
             node.op, inputs + more, inner + [memo[v] for v in more], substitute(outputs, memo)
         )
-        op = outputs[0].owner.op
+        op = draws[0].owner.op
         op.extended_signature = op.extended_signature.replace("->", ",()" * len(more) + "->")
-        return outputs
+        return draws

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -12,10 +11,9 @@ from pymc.distributions.transforms import ChainedTransform, _default_transform
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
-from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.random.op import RandomVariable
 
 from pm_vae._graph import masks, random
+from pm_vae._graph.orient import orient
 from pm_vae._graph.walk import leaves, op_of, postorder, substitute
 from pm_vae._model import broadcasting
 from pm_vae._model.declared import Declared
@@ -28,26 +26,6 @@ from pm_vae._model.refusals import CoupledRows, Refusal, blaming, coupled_rows
 from pm_vae._model.rows import find_rows, local_names
 from pm_vae._model.structure import Deterministic, Quantity, Site, Structure
 from pm_vae._model.support import with_floor
-
-
-def _orient(rv: Variable, order: Sequence[int]) -> Variable | None:
-    """`rv.transpose(order)` as a distribution, if the transposition can go into its parameters."""
-    while isinstance(op_of(rv), DimShuffle) and rv.owner.op.is_transpose:
-        order = [rv.owner.op.new_order[axis] for axis in order]
-        rv = rv.owner.inputs[0]
-    op = op_of(rv)
-    if list(order) == sorted(order):
-        return rv if random.is_random(op) else None
-    if not isinstance(op, RandomVariable):
-        return None
-    n_batch = rv.ndim - op.ndim_supp
-    batch = list(order[:n_batch])
-    if sorted(batch) != list(range(n_batch)):
-        return None
-    rng, size, *params = rv.owner.inputs
-    size = pt.stack([size[axis] for axis in batch]) if hasattr(size, "ndim") else size
-    params = [p.transpose(*batch, *range(n_batch, p.ndim)) for p in params]
-    return op.make_node(rng, size, *params).default_output()
 
 
 class _Reader:
@@ -130,7 +108,7 @@ class _Reader:
     def _template(self, name: str, var: Variable) -> Variable:
         fault = self.resize.fault([var])
         if fault is not None:
-            sources = [self.declared.containers.get(v, v).name for v in leaves([fault])]
+            sources = [self.declared.containers.get(v, v).name or "" for v in leaves([fault])]
             names = [
                 source
                 for source in sources
@@ -169,7 +147,7 @@ class _Reader:
         if name in declared.observations:
             graphs = (declared.rvs[name], declared.observations[name])
             broadcasting.check_likelihood(name, *graphs, declared.reader)
-        rv = _orient(self._template(name, declared.rvs[name]), order)
+        rv = orient(self._template(name, declared.rvs[name]), order)
         if rv is None:
             raise Refusal(
                 f"{name!r} has its rows on axis {order[0]}, or is not a plain distribution. "
@@ -237,7 +215,7 @@ class _Reader:
         template = self._template(f"local_rv[{name}]", var)
         if template.ndim != len(order):
             order = list(range(template.ndim))
-        oriented = _orient(template, order)
+        oriented = orient(template, order)
         return template.transpose(order) if oriented is None else oriented
 
 

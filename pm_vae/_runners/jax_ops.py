@@ -65,15 +65,22 @@ def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Any]) -> Sequen
     """PyTensor's own version maps over every input, so that shapes are no longer concrete."""
     core = core_node(node)
 
+    def is_uniform(x: Any) -> bool:
+        return len(x) == 1 or (
+            isinstance(x, np.ndarray) and x.dtype.kind == "i" and (x == x[0]).all()
+        )
+
     def over(n_batch: int, values: Sequence[Any]) -> Sequence[Any]:
         if not n_batch:
             return tracer({}).apply(core, list(values))
-        varying = {i: x for i, x in enumerate(values) if len(x) != 1}
+        varying = {i: x for i, x in enumerate(values) if not is_uniform(x)}
 
         def once(entries: dict[int, Any]) -> Sequence[Any]:
             return over(n_batch - 1, [entries.get(i, x[0]) for i, x in enumerate(values)])
 
-        return jax.vmap(once)(varying) if varying else [x[None] for x in once({})]
+        if varying:
+            return jax.vmap(once)(varying)
+        return [jnp.broadcast_to(x, (max(map(len, values)), *x.shape)) for x in once({})]
 
     return over(node.op.batch_ndim(node), inputs)
 
@@ -104,6 +111,7 @@ class Tracer(Interpreter):
             shape = np.array(np.shape(inputs[0]), "int64")
             return [shape[op.i] if isinstance(op, Shape_i) else shape]
         is_large = isinstance(op, Alloc) and math.prod(map(int, inputs[1:])) > 256
+        is_large = is_large and node.outputs[0].dtype != "int64"  # it may hold shapes
         if not is_large and not any(isinstance(x, jax.Array) for x in jax.tree.leaves(inputs)):
             return super().apply(node, inputs)
         try:
