@@ -105,6 +105,10 @@ class Interpreter:
                 np.asarray(value, var.dtype) if isinstance(var.type, pt.TensorType) else value
                 for var, value in zip(node.inputs, inputs)
             ]
+            if isinstance(op, Elemwise) and len(arrays) == 1 and "float" in node.outputs[0].dtype:
+                # NumPy takes the logarithm of an int8 in float16.
+                is_byte = arrays[0].itemsize == 1
+                arrays = [arrays[0].astype(node.outputs[0].dtype)] if is_byte else arrays
             storage: list[list[Any]] = [[None] for _ in node.outputs]
             op.perform(node, arrays, storage)
         return [cell[0] for cell in storage]

@@ -22,7 +22,7 @@ from pytensor.tensor.random.type import RandomType
 from pm_vae._graph import masks, random
 from pm_vae._graph.interpret import Interpreter, ShapeReader
 from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute
-from pm_vae._model.labelled import is_labelled, lower, with_dims
+from pm_vae._model.labelled import as_distribution, is_labelled, lower, with_dims
 from pm_vae._model.parameters import Parameters
 from pm_vae._model.refusals import Refusal, blaming
 
@@ -122,7 +122,7 @@ class Declared:
         for i in range(first, first + len(model.potentials)):
             graphs[i] = masks.summed_in_place(graphs[i])
         copies = iter(masks.as_indices(graphs, self._known))
-        self.rvs = {rv.name: next(copies) for rv in rvs}
+        self.rvs = {rv.name: as_distribution(next(copies)) for rv in rvs}
         self.observations = {name: next(copies) for name in observations}
         self.potentials = {var.name: next(copies) for var in model.potentials}
         self.deterministics = {var.name: next(copies) for var in model.deterministics}

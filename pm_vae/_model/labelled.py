@@ -6,6 +6,7 @@ import pymc as pm
 from pymc.logprob.transforms import Transform
 from pytensor.graph.basic import Apply, Variable
 from pytensor.graph.rewriting.utils import rewrite_graph
+from pytensor.scalar.basic import Clip
 
 from pm_vae._graph import random
 from pm_vae._graph.walk import op_of, postorder, reapply, substitute
@@ -30,6 +31,14 @@ def lower(outputs: list[Variable]) -> list[Variable]:
     if any(_is_censored(var.owner) for var in postorder(tensors) if var.owner):
         return rewrite_graph(substitute(tensors, {}, _plain), include=("lower_xtensor",))
     return tensors
+
+
+def as_distribution(rv: Variable) -> Variable:
+    """In PyMC 5, the labelled `Censored` is a bare clip."""
+    if not (isinstance(op_of(rv), Clip) and random.is_random(op_of(rv.owner.inputs[0]))):
+        return rv
+    dist, *bounds = rv.owner.inputs
+    return pm.Censored.dist(dist, *(None if bound is dist else bound for bound in bounds))
 
 
 def _is_censored(node: Apply) -> bool:

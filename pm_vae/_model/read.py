@@ -174,6 +174,11 @@ class _Reader:
             site.truncated = chosen.name != getattr(site.transform, "name", None)
             if site.truncated or chosen.name == "interval":
                 site.transform = Lowered(chosen, [original.type.dims[axis] for axis in order])
+        if site.transform is None and isinstance(op_of(rv), pm.Wishart):
+            raise Refusal(
+                f"{name!r} is a Wishart without a transform, so q would draw matrices that are "
+                "not positive definite. Use pm.LKJCholeskyCov."
+            )
         site.initval = self.model.rvs_to_initial_values.get(original)
         if not isinstance(site.initval, str | Variable | None) and order != sorted(order):
             site.initval = np.broadcast_to(site.initval, self.shape(declared.values[name]))
