@@ -72,6 +72,9 @@ def declare(names, role, way):
         mean = z
         for i, name in enumerate(names):
             options = sized(name, CATALOGUE[name].value.shape, role != "global")
+            if name == "LKJCorr":  # PyMC takes only a constant shape for it
+                rows = (3 if way == "Minibatch" else N,) * (role != "global")
+                options = {"shape": rows + CATALOGUE[name].value.shape}
             if role == "likelihood":
                 variable(name, name, pt.exp(z), observed=values[i], **options, **scaled)
             else:
@@ -130,8 +133,6 @@ def check(name, role):
     for way in WAYS:
         if way == "pm.dims" and not hasattr(pmd, name):
             continue
-        if (name, way) == ("LKJCorr", "dims") and role != "global":
-            continue  # PyMC cannot declare it
         model = declare_labelled(name, role) if way == "pm.dims" else declare([name], role, way)
         if is_refused(name, role) or (way == "pm.dims" and is_refused(f"pm.dims.{name}", role)):
             with pytest.raises(ValueError, match=f"^'{name}'"):

@@ -166,6 +166,16 @@ def test_a_class_that_the_prior_rules_out():
     assert approx.elbo()["kl_c"].max() < -np.log(0.3) + 1e-3
 
 
+def test_an_interpolated_density_in_jax():
+    x, density = np.array([-3.0, 0, 1, 3]), np.array([0.1, 0.2, 0.3, 0.05])
+    with pm.Model():
+        pm.Interpolated("obs", x, density, observed=Y[:, 0])
+        pm.Normal("unused")
+        found = fit(0).elbo()["elbo"]
+    expected = np.log(np.interp(Y[:, 0], x, density) / np.trapezoid(density, x))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
 def test_any_name_and_nested_models():
     with pm.Model():
         with pm.Model("1|part"):

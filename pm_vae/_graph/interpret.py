@@ -13,7 +13,7 @@ from pytensor.raise_op import CheckAndRaise
 from pytensor.scalar.basic import Add, Mul, Reciprocal, Second
 from pytensor.scalar.math import Softplus
 from pytensor.scan.op import Scan
-from pytensor.tensor.basic import AllocEmpty
+from pytensor.tensor.basic import Alloc, AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
@@ -87,6 +87,9 @@ class Interpreter:
         if isinstance(op, CAReduce) and not node.inputs[0].ndim:
             # PyTensor's own version fails on the last axis of a scalar.
             return [np.asarray(inputs[0], node.outputs[0].dtype)]
+        if isinstance(op, Alloc):
+            # PyTensor's own version broadcasts only the axes that are declared to.
+            return [np.full(tuple(map(int, inputs[1:])), inputs[0], node.outputs[0].dtype)]
         if isinstance(op, AllocEmpty):
             # Stale memory can overflow, with a warning, when it is cast to float32.
             return [np.zeros(tuple(map(int, inputs)), op.dtype)]

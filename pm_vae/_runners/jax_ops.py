@@ -13,15 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.tensor as pt
+from pymc.distributions.dist_math import SplineWrapper
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
-from pytensor.scalar.basic import Cast
+from pytensor.scalar.basic import Add, Cast, Mul
 from pytensor.scalar.math import Softplus
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, Split
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
+from scipy.interpolate import PPoly
 
 from pm_vae import _compat
 from pm_vae._graph import scan
@@ -85,6 +87,16 @@ def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Any]) -> Sequen
     return over(node.op.batch_ndim(node), inputs)
 
 
+def _spline(op: SplineWrapper, x: Any) -> Any:
+    """The density of `pm.Interpolated`, or its slope: polynomial pieces, and 0 beyond them."""
+    pieces = PPoly.from_spline(op.spline._eval_args)
+    is_wide = np.diff(pieces.x) > 0
+    starts, coefficients = pieces.x[:-1][is_wide], pieces.c[:, is_wide]
+    i = jnp.maximum(jnp.searchsorted(starts, x, side="right") - 1, 0)
+    value = jnp.polyval(jnp.asarray(coefficients)[:, i], x - jnp.asarray(starts)[i])
+    return jnp.where((x < pieces.x[0]) | (x > pieces.x[-1]), 0, value)
+
+
 def _sums_columns(op: Sum, x: Any) -> bool:
     """Whether this sums a wide array over its leading axes, as the gradient of a bias does."""
     count = len(op.axis or ())
@@ -130,7 +142,9 @@ class Tracer(Interpreter):
 
     def _translate(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
         op = op_of(node.outputs[0])
-        if isinstance(op, Cast):
+        if isinstance(op, SplineWrapper):
+            return [_spline(op, inputs[0])]
+        if isinstance(op, Cast) or (isinstance(op, Add | Mul) and len(inputs) == 1):
             return inputs
         if isinstance(op, Softplus):
             return [jnp.maximum(inputs[0], 0) + jnp.log1p(jnp.exp(-jnp.abs(inputs[0])))]
