@@ -3,6 +3,7 @@ import os
 from pathlib import Path
 
 import matplotlib
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -33,6 +34,12 @@ def pytest_collection_finish():
         os.sched_setaffinity(0, cores[int(worker.removeprefix("gw")) % count :: count] or cores)
     gc.freeze()
     gc.set_threshold(50_000, 20, 100)
+
+
+@pytest.fixture(autouse=True)
+def no_figure_is_left():
+    yield
+    plt.close("all")
 
 
 @pytest.fixture

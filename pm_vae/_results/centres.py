@@ -78,7 +78,8 @@ def _formula(structure: Structure, site: Site) -> Variable | None:
         logs = [substitute([site.log_density], {site.value: k})[0] for k in classes]
         return pt.exp(pt.stack(logs, axis=-1))
     if kind in (own := _MEANS | _MEDIANS):
-        return pt.broadcast_to(own[kind](*random.params(site.rv)), shape)
+        params = (x.astype("float64") for x in random.params(site.rv))
+        return pt.broadcast_to(own[kind](*params), shape)
     try:
         return None if _holds(site, own) else pymc_mean(site.rv)
     except (NotImplementedError, ValueError, UndefinedMomentException):
