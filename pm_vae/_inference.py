@@ -306,7 +306,8 @@ def fit(
     total_grad_norm_constraint : float, optional
         Clip the norm of the gradient, as in ``pm.fit``.
     dtype : {"float32", "float64"}, optional
-        By default float32 on JAX. Numba computes in float64.
+        The least precision. By default float32 on JAX, where a fit still takes float64 if its
+        likelihood or its numbers need that. Numba computes in float64.
     devices : int, "all" or list of JAX devices, optional
         Split each batch over these.
 
