@@ -179,6 +179,11 @@ class _Reader:
                 f"{name!r} is a Wishart without a transform, so q would draw matrices that are "
                 "not positive definite. Use pm.LKJCholeskyCov."
             )
+        if site.transform is None and not site.discrete and isinstance(op_of(rv), pm.Censored):
+            raise Refusal(
+                f"{name!r} is censored, so it has mass on its bounds, which a continuous q lacks. "
+                "Declare the uncensored variable, and clip it with pm.math.clip."
+            )
         site.initval = self.model.rvs_to_initial_values.get(original)
         if not isinstance(site.initval, str | Variable | None) and order != sorted(order):
             site.initval = np.broadcast_to(site.initval, self.shape(declared.values[name]))
