@@ -42,8 +42,8 @@ def laplace_logp(value, b):
     return -abs(value) / b - pt.log(2 * b)
 
 
-def shifted_exponential(a, size):
-    return pm.Exponential.dist(a, size=size) * 2
+def stretched(a, size):
+    return pm.Laplace.dist(0, a, size=size) * 2
 
 
 def correlation():
@@ -69,7 +69,7 @@ _ENTRIES = {
     "Cauchy": (lambda a: {"alpha": 0, "beta": a}, 0.4),
     "Censored": (lambda a: {"dist": pm.Normal.dist(a), "lower": -1, "upper": 0.4}, 0.4),
     "ChiSquared": (lambda a: {"nu": a}, 0.4),
-    "CustomDist": (lambda a: {"args": [a], "dist": shifted_exponential}, 0.4),
+    "CustomDist": (lambda a: {"args": [a], "dist": stretched}, 0.4),
     "DensityDist": (lambda a: {"args": [a], "logp": laplace_logp}, 0.4),
     "DiracDelta": (lambda a: {"c": 2}, 2),
     "Dirichlet": (lambda a: {"a": column(a) * [1, 2, 3]}, SIMPLEX),

@@ -99,7 +99,7 @@ def declare_labelled(name, role):
             "Categorical": lambda: {"core_dims": "k"},
             "Censored": lambda: {"dist": pmd.Normal.dist(pmd.math.exp(z))},
             "CustomDist": lambda: {
-                "dist": lambda a, extra_dims: 2 * pmd.Exponential.dist(a, dim_lengths=extra_dims)
+                "dist": lambda a, extra_dims: 2 * pmd.Laplace.dist(0, a, dim_lengths=extra_dims)
             },
             "Dirichlet": lambda: {"core_dims": "k"},
             "MvNormal": lambda: {"core_dims": ("k", "j")},

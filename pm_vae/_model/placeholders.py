@@ -58,6 +58,11 @@ class Placeholders:
             (given[axis] if len(given) == var.ndim else None) or f"{name}_dim_{axis}"
             for axis in range(var.ndim)
         ]
+        for axis in order[per_row:] if name in self.declared.deterministics else ():
+            # PyMC does not hold a Deterministic to the length of its dims, and Bambi relies on it.
+            labels = self.structure.coords.get(dims[axis])
+            if labels is not None and len(labels) != self.shape(var)[axis]:
+                dims[axis] = f"{name}_dim_{axis}"
         if per_row:
             dims[order[0]] = self.structure.row_dim
         own = order[per_row:]

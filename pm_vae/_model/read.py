@@ -7,7 +7,9 @@ from functools import partial
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.transforms import ChainedTransform, _default_transform
+from pymc.distributions.mixture import _HurdleRV
+from pymc.distributions.transforms import ChainedTransform, _default_transform, logodds
+from pymc.logprob.transforms import Transform
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
@@ -174,16 +176,8 @@ class _Reader:
             site.truncated = chosen.name != getattr(site.transform, "name", None)
             if site.truncated or chosen.name == "interval":
                 site.transform = Lowered(chosen, [original.type.dims[axis] for axis in order])
-        if site.transform is None and isinstance(op_of(rv), pm.Wishart):
-            raise Refusal(
-                f"{name!r} is a Wishart without a transform, so q would draw matrices that are "
-                "not positive definite. Use pm.LKJCholeskyCov."
-            )
-        if site.transform is None and not site.discrete and isinstance(op_of(rv), pm.Censored):
-            raise Refusal(
-                f"{name!r} is censored, so it has mass on its bounds, which a continuous q lacks. "
-                "Declare the uncensored variable, and clip it with pm.math.clip."
-            )
+        if site.transform is None and not site.discrete:
+            site.transform = _lacking_transform(site)
         site.initval = self.model.rvs_to_initial_values.get(original)
         if not isinstance(site.initval, str | Variable | None) and order != sorted(order):
             site.initval = np.broadcast_to(site.initval, self.shape(declared.values[name]))
@@ -227,6 +221,22 @@ class _Reader:
             order = list(range(template.ndim))
         oriented = orient(template, order)
         return template.transpose(order) if oriented is None else oriented
+
+
+def _lacking_transform(site: Site) -> Transform | None:
+    """For a prior that PyMC leaves untransformed, though a Gaussian q would leave its support."""
+    op = op_of(site.rv)
+    if isinstance(op, pm.Wishart):
+        raise Refusal(
+            f"{site.name!r} is a Wishart without a transform, so q would draw matrices that are "
+            "not positive definite. Use pm.LKJCholeskyCov."
+        )
+    if isinstance(op, (pm.Censored, _HurdleRV)):
+        raise Refusal(
+            f"{site.name!r} has mass on single points, which a continuous q lacks. Build it from "
+            "a continuous variable, with pm.math.clip or a Bernoulli switch."
+        )
+    return logodds if site.distribution == "LogitNormal" else None
 
 
 def _is_dropout(var: Variable) -> bool:
