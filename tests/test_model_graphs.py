@@ -170,7 +170,7 @@ def test_an_interpolated_density_in_jax():
     x, density = np.array([-3.0, 0, 1, 3]), np.array([0.1, 0.2, 0.3, 0.05])
     with pm.Model():
         pm.Interpolated("obs", x, density, observed=Y[:, 0])
-        pm.Normal("unused")
+        pm.Potential("nothing", 0 * pv.param("unused", 0.0))
         found = fit(0).elbo()["elbo"]
     expected = np.log(np.interp(Y[:, 0], x, density) / np.trapezoid(density, x))
     np.testing.assert_allclose(found, expected, atol=1e-5)
