@@ -18,6 +18,7 @@ from pm_vae._diagnosis.findings import diagnose
 from pm_vae._diagnosis.report import Report
 from pm_vae._diagnosis.variance import estimator_variance
 from pm_vae._fit import Fit, double_precision
+from pm_vae._fitting.conditions import require_valid_on
 from pm_vae._fitting.train import Watchers, plan, train
 from pm_vae._results import (
     bounds,
@@ -52,7 +53,7 @@ class AmortizedApproximation:
     median stands in for one that does not exist.
 
     A row unlike the training rows, in which cells are missing or in how far out it lies, has its q
-    refined first, as by ``encode(refine=300)``. Only `gaps` starts from the bare encoder.
+    refined first, as by ``encode(refine=400)``. Only `gaps` starts from the bare encoder.
     """
 
     def __init__(self, fit: Fit) -> None:
@@ -60,7 +61,10 @@ class AmortizedApproximation:
 
     def _ask(self, data: Any, n_samples: int, random_seed: Any) -> tuple[Fit, Rows, int, int]:
         fit, n_draws = self._fit, _limits.draws("n_samples", n_samples)
-        return fit, fit.rows(data), n_draws, fit.seed(random_seed)
+        rows = fit.rows(data)
+        if data is not None:
+            require_valid_on(fit, rows)
+        return fit, rows, n_draws, fit.seed(random_seed)
 
     @property
     def model(self) -> pm.Model:
@@ -281,7 +285,8 @@ class AmortizedApproximation:
         fit, count = self._fit, whole_number("draws", draws)
         n_inner = _limits.draws("n_samples", n_samples) if log_likelihood else None
         seed, extra = fit.seed(random_seed), {"elbo_trace": self.elbo_trace}
-        return posterior.sample(fit, data, count, var_names, n_inner, seed, extra)
+        rows = None if data is None else self._ask(data, 1, None)[1]
+        return posterior.sample(fit, rows, count, var_names, n_inner, seed, extra)
 
     @double_precision()
     def sample_node(

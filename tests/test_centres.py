@@ -41,13 +41,14 @@ CENTRES = {
         1 + (Z - 1) * stats.norm.cdf(Z - 1) + stats.norm.pdf(Z - 1),
         0.1,
     ),
+    "HurdleGamma": (lambda z: {"psi": 0.6, "mu": pt.exp(z), "sigma": 1}, 0.6 * np.exp(Z), 1e-6),
     "Mixture": (
         lambda z: {
             "w": [0.5, 0.5],
             "comp_dists": [pm.ExGaussian.dist(z, 0.2, nu=1), pm.Normal.dist(1)],
         },
         Z / 2 + 1,
-        0.1,
+        1e-6,
     ),
 }
 
@@ -170,3 +171,43 @@ def test_counts_are_generated_given_a_total_and_an_empty_cell_has_none(rng):
     )
     words = fit(0, model=pv.models.topic_model(counts[1:], 2)).generate(4, counts[1:2])["obs"]
     assert (words.sum("word") == counts[1].sum()).all()
+
+
+def test_a_hurdle_over_a_tiny_rate_has_its_mean_at_once():
+    with pm.Model():
+        mu = pt.exp(pm.Normal("z", shape=3))
+        pm.HurdleNegativeBinomial("obs", 0.6, mu=mu, alpha=2, observed=[0, 1, 1])
+        found = fit(0).decode({"z": [-9.0, 1.0]})["obs"]
+    mean = np.exp([-9.0, 1.0])
+    np.testing.assert_allclose(found, 0.6 * mean / stats.nbinom.sf(0, 2, 2 / (2 + mean)), rtol=1e-6)
+
+
+def test_draws_too_wild_for_a_mean_give_the_median():
+    with pm.Model():
+        tail = pm.Pareto.dist(0.7, pt.exp(pm.Normal("z", shape=8) - 5))
+        pm.Truncated("obs", tail, lower=2, observed=POSITIVE)
+        with pytest.warns(UserWarning, match="'obs' has tails too heavy"):
+            found = fit(0).decode({"z": np.zeros(8)})["obs"]
+    np.testing.assert_allclose(found, stats.pareto(0.7, scale=2).median(), rtol=0.15)
+
+
+def test_classes_behind_a_custom_distribution():
+    def classes(p, size):
+        return pm.Categorical.dist(p, size=size)
+
+    with pm.Model():
+        p = pv.param("p", [0.4, 0.1, 0.5], "simplex")
+        pm.CustomDist("obs", p, dist=classes, signature="(k)->()", observed=[0, 2, 2])
+        found = fit(0).reconstruct()
+    assert found["obs"].values.tolist() == [2, 2, 2]
+    np.testing.assert_allclose(found["obs_probs"][0], [0.4, 0.1, 0.5], rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["Binomial", "ZeroInflatedBinomial"])
+def test_each_row_may_have_its_own_number_of_trials(name):
+    with pm.Model():
+        options = {"psi": 0.5} if name != "Binomial" else {}
+        n, p = pm.Data("n", [3, 50]), pv.param("p", 0.4, "unit")
+        getattr(pm, name)("obs", n=n, p=p, **options, observed=pm.Data("y", [1, 20]))
+        drawn = fit(0).generate(4000, {"n": [50]})["obs"]
+    assert drawn.mean() == pytest.approx(20 * options.get("psi", 1), abs=0.5)

@@ -37,3 +37,13 @@ def test_steps_that_are_not_finite_name_the_condition_too():
     with pm.Model(), pytest.raises(pv.NonFiniteError, match=r"'obs' breaks.*sigma > 0"):
         pm.Normal("obs", 0, pv.param("sigma", -1.0), observed=np.ones(200))
         fit(50)
+
+
+def test_new_rows_that_leave_the_range():
+    with pm.Model():
+        rate = pv.param("a", 5.0) - 2 * pm.Data("x", np.linspace(0, 1, 9))
+        pm.Poisson("obs", rate, observed=pm.Data("y", np.arange(9)))
+        approx = fit(0)
+    for call in (approx.log_evidence, approx.reconstruct, lambda data: approx.sample(2, data)):
+        with pytest.raises(ValueError, match=r"^'obs' breaks.*mu >= 0 on these rows"):
+            call({"x": [1.0, 6.0], "y": [0, 0]})

@@ -133,6 +133,13 @@ def check(name, role):
     for way in WAYS:
         if way == "pm.dims" and not hasattr(pmd, name):
             continue
+        is_broken = not PYTENSOR_3 and name in ("HalfCauchy", "HalfStudentT") and role != "global"
+        if way == "pm.dims" and is_broken:
+            with pytest.raises(
+                TypeError
+            ):  # PyMC 5 cannot declare them with a parameter for each row
+                declare_labelled(name, role)
+            continue
         model = declare_labelled(name, role) if way == "pm.dims" else declare([name], role, way)
         if is_refused(name, role) or (way == "pm.dims" and is_refused(f"pm.dims.{name}", role)):
             with pytest.raises(ValueError, match=f"^'{name}'"):

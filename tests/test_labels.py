@@ -18,6 +18,7 @@ LIBRARIES = {
     "pandas": lambda frame: frame,
     "polars": pl.from_pandas,
     "arrow": lambda frame: pa.Table.from_pandas(frame, preserve_index=False),
+    "batch": lambda frame: pa.RecordBatch.from_pandas(frame, preserve_index=False),
 }
 strict = pytest.mark.filterwarnings("error::UserWarning")
 

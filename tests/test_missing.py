@@ -102,17 +102,18 @@ def test_rows_unlike_the_training_rows_get_their_posterior(width, rng, tmp_path)
         x = pm.Data("x", rng.normal(size=(300, 1)) + rng.normal(size=(300, width)))
         pm.Normal("obs", pm.Normal("z", shape=x.shape[0])[:, None], observed=x)
         fit(600).save(tmp_path / "a")
-    approx, new = pv.load(tmp_path / "a", model), np.full((5, width), np.nan)
-    new[1, 0], new[2, ::2], new[3], new[4] = 2, 2.5, 40, x.get_value()[0]
+    approx, new = pv.load(tmp_path / "a", model), np.full((7, width), np.nan)
+    new[1, 0], new[2, ::2], new[3], new[4], new[5] = 2, 2.5, 6.5, 40, 5000
+    new[6] = x.get_value()[0]
     sd = (1 + np.isfinite(new).sum(axis=1)) ** -0.5
     mean = np.nansum(new, axis=1) * sd**2
 
     found, draws = approx.encode(new), approx.sample(2000, new).predictions["z"][0]
     for means, sds in [(found["z_mean"], found["z_sd"]), (draws.mean("draw"), draws.std("draw"))]:
-        np.testing.assert_allclose(((means - mean) / sd)[:4], 0, atol=0.15)
-        np.testing.assert_allclose(sds[:4], sd[:4], rtol=0.1)
+        np.testing.assert_allclose(((means - mean) / sd)[:6], 0, atol=0.15)
+        np.testing.assert_allclose(sds[:6], sd[:6], rtol=0.1)
     np.testing.assert_allclose(approx.impute(new)["obs"][:3, 1], mean[:3], atol=0.1)
     assert approx.log_evidence(new)["log_evidence"][0] == pytest.approx(0, abs=0.02)
     # The others are left alone, and a refined row does not depend on its company.
-    assert found["z_mean"][4] == pytest.approx(approx.encode()["z_mean"].values[0], abs=1e-5)
+    assert found["z_mean"][6] == pytest.approx(approx.encode()["z_mean"].values[0], abs=1e-5)
     assert found["z_mean"][1] == pytest.approx(approx.encode(new[1:2])["z_mean"].item(), abs=1e-4)

@@ -9,6 +9,7 @@ import pytest
 from scipy import integrate, stats
 
 import pm_vae as pv
+from pm_vae._model import densities
 from tests.truth import LinearGaussian, assert_evidence, fit
 
 COORDS = {"k": range(2), "d": range(5)}
@@ -191,3 +192,12 @@ def test_the_model_stays_a_plain_pymc_model(linear):
     expected = stats.norm.logpdf(linear.x, weights["dense.bias"], 0.6).sum()
     found = model.compile_logp(model.observed_RVs)({"z": np.zeros((200, 2))})
     assert found == pytest.approx(expected, rel=1e-6)
+
+
+@pytest.mark.parametrize("latent", [1, 2])
+def test_a_wrong_density_is_caught_before_the_fit(latent, monkeypatch):
+    model = pv.models.factor_analysis(LinearGaussian().x, latent)
+    assert fit(0, model=model).encode()["z_mean"].shape == (200, latent)
+    monkeypatch.setattr(densities, "HALF_LOG_2PI", 0.0)
+    with pytest.raises(ValueError, match=r"^'z' was read with a log-density of .* where PyMC has"):
+        fit(0, model=model)

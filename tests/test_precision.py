@@ -259,3 +259,12 @@ pv.fit(2, model=model, progressbar=False)
 assert jax.numpy.ones(1).dtype == "float64"
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_periodic_function_of_a_large_argument(rng):
+    t = rng.uniform(58_000, 60_000, 50)
+    y = np.sin(t / 0.06) + rng.normal(0, 0.01, 50)
+    with pm.Model():
+        pm.Normal("obs", pv.param("a", 1.0) * pt.sin(pm.Data("t", t) / 0.06), 0.01, observed=y)
+        loss = fit(1).hist[0]
+    assert -loss == pytest.approx(stats.norm.logpdf(y, np.sin(t / 0.06), 0.01).sum(), abs=0.01)

@@ -71,3 +71,12 @@ def test_a_tracker_follows_the_first_fit_and_the_second():
     np.testing.assert_array_equal(tracker["mean"][599], value(first.mean))
     np.testing.assert_array_equal(tracker["mean"][649], value(second.mean))
     assert (tracker["mean"][599] != tracker["mean"][649]).all()
+
+
+def test_sample_node_of_the_logp_and_of_other_random_parts(full):
+    logp = pm.draw(full.sample_node(full.model.logp(), 2000), random_seed=1, mode="FAST_COMPILE")
+    peak = full.model.compile_logp(mode="FAST_COMPILE")({"a": MEAN[0], "b": MEAN[1:]})
+    assert logp.mean() == pytest.approx(peak - 1.5, abs=0.15)
+    assert value(full.sample_node(pt.ones(2), 3)).shape == (3, 2)
+    with pytest.raises(ValueError, match="Leave out size"):
+        full.sample_node(full.model["a"] + pm.Normal.dist(), 10)

@@ -39,8 +39,13 @@ class Extent(NamedTuple):
         return is_rare | (missing.sum(axis=1) > 1.25 * self.most_missing)
 
     def is_far(self, values: np.ndarray) -> np.ndarray:
-        outside = np.isfinite(values) & ((values < self.low) | (values > self.high))
-        return outside.reshape(len(values), -1).any(axis=1)
+        """A whole range beyond its range in any cell, or a tenth beyond it in a tenth of them."""
+        with np.errstate(invalid="ignore"):  # a cell that was never observed has no range
+            beyond = np.maximum(self.low - values, values - self.high)
+            beyond = np.where(np.isfinite(values), beyond, -np.inf)
+            is_out = beyond > -0.3 * (self.high - self.low)
+        far, out = (x.reshape(len(values), -1) for x in (beyond > 0, is_out))
+        return far.any(axis=1) | (out.mean(axis=1) >= 0.1)
 
 
 def warn_of_empty_columns(structure: Structure, rows: Rows, sample: Batch) -> None:

@@ -82,6 +82,8 @@ def as_pandas(data: Any) -> Any:
     if isinstance(data, pd.DataFrame | pd.Series):
         return data
     found = nw.from_native(data, pass_through=True, allow_series=True)
+    if found is data and hasattr(data, "schema") and hasattr(data, "__arrow_c_stream__"):
+        found = nw.from_arrow(data, backend="pyarrow")  # such as a RecordBatch
     found = found.collect() if isinstance(found, nw.LazyFrame) else found
     if isinstance(found, nw.DataFrame):
         return pd.DataFrame({name: as_pandas(found[name]) for name in found.columns})

@@ -3,9 +3,13 @@
 Outside them a formula may exceed any probability, and an optimizer walks straight there.
 """
 
+from functools import partial
+from typing import cast
+
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pm_vae._data.rows import Rows, Split
 from pm_vae._fit import Fit
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._model.validity import invalid_parameters
@@ -19,12 +23,15 @@ _FIX = (
 )
 
 
-def broken_condition(fit: Fit, *, at_centre: bool, thorough: bool, hidden: bool) -> str | None:
+def broken_condition(
+    fit: Fit, *, at_centre: bool, thorough: bool, hidden: bool, rows: Rows | None = None
+) -> str | None:
     """At the centre of q or at a draw. `hidden` leaves out rows whose density is not finite."""
-    assert fit.split is not None
     structure, weights = fit.structure, fit.weights
     numbers = 2**20 if thorough and not structure.has_deep_network else 2**15
-    rows = fit.split.train.spread(max(8, numbers // fit.program.width))
+    rows = (rows or cast(Split, fit.split).train).spread(max(8, numbers // fit.program.width))
+    # Few distinct sizes, so that few graphs are built.
+    rows = rows.select(np.arange(2 ** (len(rows) - 1).bit_length()) % len(rows))
     plan = Plan(len(rows), 1, rows.missing, enumerate=False)
     draws = fit.compiled(plan, lambda: draw(fit.program, plan))
     noise = draws.fixed_noise("conditions")
@@ -61,3 +68,12 @@ def require_valid(fit: Fit, is_last: bool = False) -> None:
     is_random = is_last and fit.structure.latents and fit.state.step
     if is_random and (broken := broken_condition(fit, at_centre=False, thorough=True, hidden=True)):
         warn(f"{broken} at some draws from q, so the ELBO and the evidence are too high. {_FIX}")
+
+
+def require_valid_on(fit: Fit, rows: Rows) -> None:
+    """New rows can take a parameter out of a range that it kept on the training rows."""
+    check = partial(broken_condition, fit, at_centre=True, thorough=True, rows=rows)
+    if broken := check(hidden=False):
+        if check(hidden=True):
+            raise ValueError(f"{broken} on these rows, so their scores would be wrong. {_FIX}")
+        warn(f"{broken} on some of these rows, whose results mean nothing. {_FIX}")

@@ -16,6 +16,7 @@ from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, AllocEmpty
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import CAReduce, Elemwise
+from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pm_vae import _compat
@@ -108,6 +109,9 @@ class Interpreter:
                 np.asarray(value, var.dtype) if isinstance(var.type, pt.TensorType) else value
                 for var, value in zip(node.inputs, inputs)
             ]
+            if isinstance(op, RandomVariable) and "int" in op.dtype:
+                # Our data is floating-point, and NumPy wants a number of trials as an integer.
+                arrays[2:] = [x.astype("int64") if np.all(x % 1 == 0) else x for x in arrays[2:]]
             if isinstance(op, Elemwise) and len(arrays) == 1 and "float" in node.outputs[0].dtype:
                 # NumPy takes the logarithm of an int8 in float16.
                 is_byte = arrays[0].itemsize == 1

@@ -30,6 +30,7 @@ LARGE = 2.0**16
 _TINY = 1e-30
 # Of a column's spread to its distance from zero.
 LEAST_SPREAD = 2.0**-10
+_FRAGILE = (Scan, ps.Sin, ps.Cos, ps.Tan, ps.Mod)
 
 
 def is_product(var: Variable) -> bool:
@@ -75,12 +76,12 @@ def _factorizes(var: Variable, varying: set[Variable]) -> bool:
 
 
 def of_graphs(graphs: Sequence[Variable]) -> Precision:
-    """Special functions cancel or saturate, recursions pile up errors, and a factorization
-    multiplies those of its matrix by the condition number."""
+    """Special functions cancel or saturate, recursions pile up errors, a periodic function
+    exposes those of a large argument, and a factorization multiplies them by its condition."""
     varying = _varying(graphs)
     if any(_factorizes(var, varying) for var in varying):
         return Precision.DOUBLE
-    is_fragile = any(is_special(op) or isinstance(op, Scan) for op in last_ops(graphs))
+    is_fragile = any(is_special(op) or isinstance(op, _FRAGILE) for op in last_ops(graphs))
     return Precision.MIXED if is_fragile else Precision.SINGLE
 
 

@@ -4,7 +4,7 @@ from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pymc.distributions.distribution import SymbolicRandomVariable
 from pytensor.graph.basic import Apply, Variable
 from pytensor.scan.op import Scan
-from pytensor.tensor import TensorType, zeros
+from pytensor.tensor import TensorType, constant, zeros
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
@@ -63,6 +63,12 @@ def params(rv: Variable) -> list[Variable]:
     return [var for var, _ in parameters(rv.owner)]
 
 
+def _lengths(var: Variable) -> tuple[Variable, ...]:
+    """Static lengths as constants: shape inference broadcasts only a 1 that it can see."""
+    static = enumerate(getattr(var.type, "shape", ()))
+    return tuple(var.shape[i] if n is None else constant(n, dtype="int64") for i, n in static)
+
+
 def undrawn(graph: Variable) -> Variable:
     """A graph with zeros in place of random variables that only lend it their shape."""
 
@@ -72,8 +78,7 @@ def undrawn(graph: Variable) -> Variable:
             node = outputs[0].owner
             rv = node.default_output()
             if isinstance(node.op, RandomVariable):
-                shapes = [tuple(getattr(var, "shape", ())) for var in node.inputs]
-                shape = infer_shape(node, shapes)[rv.index]
+                shape = infer_shape(node, list(map(_lengths, node.inputs)))[rv.index]
             else:
                 shape = tuple(undrawn(inline(node, node.inputs)[rv.index]).shape)
             outputs[rv.index] = zeros(shape, rv.dtype)

@@ -94,7 +94,9 @@ class Declared:
         named = set(model.basic_RVs)
         rvs = [var for var in postorder(model.basic_RVs) if var in named]
         observations = {rv.name: _uncast(model.rvs_to_values[rv]) for rv in model.observed_RVs}
-        derived = [*model.potentials, *model.deterministics]
+        # With total_size, PyMC's ordered distributions leave one that is no array.
+        deterministics = [var for var in model.deterministics if hasattr(var.type, "ndim")]
+        derived = [*model.potentials, *deterministics]
         others = [*observations.values(), *derived, *(v for vs in extra.values() for v in vs)]
 
         def is_source(var: Variable) -> bool:
@@ -125,7 +127,7 @@ class Declared:
         self.rvs = {rv.name: as_distribution(next(copies)) for rv in rvs}
         self.observations = {name: next(copies) for name in observations}
         self.potentials = {var.name: next(copies) for var in model.potentials}
-        self.deterministics = {var.name: next(copies) for var in model.deterministics}
+        self.deterministics = {var.name: next(copies) for var in deterministics}
         self.extra = {name: [next(copies) for _ in group] for name, group in extra.items()}
         # The user's own logp, which may do anything with the rows.
         self.densities: dict[str, Variable] = {}

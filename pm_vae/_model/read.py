@@ -81,8 +81,11 @@ class _Reader:
             memo[length] = self.resize.n_rows
         memo |= self._leaves
         for var in leaves([graph]):
-            if var in self.declared.containers and var not in memo:  # it only lends its shape
-                memo[var] = pt.zeros(self.resize.shape(var), var.dtype)
+            if var in self.declared.containers and var not in memo:
+                # It only lends its shape, or is the length of a dim.
+                is_length = var.ndim == 0 and var in self.declared.reader.values
+                value = self.declared.reader.values[var] if is_length else 0
+                memo[var] = pt.full(self.resize.shape(var), value, var.dtype)
         return substitute([graph], memo)[0]
 
     def _reference_density(self, name: str) -> Variable:

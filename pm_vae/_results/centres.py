@@ -1,26 +1,30 @@
 """What stands for a likelihood given its parents: its mean, class probabilities or median."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
+from pymc.distributions.custom import CustomSymbolicDistRV
+from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import mean as pymc_mean
+from pymc.distributions.truncated import TruncatedRV
 from pymc.exceptions import UndefinedMomentException
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable
 
 from pm_vae._fit import Fit
 from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
-from pm_vae._graph.walk import op_of, postorder, substitute
+from pm_vae._graph.walk import inline, leaves, op_of, postorder, substitute
 from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
 from pm_vae._results.collect import Outputs, dims_of, label
 from pm_vae._results.forward import Forward
+from pm_vae._validate import warn
 
 # Where there is no formula, this many draws in all go into each cell.
 _DRAWS = 1000
@@ -57,33 +61,74 @@ _MEDIANS: dict[type, Callable[..., Variable]] = {
 }
 
 
+def _plain(rv: Variable) -> Variable:
+    """The distribution that a CustomDist merely wraps, if it does."""
+    if isinstance(op_of(rv), CustomSymbolicDistRV):
+        inner = inline(rv.owner, rv.owner.inputs)[rv.index]
+        return inner if random.is_random(op_of(inner)) else rv
+    return rv
+
+
 def has_classes(site: Site) -> bool:
     support = support_of(site.rv)
-    return isinstance(op_of(site.rv), pm.Categorical) or (
+    return isinstance(op_of(_plain(site.rv)), pm.Categorical) or (
         support.kind == "categories" and math.isfinite(support.high)
     )
 
 
-def _holds(site: Site, kinds: Collection[type]) -> bool:
-    return any(type(op_of(var)) in kinds for var in postorder([site.rv]))
+def _holds(rv: Variable, kinds: Collection[type]) -> bool:
+    return any(type(op_of(var)) in kinds for var in postorder([rv]))
+
+
+def _own(table: Mapping[type, Callable[..., Variable]], rv: Variable) -> Variable:
+    return table[type(op_of(rv))](*(x.astype("float64") for x in random.params(rv)))
+
+
+def _mean(rv: Variable) -> Variable:
+    op, inputs = rv.owner.op, rv.owner.inputs
+    if type(op) in _MEANS:
+        return _own(_MEANS, rv)
+    if isinstance(op, _BaseMixtureRV) and len(inputs) > 3 and not op.ndim_supp:
+        return sum(inputs[1][..., i] * _mean(part) for i, part in enumerate(inputs[2:]))
+    if isinstance(op, TruncatedRV) and isinstance(op.base_rv_op, pm.Poisson | pm.NegativeBinomial):
+        *params, lower, upper = inputs
+        bounds = [
+            np.unique(Interpreter({}).value(x)).tolist() for x in (lower, upper) if _is_fixed(x)
+        ]
+        if bounds == [[1], [np.inf]]:  # a hurdle, whose draws by rejection could take for ever
+            whole = op.base_rv_op.make_node(*params).default_output()
+            return _mean(whole) / -pt.expm1(pm.logp(whole, 0))
+    if _holds(rv, _MEANS | _MEDIANS):
+        raise NotImplementedError
+    return pymc_mean(rv)
+
+
+def _is_fixed(x: Variable) -> bool:
+    return all(isinstance(leaf, Constant) for leaf in leaves([x]))
 
 
 def _formula(structure: Structure, site: Site) -> Variable | None:
-    kind, shape = type(op_of(site.rv)), (structure.n_rows, *site.shape)
-    if isinstance(op_of(site.rv), pm.Categorical):
-        (p,) = random.params(site.rv)
+    rv, shape = _plain(site.rv), (structure.n_rows, *site.shape)
+    if isinstance(op_of(rv), pm.Categorical):
+        (p,) = random.params(rv)
         return pt.broadcast_to(p, (*shape, p.type.shape[-1] or p.shape[-1]))
     if has_classes(site):
-        classes = [pt.full(shape, float(k)) for k in range(int(support_of(site.rv).high) + 1)]
+        classes = [pt.full(shape, float(k)) for k in range(int(support_of(rv).high) + 1)]
         logs = [substitute([site.log_density], {site.value: k})[0] for k in classes]
         return pt.exp(pt.stack(logs, axis=-1))
-    if kind in (own := _MEANS | _MEDIANS):
-        params = (x.astype("float64") for x in random.params(site.rv))
-        return pt.broadcast_to(own[kind](*params), shape)
     try:
-        return None if _holds(site, own) else pymc_mean(site.rv)
+        return pt.broadcast_to(
+            _own(_MEDIANS, rv) if type(op_of(rv)) in _MEDIANS else _mean(rv), shape
+        )
     except (NotImplementedError, ValueError, UndefinedMomentException):
         return None
+
+
+def _has_no_mean(draws: np.ndarray) -> bool:
+    """By Hill's estimate of the tail index, from the top twentieth of each cell's draws."""
+    top = np.sort(np.abs(draws - np.median(draws, axis=0)), axis=0)[-len(draws) // 20 :]
+    top = top[:, top[0] > 0]
+    return bool(top.size and np.log(top[1:] / top[0]).mean() > 0.9)
 
 
 def template(structure: Structure, site: Site) -> Variable | None:
@@ -103,11 +148,8 @@ class Centres:
             if site not in medians and (found := template(fit.structure, site)) is not None
         }
         self.drawn = [site for site in self.sites if site not in self.templates]
-        self.medians = [
-            site
-            for site in self.drawn
-            if site in medians or (_holds(site, _MEDIANS) and support_of(site.rv).high == math.inf)
-        ]
+        # Whether to take the median. For most, the first draws decide.
+        self._is_wild = dict.fromkeys(medians, True)
 
     @property
     def graphs(self) -> list[Variable]:
@@ -118,7 +160,9 @@ class Centres:
         found = {site: interpreter.value(graph) for site, graph in self.templates.items()}
         for site in self.drawn:
             count = math.ceil(_DRAWS / n_outer)
-            if site in self.medians:
+            if site not in self._is_wild:
+                self._is_wild[site] = not site.discrete and self._try(forward, site, interpreter)
+            if self._is_wild[site]:
                 draws = [
                     forward.draw(site, interpreter) for _ in range(max(count, _FEWEST_FOR_MEDIAN))
                 ]
@@ -126,6 +170,13 @@ class Centres:
             else:
                 found[site] = sum(forward.draw(site, interpreter) / count for _ in range(count))
         return found
+
+    @staticmethod
+    def _try(forward: Forward, site: Site, interpreter: Interpreter) -> bool:
+        some = [forward.draw(site, interpreter).ravel()[:1000] for _ in range(_DRAWS // 2)]
+        if is_wild := _has_no_mean(np.array(some)):
+            warn(f"{site.name!r} has tails too heavy for a mean, so its median is given.")
+        return is_wild
 
 
 def row_likelihoods(fit: Fit) -> list[Site]:

@@ -13,7 +13,7 @@ from pm_vae._fit import Fit
 from pm_vae._graph.precision import Precision, of_values
 from pm_vae._results.refiner import Refiner
 
-_STEPS_FOR_UNLIKE_ROWS = 300
+_STEPS_FOR_UNLIKE_ROWS = 400
 
 
 @dataclass

@@ -63,7 +63,7 @@ class Refiner:
         rate, updates = pt.dscalar("rate"), dict[Variable, Variable]()
         for q, group in offsets.items():
             for i, (constraint, offset) in enumerate(zip(q.family.constraints, group)):
-                least, most = 1.0, 3.0
+                least, most = 1.0, 10.0
                 if constraint == "location":
                     # It must be able to go far, and then as finely as its new scale asks.
                     growth = group[i + 1]

@@ -11,7 +11,8 @@ from pytensor.graph.replace import vectorize_graph
 
 from pm_vae._fit import Fit
 from pm_vae._graph.interpret import Interpreter
-from pm_vae._graph.walk import duplicate, inputs_of, postorder, substitute
+from pm_vae._graph.random import is_random
+from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute
 from pm_vae._limits import require_memory
 from pm_vae._model.labelled import is_labelled, lower, with_dims
 from pm_vae._q.draws import Plan, draw
@@ -64,6 +65,13 @@ def sample_node(
 ) -> list[Variable]:
     structure, model = fit.structure, fit.model
     memo = {old: pt.as_tensor(new) for old, new in replacements.items()}
+    # An expression such as model.logp() reads value variables, on the unconstrained scale.
+    values = {}
+    for rv in model.free_RVs:
+        if (value := model.rvs_to_values[rv]) in leaves(nodes) and value not in memo:
+            transform = model.rvs_to_transforms[rv]
+            values[value] = rv if transform is None else transform.forward(rv, *rv.owner.inputs)
+    nodes = substitute(nodes, values)
     free = {model[site.name]: site for site in structure.latents if model[site.name] not in memo}
     reached = set(
         postorder(nodes, lambda var: () if var in free or var in memo else inputs_of(var))
@@ -101,4 +109,17 @@ def sample_node(
             value = value.transpose([dims.index(dim) for dim in site.user_dims]).astype(var.dtype)
             memo[var] = with_dims(value, var.type.dims) if is_labelled(var) else value
     outputs = lower(substitute(nodes, memo, duplicate))
-    return substitute(outputs, stacks) if size is None else vectorize_graph(outputs, stacks)
+    if size is None:
+        return substitute(outputs, stacks)
+    if any(
+        is_random(op_of(x)) and stacks.keys().isdisjoint(leaves([x])) for x in postorder(outputs)
+    ):
+        raise ValueError(
+            "node has a random part that depends on no free variable, which all of its draws "
+            "would have in common. Leave out size, and use pm.draw(..., draws=size)."
+        )
+    batched = vectorize_graph(outputs, stacks)
+    return [
+        x if x.ndim > y.ndim else pt.broadcast_to(x, (size, *x.shape))
+        for x, y in zip(batched, outputs)
+    ]

@@ -167,14 +167,18 @@ def probe_of_ones(program: Program, weights: Arrays) -> dict[str, np.ndarray]:
     return {n: x.sum(keepdims=True) for n, x in _terms(program, weights, rows, 2, frozenset())}
 
 
-def changed_terms(saved: Arrays, found: Arrays, is_made_up: bool) -> list[str]:
+def changed_terms(
+    saved: Arrays, found: Arrays, is_made_up: bool, tolerance: float = 1e-4
+) -> list[str]:
     def agree(old: np.ndarray, new: np.ndarray) -> bool:
         if old.shape != new.shape:
             return bool(np.isnan(old).all())
         # Releases may differ on a made-up row that is outside the support, or that overflows.
         return bool(
             np.all(
-                np.isclose(new, old, 1e-4, 1e-4) | ~np.isfinite(old) | (np.isinf(new) & is_made_up)
+                np.isclose(new, old, tolerance, tolerance)
+                | ~np.isfinite(old)
+                | (np.isinf(new) & is_made_up)
             )
         )
 

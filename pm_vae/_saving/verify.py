@@ -58,10 +58,11 @@ def _require_same_program(fit: Fit, saved: Saved) -> None:
                 f"{weights[name].shape} in the file"
             )
     if isinstance(saved.probe_rows, str):
-        found = probe.probe_of_ones(program, weights)
+        # Format 1 was written with logarithms of small integers in half precision.
+        found, tolerance = probe.probe_of_ones(program, weights), 1e-3
     else:
-        found = probe.probe(program, weights, saved.probe_rows)
-    names = probe.changed_terms(saved.probe_terms, found, is_made_up=True)
+        found, tolerance = probe.probe(program, weights, saved.probe_rows), 1e-4
+    names = probe.changed_terms(saved.probe_terms, found, True, tolerance)
     terms, fingerprint = saved.origin.train_probe, saved.origin.train_fingerprint
     if not names and terms and split and split.train.fingerprint == fingerprint:
         count = max(x.size for x in terms.values())
