@@ -1,7 +1,7 @@
 """What stands for a likelihood given its parents: its mean, class probabilities or median."""
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -43,10 +43,6 @@ def _skew_t(a: Variable, b: Variable, mu: Variable, sigma: Variable) -> Variable
     return pt.switch(pt.minimum(a, b) > 0.5, mean, np.nan)
 
 
-def _last(*params: Variable) -> Variable:
-    return params[-1]
-
-
 # Up to PyMC 6.2 the means of these are wrong.
 _MEANS: dict[type, Callable[..., Variable]] = {
     pm.ExGaussian.rv_type: lambda mu, sigma, nu: mu + nu,
@@ -54,11 +50,8 @@ _MEANS: dict[type, Callable[..., Variable]] = {
     pm.Rice.rv_type: _rice,
     pm.SkewStudentT.rv_type: _skew_t,
 }
-# These have no mean.
-_MEDIANS: dict[type, Callable[..., Variable]] = {
-    pm.Cauchy.rv_type: lambda alpha, beta: alpha,
-    pm.HalfCauchy.rv_type: _last,
-}
+# These have no mean, and their median is this one of their parameters.
+_MEDIANS = {pm.Cauchy.rv_type: 0, pm.HalfCauchy.rv_type: -1}
 
 
 def _plain(rv: Variable) -> Variable:
@@ -80,14 +73,10 @@ def _holds(rv: Variable, kinds: Collection[type]) -> bool:
     return any(type(op_of(var)) in kinds for var in postorder([rv]))
 
 
-def _own(table: Mapping[type, Callable[..., Variable]], rv: Variable) -> Variable:
-    return table[type(op_of(rv))](*(x.astype("float64") for x in random.params(rv)))
-
-
 def _mean(rv: Variable) -> Variable:
     op, inputs = rv.owner.op, rv.owner.inputs
     if type(op) in _MEANS:
-        return _own(_MEANS, rv)
+        return _MEANS[type(op)](*(x.astype("float64") for x in random.params(rv)))
     if isinstance(op, _BaseMixtureRV) and len(inputs) > 3 and not op.ndim_supp:
         return sum(inputs[1][..., i] * _mean(part) for i, part in enumerate(inputs[2:]))
     if isinstance(op, TruncatedRV) and isinstance(op.base_rv_op, pm.Poisson | pm.NegativeBinomial):
@@ -98,7 +87,7 @@ def _mean(rv: Variable) -> Variable:
         if bounds == [[1], [np.inf]]:  # a hurdle, whose draws by rejection could take for ever
             whole = op.base_rv_op.make_node(*params).default_output()
             return _mean(whole) / -pt.expm1(pm.logp(whole, 0))
-    if _holds(rv, _MEANS | _MEDIANS):
+    if _holds(rv, [*_MEANS, *_MEDIANS]):
         raise NotImplementedError
     return pymc_mean(rv)
 
@@ -117,8 +106,9 @@ def _formula(structure: Structure, site: Site) -> Variable | None:
         logs = [substitute([site.log_density], {site.value: k})[0] for k in classes]
         return pt.exp(pt.stack(logs, axis=-1))
     try:
+        position = _MEDIANS.get(type(op_of(rv)))
         return pt.broadcast_to(
-            _own(_MEDIANS, rv) if type(op_of(rv)) in _MEDIANS else _mean(rv), shape
+            _mean(rv) if position is None else random.params(rv)[position], shape
         )
     except (NotImplementedError, ValueError, UndefinedMomentException):
         return None

@@ -57,7 +57,13 @@ def topic_model(data: Any, n_topics: int = 10, *, alpha: float = 0.2) -> pm.Mode
 
 @declarer
 def _count_vae(
-    x: Any, dims: list[str], latent: int, hidden: list[int], batch_levels: Any, batch: Any = None
+    x: Any,
+    dims: list[str],
+    latent: int,
+    hidden: list[int],
+    batch_levels: Any,
+    batch: Any = None,
+    least_total: float = 1,
 ) -> None:
     x = Data("x", x, dims)
     n_genes = x.get_value(borrow=True).shape[1]
@@ -69,7 +75,7 @@ def _count_vae(
     logits = nets.MLP([*hidden, n_genes], name="decoder")(h)
     # The total is of the genes that were measured, so their proportions must sum to 1.
     missing = pt.isnan(x)
-    library = pt.maximum(pt.switch(missing, 0, x).sum(axis=1, keepdims=True), 1e-9)
+    library = pt.maximum(pt.switch(missing, 0, x).sum(axis=1, keepdims=True), least_total)
     proportions = pt.special.softmax(logits, axis=1)
     unmeasured = pt.switch(missing, proportions, 0).sum(axis=1, keepdims=True)
     library = library / pt.maximum(1 - unmeasured, 1e-3)
@@ -110,4 +116,6 @@ def count_vae(
         latent=_limits.size("latent", latent),
         hidden=layer_sizes("hidden", hidden),
         batch_levels=levels,
+        # So that an empty cell has no counts. Files of format 1 give it one.
+        least_total=1e-9,
     )
