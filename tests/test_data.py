@@ -40,6 +40,7 @@ def nothing_compiles(monkeypatch):
     monkeypatch.setattr(JaxRunner, "loop", lambda *args: pytest.fail("compiled"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_fit(clean, form):
     assert_same_fit(fit_counts(FORMS[form]), clean)
@@ -107,6 +108,7 @@ def test_inputs_of_unequal_length(nothing_compiles):
             fit(1, data={"age": np.ones(4), "obs": np.ones(5)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("x", "likelihood"),
     [

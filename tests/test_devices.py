@@ -15,8 +15,6 @@ from pm_vae._saving import contents
 from tests import worker
 from tests.truth import assert_same_fit
 
-pytestmark = pytest.mark.slow
-
 ROOT = Path(__file__).parents[1]
 
 
@@ -59,11 +57,13 @@ def finish(process):
     return output
 
 
+@pytest.mark.slow
 def test_three_devices_equal_one(single, start, tmp_path):
     finish(start(tmp_path / "fit", n_devices=3))
     assert_same_fit(pv.load(tmp_path / "fit", worker.model()), single, 1e-4)
 
 
+@pytest.mark.slow
 def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, tmp_path):
     path, port = tmp_path / "fit", free_port()
     survivor, victim = start(path, port, 0), start(path, port, 1, 20)
@@ -79,6 +79,7 @@ def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, 
     assert_same_fit(pv.load(path, worker.model()), single, 1e-4)
 
 
+@pytest.mark.slow
 def test_the_script_in_the_manual_fits_a_file_on_two_processes(digits, start, tmp_path):
     page = (ROOT / "docs" / "scaling.md").read_text("utf-8")
     (tmp_path / "train.py").write_text(re.search(r"python train\.py\n(.*?)```", page, re.DOTALL)[1])

@@ -7,9 +7,8 @@ import pytest
 import pm_vae as pv
 from tests.truth import Hierarchy, LinearGaussian, fit, frozen
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_a_sound_fit_has_no_warning(linear_fit):
     report = linear_fit.diagnose(LinearGaussian(500).x[200:])
     assert report.warnings == {}
@@ -17,11 +16,13 @@ def test_a_sound_fit_has_no_warning(linear_fit):
     assert str(report).startswith("No warnings.")
 
 
+@pytest.mark.slow
 def test_a_sound_fit_with_global_variables_has_a_caveat_but_no_warning():
     report = fit(model=Hierarchy().model()).diagnose()
     assert report.warnings == {} and "global_variables" in report.notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "helps"), [(1500, True), (6000, False)])
 def test_an_autoencoder_is_told_to_train_on_only_where_that_helps(digits, steps, helps):
     approx = fit(steps, model=pv.models.vae(digits.x_train, 4), validation=digits.x_test)
@@ -32,6 +33,7 @@ def test_an_autoencoder_is_told_to_train_on_only_where_that_helps(digits, steps,
     assert (approx.elbo(digits.x_test, 100)["elbo"].mean() > before + 0.1) == helps
 
 
+@pytest.mark.slow
 def test_not_converged(linear):
     approx = fit(200, model=linear.model(), obj_optimizer=pm.adam(learning_rate=1e-4))
     assert "approx.refine" in approx.diagnose().warnings["not_converged"]
@@ -43,11 +45,13 @@ def test_a_global_variable_far_from_its_optimum_shows_though_the_trace_is_flat()
     assert "'mu'" in approx.diagnose().warnings["not_converged"]
 
 
+@pytest.mark.slow
 def test_collapsed(digits):
     approx = fit(800, model=pv.models.vae(digits.x_train, 2), objective=pv.ELBO(beta=50))
     assert "'z'" in approx.diagnose().warnings["collapsed"]
 
 
+@pytest.mark.slow
 def test_overfitted(digits):
     approx = fit(1000, model=pv.models.vae(digits.x_train[:30], 4))
     assert "patience" in approx.diagnose(digits.x_test).warnings["overfitted"]

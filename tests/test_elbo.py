@@ -69,6 +69,7 @@ def test_both_forms_estimate_the_same_bound(linear, kl):
     assert (approx.elbo_trace["kl_z"].std() < 1e-4) == (kl == "analytic")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [10, 100])
 def test_global_mean_matches_its_exact_posterior(batch_size):
     truth = Hierarchy()
@@ -79,6 +80,7 @@ def test_global_mean_matches_its_exact_posterior(batch_size):
     assert mu.std() == pytest.approx((1 / 4 + 100) ** -0.5, rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_q_given_the_global_variable_recovers_its_sd():
     truth = Hierarchy()
     guide = pv.guides.Diagonal(hidden=[], given=["mu"])
@@ -111,6 +113,7 @@ def test_without_local_variables_it_agrees_with_advi(rng):
         np.testing.assert_allclose(a.std(axis=0), b.std(axis=0), rtol=0.15)
 
 
+@pytest.mark.slow
 def test_full_rank_global_guide_finds_the_exact_covariance(rng):
     x, y = regression(rng)
     x = x + 1

@@ -11,8 +11,6 @@ from scipy.special import logsumexp
 import pm_vae as pv
 from tests.truth import Hierarchy, LinearGaussian, assert_mean, fit
 
-pytestmark = pytest.mark.slow
-
 
 def assert_identity(approx, exact, kl):
     assert_mean(approx.elbo(n_samples=2000)["elbo"] + kl - exact, 0)
@@ -125,6 +123,7 @@ def test_estimator_variance_falls_as_one_over_the_draws(linear):
     assert variance == pytest.approx(each / 128, rel=0.25)
 
 
+@pytest.mark.slow
 def test_pca_reaches_the_eigenvalue_solution_and_compare_finds_its_rank(rng):
     x = rng.normal(size=(1500, 2)) @ rng.normal(size=(2, 8)) + rng.normal(0, 0.5, (1500, 8)) + 5
     train, test = x[:1000], x[1000:]
@@ -143,6 +142,7 @@ def test_pca_reaches_the_eigenvalue_solution_and_compare_finds_its_rank(rng):
     assert table["difference_se"].iloc[1] < 0.2 * table["se"].iloc[1]
 
 
+@pytest.mark.slow
 def test_compare_refuses_what_it_cannot_rank(linear_fit, digits_fit, linear):
     with pytest.raises(ValueError, match="needs held-out rows"):
         pv.compare({"a": linear_fit}, None)

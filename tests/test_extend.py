@@ -47,6 +47,7 @@ def test_an_own_objective_trains_the_q_of_a_summed_out_variable_and_refuses_a_dr
         fit(1, **Switches(7).options(), objective=Renyi())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", [HeavyTailed(), LogisticGuide()], ids=["dist", "family"])
 def test_an_own_guide_gives_the_evidence_and_loads_when_passed_again(linear, guide, tmp_path):
     own = {"local_rv": {"z": guide}, "objective": Renyi(0.3, 2)}

@@ -10,8 +10,6 @@ from scipy.special import logsumexp
 import pm_vae as pv
 from tests.truth import LinearGaussian, assert_mean, fit, gradients, slope
 
-pytestmark = pytest.mark.slow
-
 N = 500
 CHOL = np.array([[1, 0], [0.6, 0.5]])
 
@@ -131,6 +129,7 @@ def test_automatic_family(guide):
     np.testing.assert_allclose(approx.encode()["z_sd"].mean("row"), truth.sd, rtol=0.05)
 
 
+@pytest.mark.slow
 def test_a_flow_bends_where_a_gaussian_cannot():
     gaps = []
     for guide in (pv.guides.FullRank(), pv.guides.IAF()):
@@ -203,6 +202,7 @@ def test_mixture_prior_learns_the_clusters(rng):
     assert (approx.generate(2000)["obs"] < 0).mean() == pytest.approx((y < 0).mean(), abs=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 600])
 def test_vamp_prior_is_the_mean_of_q_at_its_inputs(count, rng):
     y, inputs = rng.normal(size=(20, 2)), rng.normal(size=(count, 2))

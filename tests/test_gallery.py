@@ -9,8 +9,6 @@ from scipy.special import expit
 
 from tests.truth import fit
 
-pytestmark = pytest.mark.slow
-
 N = 600
 
 
@@ -119,6 +117,7 @@ def assert_recovers(model, truth):
         np.testing.assert_allclose(found, value, atol=0.15, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "declare",
     [
@@ -150,6 +149,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FORMULAS)
 def test_bambi(family, rng):
     import bambi

@@ -31,6 +31,7 @@ def fits():
     }
 
 
+@pytest.mark.slow
 @strict
 @settings(max_examples=15)
 @given(*[st.sampled_from(list(LIBRARIES))] * 2, st.permutations(list("abcde")))

@@ -169,6 +169,7 @@ def original(file):
     return pv.load(file)
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(data=st.data(), value=st.sampled_from([..., None, -1, HUGE, 1.5, "x", [], {}, [HUGE]]))
 def test_any_edit_of_the_header(file, original, data, value, tmp_path):

@@ -53,6 +53,7 @@ def test_imputations_follow_the_conditional_distribution(approx):
     assert abs(scores.mean()) < 0.04 and scores.std() == pytest.approx(1, abs=0.04)
 
 
+@pytest.mark.slow
 def test_what_lies_under_a_mask_changes_nothing():
     forms = [
         HOLED,
@@ -85,6 +86,7 @@ def test_nan_given_straight_to_pymc_gets_the_fix():
             fit(1)
 
 
+@pytest.mark.slow
 def test_a_container_without_dims_holds_missing_cells():
     def fitted(container, values, **options):
         with pm.Model():
@@ -96,6 +98,7 @@ def test_a_container_without_dims_holds_missing_cells():
     assert_same_fit(fitted(pv.Data, HOLED), fitted(pm.Data, TRUTH.x, data=HOLED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("width", [6, 200])
 def test_rows_unlike_the_training_rows_get_their_posterior(width, rng, tmp_path):
     with pm.Model() as model:

@@ -103,6 +103,7 @@ def test_covariates_and_group_indices_follow_their_rows(rng):
         approx.elbo(new | {"group": np.full(7, -1)})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prior", "density"),
     [

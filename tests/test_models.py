@@ -13,8 +13,6 @@ from sklearn.metrics import adjusted_rand_score
 import pm_vae as pv
 from tests.truth import fit
 
-pytestmark = pytest.mark.slow
-
 
 def assert_loads_alone(approx, data, folder):
     approx.save(folder / "fit.npz")
@@ -31,6 +29,7 @@ LIKELIHOODS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LIKELIHOODS)
 def test_vae_nears_the_true_evidence(name, rng, tmp_path):
     w, nodes = rng.normal(size=8), np.linspace(-5, 5, 201)
@@ -57,6 +56,7 @@ def test_continuous_bernoulli_is_a_distribution(logit):
     assert stats.kstest(draws, lambda v: np.interp(v, x, cdf)).pvalue > 0.01
 
 
+@pytest.mark.slow
 def test_vae_for_grey_pixels_and_with_a_fixed_scale():
     x = pv.datasets.digits().x_train / 255
     for options in ({"likelihood": "continuous_bernoulli"}, {"likelihood": "normal", "sigma": 0.2}):
@@ -79,6 +79,7 @@ def independent_pixels(digits):
     return stats.bernoulli.logpmf(digits.x_test * 1, p).sum(axis=(1, 2)).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -94,6 +95,7 @@ def test_image_models_beat_independent_pixels(build, digits, tmp_path):
     assert_loads_alone(approx, digits.x_test, tmp_path)
 
 
+@pytest.mark.slow
 def test_mixture_vae_finds_clusters(rng, tmp_path):
     labels = rng.integers(3, size=900)
     x = rng.normal(2 * rng.normal(size=(3, 10))[labels])
@@ -102,6 +104,7 @@ def test_mixture_vae_finds_clusters(rng, tmp_path):
     assert_loads_alone(approx, x[:5], tmp_path)
 
 
+@pytest.mark.slow
 def test_factor_analysis_matches_scikit_learn_in_any_units(rng, tmp_path):
     x = rng.normal(size=(600, 2)) @ rng.normal(size=(2, 6)) + rng.normal(0, 0.6, (600, 6))
     units = np.array([1, 1e-3, 1e6, 1, 10, 1])
@@ -114,6 +117,7 @@ def test_factor_analysis_matches_scikit_learn_in_any_units(rng, tmp_path):
     assert_loads_alone(approx, frame.iloc[:5, ::-1], tmp_path)
 
 
+@pytest.mark.slow
 def test_item_response_recovers_marginal_maximum_likelihood(rng, tmp_path):
     logit = np.linspace(0.8, 1.8, 6) * rng.normal(size=(2000, 1)) + np.linspace(1, -1, 6)
     x = rng.random(logit.shape) < expit(logit)
@@ -132,6 +136,7 @@ def test_item_response_recovers_marginal_maximum_likelihood(rng, tmp_path):
     assert_loads_alone(approx, x[:5], tmp_path)
 
 
+@pytest.mark.slow
 def test_topic_model_recovers_topics(rng, tmp_path):
     topics = rng.dirichlet(np.full(30, 0.2), 3)
     x = rng.multinomial(rng.integers(40, 90, 500), rng.dirichlet([0.2] * 3, 500) @ topics)
@@ -142,6 +147,7 @@ def test_topic_model_recovers_topics(rng, tmp_path):
     assert_loads_alone(approx, x[:5], tmp_path)
 
 
+@pytest.mark.slow
 def test_count_vae_separates_types_from_batch_and_depth(rng, tmp_path):
     kind, batch, depth = (
         rng.integers(2, size=600),

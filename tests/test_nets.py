@@ -12,8 +12,6 @@ from pm_vae._runners.choose import make_runner
 from pm_vae.nets import Conv2D, ConvTranspose2D, Dense, Sequential
 from tests.truth import fit, frozen, slope
 
-pytestmark = pytest.mark.slow
-
 
 def correlation(x, kernel, stride, padding):
     padded = np.pad(x, [(0, 0), *padding, (0, 0)])
@@ -30,6 +28,7 @@ def transposed(x, kernel, stride, padding):
     return full[:, top : full.shape[1] - bottom, left : full.shape[2] - right]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["jax", pytest.param("numba", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     ("layer", "reference", "stride", "padding", "zeros"),
@@ -80,6 +79,7 @@ def test_the_start_of_a_layer(init, variance, bias):
     np.testing.assert_allclose(start["mlp.0.bias"], bias)
 
 
+@pytest.mark.slow
 def test_a_pymc3_script_ports(digits):
     data = digits.x_train[:, None].astype("float32")
     encoder = Sequential(

@@ -102,6 +102,7 @@ GENERATED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GENERATED)
 @settings(max_examples=3)
 @given(

@@ -12,8 +12,6 @@ from scipy.special import expit, logsumexp
 import pm_vae as pv
 from tests.truth import Hierarchy, assert_mean, fit, frozen, gradients, slope
 
-pytestmark = pytest.mark.slow
-
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(60)
 WEIGHTS = WEIGHTS / WEIGHTS.sum()
 
@@ -120,6 +118,7 @@ def test_score_function_gradient_is_unbiased_with_a_hundredth_of_the_rows(object
     assert_mean(found["mu"], slope(lambda mu: truth.bound(truth.start, mu, iwae), 0.0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", [pv.ELBO(), pv.IWAE(4)])
 def test_discrete_and_continuous_together(objective, rng):
     means, weights = np.array([-2.0, 0, 3]), np.array([0.2, 0.3, 0.5])

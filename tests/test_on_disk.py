@@ -16,8 +16,6 @@ from pm_vae._data.order import BlockOrder, Order
 from pm_vae._data.table import Table
 from tests.truth import LinearGaussian, assert_same_fit, fit
 
-pytestmark = pytest.mark.slow
-
 TRUTH = LinearGaussian(700)
 
 
@@ -31,6 +29,7 @@ def stored(kind, x, folder):
     return mapped if kind == "memmap" else xr.DataArray(dask.array.from_array(mapped, (50, 5)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["memmap", "hdf5", "zarr", "dask"])
 def test_files_fit_and_score_exactly(kind, tmp_path):
     approx = fit(300, model=TRUTH.model(), data=stored(kind, TRUTH.x, tmp_path))
@@ -48,6 +47,7 @@ def test_each_epoch_has_every_row_once(n_rows, batch_size, kind):
     np.testing.assert_array_equal(np.sort(rows), [np.arange(n_rows)] * 2)
 
 
+@pytest.mark.slow
 def test_a_file_sorted_by_class_fits_as_well_as_a_shuffled_one(digits, tmp_path):
     x, y = np.tile(digits.x_train, (30, 1, 1)), np.tile(digits.y_train, 30)
     ordered = stored("memmap", x[np.argsort(y, kind="stable")], tmp_path)
@@ -69,6 +69,7 @@ class Watched:
         return np.sin(numbers[:, None] + np.arange(50), dtype="float32")
 
 
+@pytest.mark.slow
 def test_no_step_reads_the_whole_source():
     source = Watched()
     with pm.Model():
@@ -78,6 +79,7 @@ def test_no_step_reads_the_whole_source():
     assert 0 < source.most < 50_000
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_of_a_file_resumes_in_the_same_order(tmp_path):
     def interrupt(approx, losses, i):
         if i == 8:

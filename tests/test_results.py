@@ -35,6 +35,7 @@ def test_decode_reconstruct_and_generate(linear, rng):
         approx.decode({"w": z})
 
 
+@pytest.mark.slow
 def test_groups_carry_dims_coords_and_deterministics(idata):
     posterior = idata.posterior
     assert posterior["z"].dims == ("chain", "draw", "unit")

@@ -51,6 +51,7 @@ def test_a_loaded_fit_is_whole(saved):
         assert all(file[name].dtype != object for name in file)
 
 
+@pytest.mark.slow
 def test_fifty_steps_and_fifty_in_a_new_process_equal_a_hundred(saved, tmp_path):
     code = "pv.load(sys.argv[1], small_vae(X), data=X).refine(50).save(sys.argv[2])"
     done = python(code, saved[1], tmp_path / "more.npz")
@@ -113,6 +114,7 @@ scheduled(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_during_a_write_resumes_bit_for_bit(tmp_path):
     path = tmp_path / "checkpoint.npz"
     done = python(KILLED_WHILE_WRITING, path)
@@ -129,6 +131,7 @@ def test_a_run_killed_during_a_write_resumes_bit_for_bit(tmp_path):
     assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("generation", [5, 6])
 @pytest.mark.parametrize("kind", ["builder", "written"])
 def test_files_of_format_1_open_under_either_pymc(generation, kind):
@@ -151,7 +154,7 @@ def assert_as_recorded(approx, path):
     np.testing.assert_allclose(refined.hist[-5:], expected["next_hist"], rtol=1e-4)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("builder", fits.BUILDERS)
 def test_a_released_file_of_each_builder_opens_and_trains_on(version, builder):
     path = SAVED / f"format{version}_{builder}.npz"

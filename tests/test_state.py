@@ -95,6 +95,7 @@ def test_a_constant_inside_a_custom_logp(tmp_path):
         pv.load(tmp_path / "a", model(2e6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "name"),
     [
@@ -240,6 +241,7 @@ def test_editing_the_callers_array_changes_nothing_or_is_noticed(form, monkeypat
             call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", [pickle, cloudpickle, joblib, copy])
 def test_a_copy_is_the_same_fit_and_its_own(original, module, tmp_path):
     approx = original[0]
@@ -251,6 +253,7 @@ def test_a_copy_is_the_same_fit_and_its_own(original, module, tmp_path):
     assert (len(twin.refine(2, False).hist), len(approx.hist)) == (8, 6)
 
 
+@pytest.mark.slow
 def test_a_pickle_trains_on_in_another_process(tmp_path):
     model = pv.models.conv_vae(Y.reshape(10, 3, 4) > 3, 2, channels=[2])
     approx = fit(3, model=model, dtype="float64")

@@ -15,9 +15,8 @@ from pytensor.graph.op import Op
 import pm_vae as pv
 from tests.truth import Hierarchy, assert_same_fit, fit, gradients, small_vae
 
-pytestmark = pytest.mark.slow
 
-
+@pytest.mark.slow
 def test_runners_agree_on_loss_and_gradient(linear):
     with pm.Model() as model:
         z = pm.Normal("z", pm.Normal("centre"), 1, shape=(200, 2))
@@ -53,6 +52,7 @@ class Twice(Op):
     L_op = pullback
 
 
+@pytest.mark.slow
 def test_an_op_that_jax_lacks_is_named_and_runs_on_numba():
     with pm.Model():
         pm.Normal("obs", Twice()(pv.param("half", [0.0])), observed=[3.0, 5.0])
@@ -61,6 +61,7 @@ def test_an_op_that_jax_lacks_is_named_and_runs_on_numba():
         assert fit(600, backend="numba").point_estimates["half"] == pytest.approx(2, abs=0.01)
 
 
+@pytest.mark.slow
 def test_same_seed_same_fit_and_a_result_owns_its_weights(linear):
     options = {"model": small_vae(linear.x), "data": linear.x}
     first = fit(30, **options)
