@@ -23,6 +23,9 @@ def make_runner(backend: str, dtype: Any, devices: int | str | Sequence[Any] | N
     import jax
 
     from pm_vae._runners.jax_runner import JaxRunner
+    from pm_vae._runners.jax_translations import load_translations
+
+    load_translations()
 
     if isinstance(devices, str):
         one_of("devices", devices, ("all",))

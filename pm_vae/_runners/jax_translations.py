@@ -31,9 +31,11 @@ class _NextImport(MetaPathFinder, Loader):
         jax.config.update("jax_enable_x64", self.x64)
 
 
-@cache
-def translations() -> Any:
-    """Call this first outside `jax.enable_x64`, which hides the process's own setting."""
+def load_translations() -> Any:
+    """Call this for each fit, so that a package imported since can add its own translations.
+
+    Call it outside `jax.enable_x64`, which hides the process's own setting.
+    """
     before = jax.config.values["jax_enable_x64"]
     from pytensor.link.jax.dispatch import jax_funcify
 
@@ -41,3 +43,6 @@ def translations() -> Any:
         jax.config.update("jax_enable_x64", before)
         sys.meta_path.insert(0, _NextImport(sys.modules.pop(_MODULE), after))
     return jax_funcify
+
+
+translations = cache(load_translations)
