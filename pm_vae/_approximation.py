@@ -48,6 +48,10 @@ class AmortizedApproximation:
     fit's own is used, so a call gives the same answer each time. `chunk_size`, the number of rows
     computed at once, changes only speed and memory.
 
+    In a fit with `group`, each group is a row. Its `data` is in long format, as a dict or a
+    DataFrame, and the index holds any labels. Groups come in the sorted order of those, and
+    observations in the order given.
+
     Where a method gives an observed variable's mean, a categorical or ordinal one has its most
     probable class, and `<name>_probs`. A mean without a formula comes from 1,000 draws, and the
     median stands in for one that does not exist.
@@ -180,6 +184,7 @@ class AmortizedApproximation:
         self,
         data: Any = None,
         *,
+        var_names: Sequence[str] = (),
         refine: int = 0,
         n_samples: int = 1000,
         random_seed: Any = None,
@@ -187,12 +192,13 @@ class AmortizedApproximation:
     ) -> xr.Dataset:
         """`<name>_mean` and `<name>_sd` under q, on each local variable's own scale.
 
-        A discrete variable has `<name>_probs`. `refine` first optimizes each row's q for that many
-        steps. Draws are used only where the moments have no closed form.
+        A discrete variable has `<name>_probs`. `var_names` adds Deterministics, such as the effects
+        of a non-centred model. `refine` first optimizes each row's q for that many steps. Draws are
+        used only where the moments have no closed form.
         """
         fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
         steps = _limits.steps("refine", refine, 0)
-        return latents.encode(fit, rows, n_draws, steps, seed, _size(chunk_size))
+        return latents.encode(fit, rows, n_draws, steps, seed, _size(chunk_size), var_names or ())
 
     @double_precision()
     def latent_usage(

@@ -11,8 +11,8 @@ import pytensor
 from pytensor.compile import SharedVariable
 
 from pm_vae import _noise
+from pm_vae._data.binding import bind_new
 from pm_vae._data.checks import check
-from pm_vae._data.dataset import bind_new
 from pm_vae._data.extent import Extent
 from pm_vae._data.rows import Rows, Split
 from pm_vae._model.structure import Input, Structure

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pymc as pm
 from pymc.variational.inference import Inference
+from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, _noise
 from pm_vae._approximation import AmortizedApproximation, fit_of
@@ -32,6 +33,16 @@ class _Default(int):
 
 
 _BATCH_SIZE = _Default(128)
+
+
+def _name_of_group(group: str | Variable | None) -> str | None:
+    name = group.name if isinstance(group, Variable) else group
+    if group is not None and not isinstance(name, str):
+        raise ValueError(
+            'group must be the name of an index\'s pm.Data, the dim that it indexes, or "auto", '
+            f"not {type(group).__name__}. Pass one of those."
+        )
+    return name
 
 
 class AmortizedADVI(Inference):
@@ -64,6 +75,7 @@ class AmortizedADVI(Inference):
         start: Mapping[Any, Any] | None = None,
         dtype: str | None = None,
         devices: int | str | Sequence[Any] | None = None,
+        group: str | Variable | None = None,
     ) -> None:
         model = pm.Model.get_context(error_if_none=False) if model is None else model
         if model is None:
@@ -76,6 +88,7 @@ class AmortizedADVI(Inference):
             data,
             validation,
             start=start,
+            group=_name_of_group(group),
             has_batch_size=batch_size is not _BATCH_SIZE,
         )
         self._objective, self._dtype, self._devices = objective, dtype, devices
@@ -252,6 +265,7 @@ def fit(
     total_grad_norm_constraint: float | None = None,
     dtype: str | None = None,
     devices: int | str | Sequence[Any] | None = None,
+    group: str | Variable | None = None,
 ) -> AmortizedApproximation:
     """Fit a PyMC model by amortized variational inference.
 
@@ -310,6 +324,10 @@ def fit(
         likelihood or its numbers need that. Numba computes in float64.
     devices : int, "all" or list of JAX devices, optional
         Split each batch over these.
+    group : str, optional
+        For long data, as in ``u[idx]``: the name of the index's ``pm.Data``, the dim that it
+        indexes, or "auto" for the factor with the most levels whose groups are independent. Each
+        group is then one row. Naming an indexed variable in `local_rv` implies it.
 
     Returns
     -------
@@ -344,6 +362,7 @@ def fit(
         start=start,
         dtype=dtype,
         devices=devices,
+        group=group,
     )
     return inference.fit(
         n,

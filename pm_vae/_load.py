@@ -99,7 +99,14 @@ def load(
         optimizer=settings.optimizer if obj_optimizer is None else obj_optimizer,
     )
     request = Request(
-        model, local_rv, data, validation, more_obj_params, more_replacements, is_load=True
+        model,
+        local_rv,
+        data,
+        validation,
+        more_obj_params,
+        more_replacements,
+        group=saved.factor,
+        is_load=True,
     )
     try:
         fit = assemble(

@@ -4,6 +4,7 @@ Noise that depends only on (seed, step, position) or on (seed, row, draw) is wha
 same on every runner, after a restart, on several machines, and for any size of chunk.
 """
 
+import math
 import zlib
 from typing import Any
 
@@ -68,7 +69,8 @@ def normal(keys: np.ndarray, count: int) -> np.ndarray:
 
 def fingerprints(values: np.ndarray) -> np.ndarray:
     """A key for each row of an array, from its contents as float32."""
-    flat = np.asarray(values, np.float32).reshape(len(values), -1) + np.float32(0)  # -0 becomes 0
+    flat = np.asarray(values, np.float32).reshape(len(values), math.prod(values.shape[1:]))
+    flat = flat + np.float32(0)  # -0 becomes 0
     words = np.where(np.isnan(flat), np.float32(np.nan), flat).view(np.uint32)
     weights = bits(key("fingerprint"), flat.shape[1], np.uint64)[0] | np.uint64(1)
     return (words * weights).sum(axis=1, dtype=np.uint64)

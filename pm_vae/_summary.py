@@ -12,11 +12,20 @@ from pm_vae._fit import Fit
 
 def _lines(fit: Fit) -> list[str]:
     history, settings, step = fit.history, fit.settings, fit.state.step
+    unit = "groups" if fit.structure.factor else "rows"
     lines = [
-        f"Amortized fit of {fit.n_train:,} rows: {step:,} steps "
+        f"Amortized fit of {fit.n_train:,} {unit}: {step:,} steps "
         f"({step / fit.steps_per_epoch:,.1f} epochs) of "
         f"{type(settings.objective).__name__} on {settings.backend}"
     ]
+    if fit.structure.factor:
+        sizes = (
+            f"{fit.program.usual_size(x):,.3g} along {x.dim!r}" for x in fit.structure.observations
+        )
+        lines.append(
+            f"Grouped by {fit.structure.group!r}: each group is a row, with on average "
+            + " and ".join(sizes)
+        )
     if why := fit.structure.whole_because:
         lines.append(f"The data is taken whole, as one row, since {why}")
     recent = history.trace()["elbo"].to_numpy()[-max(1, step // 20) :]
@@ -35,12 +44,19 @@ def _lines(fit: Fit) -> list[str]:
 def _table(fit: Fit, kl_forms: Mapping[str, str]) -> pd.DataFrame:
     families = {p.site: type(p.family).__name__ for p in fit.program.qs}
     unconstrained = {p.site for p in fit.program.qs if p.unconstrained}
+    solved = [q.site for q in fit.program.solved]
     rows = {
         site.name: {
             "role": "observed" if site not in families else "local" if site.per_row else "global",
             "distribution": site.distribution,
-            "shape": " × ".join(["rows"] * site.per_row + [*map(str, site.shape)]) or "scalar",
-            "q": families.get(site, "") + ", transformed" * (site in unconstrained),
+            "shape": " × ".join(
+                [site.within.dim if site.within else "rows"] * site.per_row
+                + [*map(str, site.shape)]
+            )
+            or "scalar",
+            "q": families.get(site, "")
+            + ", transformed" * (site in unconstrained)
+            + ", joint" * (site in solved),
             "KL": kl_forms.get(site.name, ""),
         }
         for site in fit.structure.sites

@@ -20,7 +20,12 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture(scope="module")
 def single():
-    return worker.run()
+    return worker.run(), worker.run_grouped()
+
+
+def assert_same_as_on_one_device(path, single):
+    assert_same_fit(pv.load(path, worker.model()), single[0], 1e-4)
+    assert_same_fit(pv.load(f"{path}_grouped", worker.grouped()), single[1], 1e-4)
 
 
 @pytest.fixture
@@ -60,7 +65,7 @@ def finish(process):
 @pytest.mark.slow
 def test_three_devices_equal_one(single, start, tmp_path):
     finish(start(tmp_path / "fit", n_devices=3))
-    assert_same_fit(pv.load(tmp_path / "fit", worker.model()), single, 1e-4)
+    assert_same_as_on_one_device(tmp_path / "fit", single)
 
 
 @pytest.mark.slow
@@ -76,7 +81,7 @@ def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, 
     port = free_port()
     outputs = [finish(process) for process in [start(path, port, rank) for rank in (0, 1)]]
     assert ["Average Loss" in output for output in outputs] == [True, False]
-    assert_same_fit(pv.load(path, worker.model()), single, 1e-4)
+    assert_same_as_on_one_device(path, single)
 
 
 @pytest.mark.slow

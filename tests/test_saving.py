@@ -161,8 +161,13 @@ def test_a_released_file_of_each_builder_opens_and_trains_on(version, builder):
     assert_as_recorded(pv.load(path, data=fits.BUILDERS[builder][1]), path)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", fits.CHECKPOINTS)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        *((v, x) for v in (1, 2) for x in fits.CHECKPOINTS),
+        *((2, x) for x in fits.LATER_CHECKPOINTS),
+    ],
+)
 def test_a_released_checkpoint_ends_as_it_would_have(version, name, tmp_path):
     path, steps = SAVED / f"format{version}_checkpoint_{name}.npz", []
     resumed = fits.run_checkpoint(

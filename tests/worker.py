@@ -8,6 +8,7 @@ import jax
 import pymc as pm
 
 import pm_vae as pv
+from tests import mixed
 from tests.truth import LinearGaussian, fit
 
 X = LinearGaussian(101).x
@@ -23,6 +24,16 @@ def model():
 
 def run(**options):
     return fit(40, model=model(), batch_size=25, validation=0.2, **options)
+
+
+def grouped():
+    """One group is large enough to need a step of its own."""
+    frame = mixed.visits([3] * 400 + [3000])
+    return mixed.model(frame, 401, lambda: pm.Normal("beta", dims="effect"))
+
+
+def run_grouped(**options):
+    return fit(50, model=grouped(), group="idx", batch_size=9, **options)
 
 
 def main(path, port=None, rank=0, die_at=0):
@@ -42,6 +53,7 @@ def main(path, port=None, rank=0, die_at=0):
             os._exit(9)
 
     run(devices="all", checkpoint=path, callbacks=[die], progressbar=True)
+    run_grouped(devices="all", checkpoint=f"{path}_grouped")
 
 
 if __name__ == "__main__":

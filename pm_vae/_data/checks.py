@@ -8,7 +8,8 @@ import pytensor.scalar as ps
 from pytensor.graph.basic import Constant, Variable
 from pytensor.scan.op import Scan
 
-from pm_vae._data.dataset import Batch, Dataset
+from pm_vae._data.batch import Batch
+from pm_vae._data.dataset import Dataset
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.orient import Transposed
@@ -35,7 +36,12 @@ def _refuser(dataset: Dataset, first_row: int | None) -> Refuse:
         place = "it"
         if position and first_row is not None:
             row = first_row + position[0]
-            label = "" if dataset.index is None else f" (labelled {dataset.index[row]})"
+            # With groups, the length tells whether these are rows or observations.
+            known = [dataset.index, *(members.labels for members in dataset.members.values())]
+            labels = [
+                x for x in known if x is not None and (len(x) == len(bad) or not dataset.members)
+            ]
+            label = f" (labelled {labels[0][row]})" if labels else ""
             cell = f", column {', '.join(map(str, position[1:]))}" if position[1:] else ""
             place = f"row {row}{label}{cell}"
         raise ValueError(f"{problem}, but {place} has {values[position]:.10g}. {fix}")
@@ -61,18 +67,16 @@ def check(structure: Structure, dataset: Dataset, chunks: Iterable[slice]) -> fr
             )
     missing: set[Input] = set()
     bounds = _bounds(structure)
-    for rows in chunks:
+    # Groups are checked at once, so that an error has the row of an observation as it was given.
+    for rows in [slice(0, len(dataset))] if dataset.members else chunks:
         refuse = _refuser(dataset, rows.start)
-        batch = dataset.raw(rows)
-        for item, values in batch.items():
+        batch = dataset.whole() if dataset.members else dataset.raw(rows)
+        for item, values in ((i, batch[i]) for i in dataset.tables if len(batch[i])):
             if _check_input(item, values, dataset, item in bounds, refuse) and item not in missing:
                 _check_missing(structure, item, values, refuse)
                 missing.add(item)
         # Binarized rows will be 0 or 1.
-        batch = {
-            item: np.sign(values) if dataset.tables[item].binarize else values
-            for item, values in batch.items()
-        }
+        batch |= {i: np.sign(batch[i]) for i, table in dataset.tables.items() if table.binarize}
         _check_graphs(structure, supports, batch, rows.stop - rows.start, refuse)
     return frozenset(missing)
 
@@ -177,7 +181,7 @@ def _check_graphs(
         if not site.per_row or not is_known(site.observed):
             continue
         values = interpreter.value(site.observed)
-        if support.kind != "real":
+        if support.kind != "real" and values.size:
             _check_support(site, support, values, refuse)
         if not any(site.observed is item.variable for item in batch):
             problem = (

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Input, Structure
 from pm_vae._validate import quoted, warn
@@ -22,6 +22,7 @@ class Extent(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Extent":
+        values = values if len(values) else np.full((1, *values.shape[1:]), np.nan)
         missing, finite = np.isnan(values), np.isfinite(values)
         low = np.min(values, axis=0, where=finite, initial=np.inf)
         high = np.max(values, axis=0, where=finite, initial=-np.inf)

@@ -7,7 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from pm_vae import _noise
-from pm_vae._data.dataset import Batch, Dataset
+from pm_vae._data.batch import Batch
+from pm_vae._data.dataset import Dataset
 
 _WINDOW_BYTES = 2**27
 _BLOCK_ROWS = 256
@@ -32,23 +33,18 @@ class Order:
 
     def read(self, steps: np.ndarray) -> Batch:
         """The raw rows of consecutive steps, one after another."""
+        return self.dataset.raw(self.rows(steps).ravel())
+
+    def rows(self, steps: np.ndarray) -> np.ndarray:
+        """The row at each of the places, for each step."""
         epochs, within = np.divmod(steps, self.steps_per_epoch)
-        positions = self.places % self.sizes(steps)[:, None]
-        parts = [
-            part
-            for epoch in np.unique(epochs)
-            for part in self._read(int(epoch), within[epochs == epoch], positions[epochs == epoch])
-        ]
-        if len(parts) == 1:
-            return parts[0]
-        return {item: np.concatenate([part[item] for part in parts]) for item in parts[0]}
+        rows = within[:, None] * self.batch_size + self.places % self.sizes(steps)[:, None]
+        for epoch in np.unique(epochs).tolist():
+            rows[epochs == epoch] = self._permutation(epoch)[rows[epochs == epoch]]
+        return rows
 
     def _permute(self, epoch: int) -> np.ndarray:
         return _noise.generator(self.seed, "epoch", epoch).permutation(len(self.dataset))
-
-    def _read(self, epoch: int, steps: np.ndarray, positions: np.ndarray) -> Iterator[Batch]:
-        in_epoch = steps[:, None] * self.batch_size + positions
-        yield self.dataset.raw(self._permutation(epoch)[in_epoch.ravel()])
 
 
 class BlockOrder(Order):
@@ -68,6 +64,18 @@ class BlockOrder(Order):
         affordable = max(1, _WINDOW_BYTES // (row_bytes * batch_size))
         self._block_rows = int(min(max(_BLOCK_ROWS, stored), affordable))
         self._window = lru_cache(1)(self._load)
+
+    def read(self, steps: np.ndarray) -> Batch:
+        epochs, within = np.divmod(steps, self.steps_per_epoch)
+        positions = self.places % self.sizes(steps)[:, None]
+        parts = [
+            part
+            for epoch in np.unique(epochs)
+            for part in self._read(int(epoch), within[epochs == epoch], positions[epochs == epoch])
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return {item: np.concatenate([part[item] for part in parts]) for item in parts[0]}
 
     def _permute(self, epoch: int) -> np.ndarray:
         full_blocks = (self.steps_per_epoch - 1) // self._block_rows

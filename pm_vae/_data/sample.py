@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pm_vae._data.dataset import Batch, Dataset
+from pm_vae._data.batch import Batch
+from pm_vae._data.dataset import Dataset
 
 _RUNS = 64
 
@@ -35,7 +36,7 @@ def sample(dataset: Dataset) -> Batch:
 def moments(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Mean and standard deviation over rows, of the cells that are not missing."""
     seen = ~np.isnan(values)
-    if seen.all():
+    if seen.all() and len(values):
         return values.mean(axis=0), values.std(axis=0)
     count = np.maximum(seen.sum(axis=0), 1)
     mean = np.nansum(values, axis=0) / count

@@ -99,7 +99,7 @@ class Table:
     An array that is not in memory needs only `shape`, `dtype` and slicing along its first axis.
     """
 
-    def __init__(self, name: str, data: Any, row_axis: int = 0) -> None:
+    def __init__(self, name: str, data: Any, row_axis: int = 0, may_be_empty: bool = False) -> None:
         self.name = name
         self.binarize = isinstance(data, Binarized)
         data = data.images if self.binarize else data
@@ -150,7 +150,7 @@ class Table:
                 f"The data for {name!r} has dtype {data.dtype}, not numbers. Convert it with "
                 "astype(float), or code groups with pd.factorize."
             )
-        if not self.shape or self.shape[0] == 0:
+        if not self.shape or not (self.shape[0] or may_be_empty):
             raise ValueError(
                 f"The data for {name!r} has no rows (its shape is {self.shape}). Pass an array "
                 "with at least one row."
@@ -165,6 +165,16 @@ class Table:
             return self
         table = copy.copy(self)
         table.values, table.is_borrowed = self.values.copy(), False
+        return table
+
+    def loaded(self, rows: np.ndarray | slice = slice(None)) -> "Table":
+        """Some rows, dense and in memory, with the same labels for the columns."""
+        table = Table(self.name, np.array(self.raw(rows)), may_be_empty=True)
+        table.is_borrowed = False
+        table.labels = {
+            axis: labels[self._selections.get(axis, slice(None))]
+            for axis, labels in self.labels.items()
+        }
         return table
 
     def conform(

@@ -19,8 +19,9 @@ _NEGLIGIBLE_GAP = 0.02
 _MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
 
 
-def _numbers_per_row(fit: Fit) -> int:
-    return sum(site.size for site in fit.structure.observed if site.per_row)
+def _numbers_per_row(fit: Fit) -> float:
+    sites = (site for site in fit.structure.observed if site.per_row)
+    return sum(site.size * fit.program.usual_size(site.within) for site in sites)
 
 
 def _difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:

@@ -9,7 +9,9 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
-from pm_vae._data.dataset import Dataset, bind, column_labels
+from pm_vae._data.batch import count, with_sizes
+from pm_vae._data.binding import bind, column_labels
+from pm_vae._data.dataset import Dataset
 from pm_vae._data.extent import Extent, warn_of_empty_columns
 from pm_vae._data.rows import Split
 from pm_vae._data.sample import sample
@@ -17,10 +19,10 @@ from pm_vae._fit import Fit, Origin
 from pm_vae._fitting.choices import sort_choices
 from pm_vae._fitting.split import held_out_count, split
 from pm_vae._model.declared import Declared
+from pm_vae._model.grouping import read_model
 from pm_vae._model.parameters import Fixed, Parameter, Parameters
-from pm_vae._model.read import read
 from pm_vae._model.recipe import recipe_of
-from pm_vae._model.structure import Structure
+from pm_vae._model.structure import Factor, Structure
 from pm_vae._q.check import check_independence
 from pm_vae._q.features import measure
 from pm_vae._q.handwritten import Choices
@@ -48,6 +50,7 @@ class Request:
     more_obj_params: Any = None
     more_replacements: Mapping[Variable, Any] | None = None
     start: Mapping[Any, Any] | None = None
+    group: str | Factor | None = None
     # Whether batch_size was passed, so that pm.Minibatch may not overrule it.
     has_batch_size: bool = False
     # For `load`: the file supplies the guides, and the model need not hold the training rows.
@@ -94,7 +97,8 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
         )
     check_independence(program, weights, examples)
     warn_of_empty_columns(structure, rows.train, examples)
-    extents = {item.name: Extent.of(examples[item]) for item in structure.fit_inputs}
+    described = with_sizes(examples, count(examples))
+    extents = {item.name: Extent.of(described[item]) for item in structure.fit_inputs}
     given, initial = start_digests(structure, start)
     origin = Origin(len(rows.train), recipe_of(request.model), given, initial, extents)
     runner = runner.at(needed(program, examples))
@@ -117,9 +121,8 @@ def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure,
     choices = sort_choices(model, request.local_rv, saved_guides)
     parameters = Parameters([listed] if isinstance(listed, Variable) else listed or ())
     replacements = request.more_replacements or {}
-    structure = read(
-        Declared(model, choices.graphs, replacements, parameters, shape_of_data), parameters
-    )
+    declared = Declared(model, choices.graphs, replacements, parameters, shape_of_data)
+    structure = read_model(declared, parameters, request.group, choices.names, not request.is_load)
     check_latents(structure, choices)
     return structure, choices
 
@@ -132,9 +135,10 @@ def _dataset(request: Request, structure: Structure) -> Dataset:
         )
     dataset = bind(structure, request.data, structure.fit_inputs)
     for name, size in structure.total_sizes.items():
-        if size != len(dataset):
+        length = dataset.length(next(x.within for x in structure.sites if x.name == name))
+        if size != length:
             raise ValueError(
-                f"{name!r} has total_size={size}, but the data has {len(dataset)} rows. Remove "
+                f"{name!r} has total_size={size}, but the data has {length} rows. Remove "
                 "total_size: the fit counts the rows itself."
             )
     return dataset
@@ -165,7 +169,8 @@ def _saved_rows(
 
 
 def _batch_size(request: Request, structure: Structure, settings: Settings, rows: Split) -> int:
-    declared = structure.batch_size
+    # A pm.Minibatch counts observations, and a step takes whole groups.
+    declared = None if structure.observations else structure.batch_size
     if declared and request.has_batch_size and declared != settings.batch_size:
         raise ValueError(
             f"batch_size is {settings.batch_size}, but pm.Minibatch has {declared}. Leave out "

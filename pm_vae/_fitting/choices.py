@@ -54,4 +54,5 @@ def sort_choices(model: pm.Model, local_rv: Any, saved: Mapping[str, Guide | Non
             chosen[name] = guide
     plain = {rv.name: Diagonal() if "float" in rv.dtype else Discrete() for rv in model.free_RVs}
     others = {name: x if isinstance(x, Guide) else plain[name] for name, x in defaults.items()}
-    return Choices(graphs, chosen, others, list(pairs))
+    with_default = [name for name, x in defaults.items() if x is not None]
+    return Choices(graphs, chosen, others, list(pairs), with_default)

@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 from pytensor.graph.basic import Variable
 
+from pm_vae._data.batch import take
 from pm_vae._data.rows import Rows, Split
 from pm_vae._fit import Fit
 from pm_vae._graph.interpret import Interpreter
@@ -28,7 +29,8 @@ def broken_condition(
 ) -> str | None:
     """At the centre of q or at a draw. `hidden` leaves out rows whose density is not finite."""
     structure, weights = fit.structure, fit.weights
-    numbers = 2**20 if thorough and not structure.has_deep_network else 2**15
+    is_costly = structure.has_deep_network or fit.program.joint
+    numbers = 2**20 if thorough and not is_costly else 2**15
     rows = (rows or cast(Split, fit.split).train).spread(max(8, numbers // fit.program.width))
     # Few distinct sizes, so that few graphs are built.
     rows = rows.select(np.arange(2 ** (len(rows) - 1).bit_length()) % len(rows))
@@ -43,7 +45,7 @@ def broken_condition(
         (per_row if draws.scope.values[var].copies else shared)[var] = x
 
     def among(kept: np.ndarray) -> dict[Variable, np.ndarray]:
-        chosen = {var: x[kept] for var, x in per_row.items()}
+        chosen = take(structure, per_row, np.flatnonzero(kept))
         return {**shared, **chosen, structure.n_rows: np.array(kept.sum())}
 
     kept = np.ones(len(rows), bool)
@@ -52,7 +54,10 @@ def broken_condition(
         return broken
     # A step with such a row is skipped and counted, so it does no silent harm.
     interpreter = Interpreter(among(kept))
-    terms = [(site.per_row, site.log_density) for site in structure.sites]
+    terms = [
+        (site.per_row, site.within.total(site.log_density) if site.within else site.log_density)
+        for site in structure.sites
+    ]
     for has_rows, term in terms + [(p.per_row, p.value) for p in structure.potentials]:
         kept &= (
             np.isfinite(interpreter.value(term))

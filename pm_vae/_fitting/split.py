@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from pm_vae import _noise
+from pm_vae._data.batch import fingerprints
+from pm_vae._data.binding import bind_new
 from pm_vae._data.checks import check
-from pm_vae._data.dataset import Dataset, bind_new
+from pm_vae._data.dataset import Dataset
 from pm_vae._data.rows import Rows, Split
 from pm_vae._model.structure import Structure
 from pm_vae._runners.base import Runner
@@ -35,15 +37,25 @@ def _checked(structure: Structure, dataset: Dataset, runner: Runner) -> Rows:
     return Rows(dataset, frozenset(x for x, flag in zip(structure.inputs, flags.T) if flag.any()))
 
 
+def _by_contents(structure: Structure, dataset: Dataset) -> np.ndarray:
+    """An order of the groups that their labels have no say in."""
+    prints = [
+        fingerprints(dataset.raw(part), part.stop - part.start, structure.fit_inputs)
+        for part in dataset.chunks()
+    ]
+    return np.argsort(np.concatenate(prints), kind="stable")
+
+
 def split(
     structure: Structure, dataset: Dataset, validation: Any, seed: int, runner: Runner
 ) -> Split:
     given = _checked(structure, dataset, runner)
+    every = given.select(_by_contents(structure, dataset)) if dataset.members else given
     if validation is None:
-        return Split(given, given, None)
+        return Split(given, every, None)
     if (fraction := fraction_of(validation)) is None:
         held_out = bind_new(structure, validation, structure.fit_inputs)
-        return Split(given, given, _checked(structure, held_out, runner))
+        return Split(given, every, _checked(structure, held_out, runner))
     if dataset.on_disk:
         raise ValueError(
             "A fraction of rows on disk cannot be held out. Pass the held-out rows themselves as "
@@ -53,5 +65,5 @@ def split(
     if count >= len(dataset):
         raise ValueError(f"validation={fraction} leaves none of the {count} rows to fit. Lower it.")
     order = _noise.generator(seed, "validation").permutation(len(dataset))
-    train, held = (given.select(np.sort(rows)) for rows in (order[count:], order[:count]))
+    train, held = (every.select(np.sort(rows)) for rows in (order[count:], order[:count]))
     return Split(given, train, held)

@@ -7,7 +7,7 @@ class of that relation, and a model can be minibatched if no Op mixes it.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,27 +64,41 @@ def data_inputs(var: Variable) -> list[Variable]:
 class Axes:
     """Classes of axes that run in step, for graphs declared on `n_rows` rows."""
 
-    def __init__(self, reader: ShapeReader, n_rows: int, fixed_single_row: bool) -> None:
+    def __init__(
+        self,
+        reader: ShapeReader,
+        n_rows: int,
+        fixed_single_row: bool,
+        other_lengths: Collection[int] = (),
+    ) -> None:
         self.reader = reader
         self.n_rows = n_rows
+        # Where the rows are groups, those of the axes of observations too.
+        self._lengths = (n_rows, *other_lengths)
         # An axis of static length 1 broadcasts, unless the rows themselves are declared so.
         self._link_ones = fixed_single_row
         self._parent: dict[Axis, Axis] = {}
         self._seen: set[Apply] = set()
         self.mixed: dict[Apply, list[Axis]] = defaultdict(list)
         self.counters: set[Variable] = set()
+        # The nodes that give each observation its group's entry, and the index in each.
+        self.gathers: dict[Apply, Variable] = {}
         # The entries and outputs of inner graphs that can hold rows of their own.
         self.bodies: dict[Apply, tuple[list[Variable], list[Variable]]] = {}
 
     def parents(self, var: Variable) -> list[Variable]:
         """The data inputs of a variable, and the inner graph that makes it."""
         entries, outputs = self.bodies.get(var.owner, ([], []))
-        return [*data_inputs(var), *entries, *outputs]
+        inputs = (x for x in data_inputs(var) if x is not self.gathers.get(var.owner))
+        return [*inputs, *entries, *outputs]
 
     def find(self, axis: Axis) -> Axis:
         while axis in self._parent:
             axis = self._parent[axis]
         return axis
+
+    def are_one(self, a: Axis, b: Axis) -> bool:
+        return self.find(a) == self.find(b)
 
     def join(self, *axes: Axis) -> None:
         roots = list(dict.fromkeys(map(self.find, axes)))
@@ -142,7 +156,8 @@ class Axes:
                 self.align(_axes(inner_output), _axes(output))
             # An input may only lend its shape, as the image does in a transposed convolution.
             for var in set(node.inputs) - set(postorder(inner, data_inputs)):
-                if self.reader.shape(var)[:1] == self.reader.shape(out)[:1] == (self.n_rows,):
+                first = self.reader.shape(var)[:1]
+                if first == self.reader.shape(out)[:1] and set(first) & set(self._lengths):
                     self.join((out, 0), (var, 0))
             return [axis for part in self.add(inner) for axis in self.mixed[part]]
         if isinstance(
@@ -328,10 +343,12 @@ class Axes:
 
     def _opaque(self, node: Apply) -> list[Axis]:
         """For an unknown Op, go by length. A numerical test of the model checks the outcome."""
-        leading = self.reader.shape(node.outputs[0])[:1] == (self.n_rows,)
+        first = self.reader.shape(node.outputs[0])[:1]
+        leading = bool(first) and first[0] in self._lengths
+        length = first[0] if leading else self.n_rows
         matching = []
         for var in (*node.inputs, *node.outputs):
             candidates = _axes(var)[: 1 if leading else None]
-            matching += [axis for axis in candidates if self.length(axis) == self.n_rows][:1]
+            matching += [axis for axis in candidates if self.length(axis) == length][:1]
         self.join(*matching)
         return []

@@ -21,6 +21,7 @@ from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pm_vae import _compat
 from pm_vae._graph import scan
+from pm_vae._graph.looping import Until
 from pm_vae._graph.walk import inline, inputs_of, one_step, op_of, postorder
 
 # Ops that hand on their first input; the others only describe it.
@@ -81,6 +82,8 @@ class Interpreter:
             return self.inside(op, inputs)
         if isinstance(op, Scan):
             return self._scan(op, inputs)
+        if isinstance(op, Until):
+            return op.run(lambda *xs: Interpreter(dict(zip(op.inputs, xs)))(op.outputs), inputs)
         if isinstance(op, Blockwise) and not (
             op.gufunc_spec or getattr(op.core_op, "gufunc_spec", None)
         ):

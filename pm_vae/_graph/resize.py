@@ -1,6 +1,7 @@
 """Copying a graph declared on some rows into one that takes any number of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import pytensor.tensor as pt
@@ -25,19 +26,37 @@ class Resizer:
     Shapes become constants or multiples of `n_rows`, so in a rebuilt graph one variable is an
     ancestor of another only if its value matters. Every leaf that is not a constant must
     have its replacement in `memo`, or be in `fixed`.
-    `longer` reads the same graphs with one more row.
+    `lengths` has the new length of the rows' axis and then, where the rows are groups, of each
+    axis of observations. `longer` reads the same graphs with all of those longer.
     """
 
-    def __init__(self, axes: Axes, row: Axis, longer: ShapeReader) -> None:
-        self.axes, self.row, self.longer = axes, row, longer
+    def __init__(self, axes: Axes, lengths: Mapping[Axis, Variable], longer: ShapeReader) -> None:
+        self.axes, self.lengths, self.longer = axes, lengths, longer
         self.reader = axes.reader
-        self.n_rows = pt.lscalar("n_rows")
+        self.n_rows = next(iter(lengths.values()))
+        # For each axis of observations, the row of each of them.
+        self.owners: dict[Axis, Variable] = {}
         self.memo: dict[Variable, Variable] = {}
         self.fixed: set[Variable] = set()
         self._constant_cache: dict[Variable, bool] = {}
 
+    def kind(self, axis: Axis) -> Axis | None:
+        """Which key of `lengths` an axis runs in step with."""
+        return next((known for known in self.lengths if self.axes.are_one(known, axis)), None)
+
+    def kind_of(self, var: Variable) -> Axis | None:
+        return next((self.kind((var, axis)) for axis in self.row_axes(var)), None)
+
     def is_row(self, axis: Axis) -> bool:
-        return self.axes.find(axis) == self.axes.find(self.row)
+        return self.kind(axis) is not None
+
+    def length(self, var: Variable) -> Variable:
+        """The new number of rows, or of observations, in a variable."""
+        return self.lengths[self.kind_of(var) or next(iter(self.lengths))]
+
+    def multiple(self, axis: Axis) -> tuple[int, int]:
+        """How many entries an axis has for each row or observation, and how many are left."""
+        return divmod(self.axes.length(axis), self.axes.length(self.kind(axis) or axis))
 
     def row_axes(self, var: Variable) -> list[int]:
         return [axis for axis in range(getattr(var.type, "ndim", 0)) if self.is_row((var, axis))]
@@ -45,8 +64,11 @@ class Resizer:
     def shape(self, var: Variable) -> list[Variable]:
         lengths = [pt.constant(length, dtype="int64") for length in self.reader.shape(var)]
         for axis in self.row_axes(var):
-            per_row = self.reader.shape(var)[axis] // self.axes.n_rows
-            lengths[axis] = self.n_rows if per_row == 1 else self.n_rows * per_row
+            length, times = (
+                self.lengths[cast(Axis, self.kind((var, axis)))],
+                self.multiple((var, axis))[0],
+            )
+            lengths[axis] = length if times == 1 else length * times
         return lengths
 
     def fault(self, outputs: Sequence[Variable]) -> Variable | None:
@@ -55,7 +77,7 @@ class Resizer:
             rows = self.row_axes(var)
             if var in self.axes.counters or self._is_constant(var):
                 continue
-            if len(rows) > 1 or any(self.reader.shape(var)[a] % self.axes.n_rows for a in rows):
+            if len(rows) > 1 or any(self.multiple((var, axis))[1] for axis in rows):
                 return var
             if var.owner and any(map(self.is_row, self.axes.mixed[var.owner])):
                 return var
@@ -71,17 +93,24 @@ class Resizer:
             if isinstance(var.type, RandomType) and var.owner is None:
                 memo[var] = var.type()
             elif var in self.axes.counters and self.row_axes(var):
-                memo[var] = pt.arange(self.n_rows).reshape(self.shape(var))
+                memo[var] = pt.arange(self.length(var)).reshape(self.shape(var))
             elif self._is_constant(var):
                 memo[var] = self._constant(var)
             elif var in self.fixed:
-                memo[var] = self.n_rows
+                count = self.reader.value(var)
+                equal = (x for axis, x in self.lengths.items() if self.axes.length(axis) == count)
+                memo[var] = next(equal, self.n_rows)
             elif isinstance(var, SharedVariable):
                 memo[var] = var  # the number of a scan's step
             else:
                 for old, new in zip(var.owner.outputs, self._rebuild(var.owner)):
                     memo.setdefault(old, new)
         return [memo[var] for var in outputs]
+
+    def index(self, entry: Variable) -> Variable:
+        """What stands for an index of groups."""
+        owners = self.owners[cast(Axis, self.kind_of(entry))]
+        return owners.dimshuffle([0 if self.is_row((entry, a)) else "x" for a in range(entry.ndim)])
 
     def _parents(self, var: Variable) -> Sequence[Variable]:
         if var in self.axes.counters and self.row_axes(var):
@@ -130,6 +159,8 @@ class Resizer:
             return [pt.broadcast_to(self.memo[node.inputs[1]], self.shape(out))]
 
         inputs = [self.memo.get(var, var) for var in node.inputs]
+        if (entry := self.axes.gathers.get(node)) is not None:
+            inputs = [self.index(x) if x is entry else new for x, new in zip(node.inputs, inputs)]
         if isinstance(op, Scan):
             return self._scan(node, inputs)
         if random.is_random(op):
@@ -173,7 +204,7 @@ class Resizer:
         memo = {old: new for old, new in zip(inputs, inner) if not isinstance(old, Constant)}
         rows = self.row_axes(node.outputs[0])
         if rows and isinstance(inner[0].type, pt.TensorType) and rows[0] < inner[0].type.shape[0]:
-            memo[self.n_rows] = inner[0][rows[0]]
+            memo[self.length(node.outputs[0])] = inner[0][rows[0]]
         # Whatever else the graph now reads, such as an array with rows, is one more parameter.
         reached = postorder(outputs, lambda var: () if var in memo else inputs_of(var))
         more = [v for v in reached if not (v.owner or v in memo or isinstance(v, Constant))]

@@ -26,7 +26,8 @@ def require_rows(structure: Structure, values: Mapping[Variable, Any]) -> None:
     for site in structure.sites:
         with blaming(site.name):
             shape = np.shape(point.value(site.log_density))
-        if site.per_row and shape[:1] != (values[structure.n_rows],):
+        length = point.value(site.within.length if site.within else structure.n_rows)
+        if site.per_row and shape[:1] != (length,):
             raise Refusal(
                 f"{site.name!r} has a log-density that does not have one entry per row. Let its "
                 "logp return one number for each row, or for each cell."

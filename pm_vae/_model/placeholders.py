@@ -1,6 +1,6 @@
 """Placeholders, with the rows first, for the leaves of a declared model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,12 @@ from pytensor.tensor.basic import ARange
 from pytensor.tensor.elemwise import DimShuffle
 
 from pm_vae import _compat
-from pm_vae._graph.axes import data_inputs
+from pm_vae._graph.axes import Axis, data_inputs
 from pm_vae._graph.resize import Resizer
 from pm_vae._graph.walk import leaves, op_of, postorder
 from pm_vae._model.declared import Container, Declared
 from pm_vae._model.refusals import Refusal
-from pm_vae._model.structure import Input, Structure
+from pm_vae._model.structure import Input, Observations, Structure
 
 _BITWISE = (ps.Invert, ps.AND, ps.OR, ps.XOR)
 
@@ -24,9 +24,16 @@ _BITWISE = (ps.Invert, ps.AND, ps.OR, ps.XOR)
 class Placeholders:
     """Tells the resizer what stands for each leaf, and gives the structure its inputs."""
 
-    def __init__(self, declared: Declared, resize: Resizer, structure: Structure) -> None:
+    def __init__(
+        self,
+        declared: Declared,
+        resize: Resizer,
+        structure: Structure,
+        observations: Mapping[Axis, Observations],
+    ) -> None:
         self.declared, self.model, self.shape = declared, declared.model, declared.reader.shape
-        self.resize, self.structure = resize, structure
+        self.resize, self.structure, self._observations = resize, structure, observations
+        structure.inputs += [axis.index for axis in observations.values()]
         joint = [
             *declared.rvs.values(),
             *declared.observations.values(),
@@ -43,6 +50,10 @@ class Placeholders:
         self._replace_data()
         # For each random variable, its placeholder and the order of its axes there.
         self.values = {name: self._replace_value(name) for name in declared.rvs}
+
+    def within(self, var: Variable) -> Observations | None:
+        kind = self.resize.kind_of(var)
+        return None if kind is None else self._observations.get(kind)
 
     def order(self, var: Variable, last: Sequence[int] = ()) -> list[int]:
         rows = self.resize.row_axes(var)[:1]
@@ -64,7 +75,8 @@ class Placeholders:
             if labels is not None and len(labels) != self.shape(var)[axis]:
                 dims[axis] = f"{name}_dim_{axis}"
         if per_row:
-            dims[order[0]] = self.structure.row_dim
+            within = self.within(var)
+            dims[order[0]] = within.dim if within else self.structure.row_dim
         own = order[per_row:]
         shape = tuple(self.shape(var)[axis] for axis in own)
         return per_row, shape, tuple(dims[axis] for axis in own), tuple(dims)
@@ -96,7 +108,9 @@ class Placeholders:
             if var.owner and not np.array_equal(values, self.resize.longer.value(var)):
                 continue  # counts the rows, which `fault` reports
             first = np.take(values, [0], axis)
-            twin = next((i for i in structure.inputs if np.array_equal(i.values, values)), None)
+            within = self.within(var)
+            alike = (i for i in structure.inputs if i.within is within and not i.is_index)
+            twin = next((i for i in alike if np.array_equal(i.values, values)), None)
             # Zeros in the model are not the zeros that stand for its data.
             is_uniform = np.all(values == first)
             if twin is not None and not (is_uniform and var in self.in_joint):
@@ -127,12 +141,17 @@ class Placeholders:
         observers = [name for name, value in self.declared.observations.items() if value is var]
         keys = tuple(dict.fromkeys(filter(None, [container.name, *observers])))
         name = keys[0] if keys else f"array_{len(self.structure.inputs)}"
+        if any(container.name in axis.index.keys[:1] for axis in self.structure.observations):
+            raise Refusal(
+                f"{container.name!r} is the index of the groups, and is also used as a number or "
+                "for another array. Put a copy in a pm.Data of its own for that."
+            )
         labelled = next((key for key in keys if self.declared.dims(key)), (name, *keys)[-1])
         order = self.order(var)
         _, shape, dims, _ = self.describe(labelled, var, order)
         variable = pt.TensorType("float64", (None, *shape))(name)
         item = Input(name, variable, shape, dims, container.values, keys, order[0])
-        item.categories = container.categories
+        item.categories, item.within = container.categories, self.within(var)
         self.structure.inputs.append(item)
         self.structure.batch_size = self.structure.batch_size or container.batch_size
         self.resize.memo[var] = self._as_declared(var, item)

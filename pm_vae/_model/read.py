@@ -20,26 +20,38 @@ from pm_vae._graph.walk import leaves, op_of, postorder, substitute
 from pm_vae._model import broadcasting
 from pm_vae._model.declared import Declared
 from pm_vae._model.densities import robust
+from pm_vae._model.gathers import bare
+from pm_vae._model.groups import find_groups
 from pm_vae._model.labelled import Lowered, is_labelled
 from pm_vae._model.parameters import Parameters
 from pm_vae._model.placeholders import Placeholders
 from pm_vae._model.potentials import scale_by_hand, summands
 from pm_vae._model.refusals import CoupledRows, Refusal, blaming, coupled_rows
 from pm_vae._model.rows import find_rows, local_names
-from pm_vae._model.structure import Deterministic, Quantity, Site, Structure
+from pm_vae._model.structure import Deterministic, Factor, Observations, Quantity, Site, Structure
 from pm_vae._model.support import with_floor
 
 
 class _Reader:
-    def __init__(self, declared: Declared, parameters: Parameters, whole: bool) -> None:
+    def __init__(
+        self,
+        declared: Declared,
+        parameters: Parameters,
+        whole: bool = False,
+        factor: Factor | None = None,
+    ) -> None:
         self.declared, self.model, self.shape = declared, declared.model, declared.reader.shape
-        self.resize, dim = find_rows(declared, whole)
+        found = (
+            (*find_rows(declared, whole), {}) if factor is None else find_groups(declared, factor)
+        )
+        self.resize, dim, observations = found
         coords = {d: np.asarray(c) for d, c in self.model.coords.items() if c is not None}
         self.structure = Structure(
             self.resize.n_rows, dim or "row", coords, parameters, self.resize.axes.n_rows
         )
         self.structure.total_sizes = declared.total_sizes
-        self.placeholders = Placeholders(declared, self.resize, self.structure)
+        self.structure.factor, self.structure.observations = factor, list(observations.values())
+        self.placeholders = Placeholders(declared, self.resize, self.structure, observations)
         self._leaves = dict(self.resize.memo)
 
     def read(self) -> Structure:
@@ -67,11 +79,17 @@ class _Reader:
                 value = self.resize([var])[0].transpose(order)
                 couples_rows = self.resize.fault([var]) is not None
                 quantity = placeholders.describe(name, var, order)
-            structure.deterministics.append(Deterministic(name, value, *quantity, couples_rows))
+            derived = Deterministic(
+                name, value, *quantity, couples_rows, within=placeholders.within(var)
+            )
+            structure.deterministics.append(derived)
         structure.indices = list(placeholders.indices())
-        per_row = (var for var in placeholders.variables if self.resize.row_axes(var))
-        sizes = [math.prod(self.shape(var)) // self.resize.axes.n_rows for var in per_row]
-        structure.width = max(sizes, default=1)
+        for var in placeholders.variables:
+            if (kind := self.resize.kind_of(var)) is not None:
+                size = math.prod(self.shape(var))
+                structure.width = max(structure.width, size // structure.declared_rows)
+                if within := placeholders.within(var):
+                    within.width = max(within.width, size // self.resize.axes.length(kind))
         return structure
 
     def _reference(self, graph: Variable) -> Variable:
@@ -79,7 +97,13 @@ class _Reader:
         memo = {var: pt.constant(self.declared.reader.value(var)) for var in self.resize.fixed}
         if (length := self.declared.dim_lengths.get(self.structure.row_dim)) is not None:
             memo[length] = self.resize.n_rows
+        for axis in self.structure.observations:
+            if (length := self.declared.dim_lengths.get(axis.dim)) is not None:
+                memo[length] = axis.length
         memo |= self._leaves
+        entries = self.resize.axes.gathers.values()
+        # PyMC may copy what lies between an index and its use, so the index is replaced too.
+        memo |= {x: self.resize.index(x) for entry in entries for x in (bare(entry), entry)}
         for var in leaves([graph]):
             if var in self.declared.containers and var not in memo:
                 # It only lends its shape, or is the length of a dim.
@@ -161,6 +185,12 @@ class _Reader:
         site = Site(
             name, value, *self.placeholders.describe(name, declared.values[name], order), rv
         )
+        site.within = self.placeholders.within(declared.values[name])
+        if site.within and name not in declared.observations:
+            raise Refusal(
+                f"{name!r} has one entry per observation, but the local variables of a grouped fit "
+                "have one per group. Leave out group, so that each observation is a row."
+            )
         if name in declared.densities:
             site.own_density = self._own_density(name)
         if name in declared.observations:
@@ -199,17 +229,25 @@ class _Reader:
                     self._template(name, density).transpose(self.placeholders.order(density))
                 )
             return None
-        parts = self._potential(name, density, None)
+        own = self.placeholders.within(self.declared.values[name])
+        parts = self._potential(name, density, None, own)
         self.structure.potentials += [part for part in parts if not part.per_row]
         return next((part.value for part in parts if part.per_row), None)
 
-    def _potential(self, name: str, potential: Variable, scale: float | None) -> list[Quantity]:
-        """`scale` is the factor by which the user has made a minibatch stand for all rows."""
+    def _potential(
+        self, name: str, potential: Variable, scale: float | None, kept: Observations | None = None
+    ) -> list[Quantity]:
+        """`scale` is the factor by which the user has made a minibatch stand for all rows.
+
+        Observations are summed for each row, but for those of the axis `kept`.
+        """
         totals: dict[bool, Variable] = {}
         for part, factors in summands(potential, self.resize):
             per_row = bool(self.resize.row_axes(part))
             term = robust(self._template(name, part)).transpose(self.placeholders.order(part))
-            term = term.reshape((self.resize.n_rows, -1)).sum(axis=1) if per_row else term.sum()
+            length, within = self.resize.length(part), self.placeholders.within(part)
+            term = term.reshape((length, -1)).sum(axis=1) if per_row else term.sum()
+            term = within.summed(term) if within not in (None, kept) else term
             for factor in factors:
                 is_number = scale and self.resize.is_fixed(factor)
                 value = self.declared.reader.value if is_number else partial(self._template, name)
@@ -253,9 +291,13 @@ def _short_name(var: Variable) -> str:
     return type(getattr(op, "core_op", op)).__name__ if var.owner else "the number of rows"
 
 
+def read_grouped(declared: Declared, parameters: Parameters, factor: Factor) -> Structure:
+    return _Reader(declared, parameters, factor=factor).read()
+
+
 def read(declared: Declared, parameters: Parameters) -> Structure:
     """The model by rows; or whole, if they depend on each other and no encoder is lost by it."""
-    reader = _Reader(declared, parameters, whole=False)
+    reader = _Reader(declared, parameters)
     try:
         return reader.read()
     except CoupledRows as error:

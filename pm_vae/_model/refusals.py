@@ -11,14 +11,26 @@ class Refusal(ValueError):
 class CoupledRows(Refusal):
     # Whether the rows are only dealt out to several terms, as events and censored cases are.
     is_split = False
+    # The variable, and how it joins the rows.
+    name = cause = ""
 
 
 def coupled_rows(name: str, cause: str) -> CoupledRows:
-    return CoupledRows(
+    error = CoupledRows(
         f"{name!r} cannot be minibatched: the rows of {name!r} depend on each other{cause}, so a "
         "minibatch would give a wrong answer. Make each row depend only on its own data and "
         "latent variables and on global variables; compute statistics of the data beforehand "
         "with NumPy, or use pm.sample."
+    )
+    error.name, error.cause = name, cause
+    return error
+
+
+def coupled_groups(error: CoupledRows, group: str) -> Refusal:
+    return Refusal(
+        f"{error.name!r} makes the groups of {group!r} depend on each other{error.cause}, so they "
+        "cannot be amortized. Give each group independent variables, given the global ones, and "
+        "let each observation read only its own data and its own group; or leave out group."
     )
 
 

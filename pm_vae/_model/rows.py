@@ -1,6 +1,6 @@
 """Finding the axis of the rows in a declared model."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 import pytensor.tensor as pt
@@ -68,6 +68,27 @@ def _candidates(declared: Declared) -> Iterator[tuple[str | None, Variable]]:
     yield from sorted(observed or contained, key=length, reverse=True)
 
 
+def _all_axes(var: Variable) -> list[Axis]:
+    return [(var, axis) for axis in range(var.ndim)]
+
+
+def linked(
+    declared: Declared, n_rows: int, fixed: bool = False, other_lengths: Collection[int] = ()
+) -> Axes:
+    """The axes of all the model's graphs, joined as far as their Ops say."""
+    axes = Axes(declared.reader, n_rows, fixed, other_lengths)
+    for key, rv in declared.rvs.items():
+        for var in (rv, declared.observations.get(key), *declared.extra.get(key, ())):
+            if var is not None:
+                with blaming(key):
+                    axes.add([var])
+                axes.align(_all_axes(var), _all_axes(declared.values[key]))
+    for key, var in (declared.potentials | declared.deterministics | declared.densities).items():
+        with blaming(key):
+            axes.add([var])
+    return axes
+
+
 def _trace(
     declared: Declared, name: str | None, anchor: Variable, fixed: bool
 ) -> tuple[Resizer, str | None]:
@@ -75,48 +96,46 @@ def _trace(
     n_rows = reader.shape(anchor)[0]
     if n_rows == 0:
         raise Refusal(f"{name!r} has no rows. Declare the model on at least one row of data.")
-    axes = Axes(reader, n_rows, fixed_single_row=fixed)
-    row = (anchor, 0)
-
-    def all_axes(var: Variable) -> list[Axis]:
-        return [(var, axis) for axis in range(var.ndim)]
-
-    for key, rv in declared.rvs.items():
-        for var in (rv, declared.observations.get(key), *declared.extra.get(key, ())):
-            if var is not None:
-                with blaming(key):
-                    axes.add([var])
-                axes.align(all_axes(var), all_axes(declared.values[key]))
-    for key, var in (declared.potentials | declared.deterministics | declared.densities).items():
-        with blaming(key):
-            axes.add([var])
-
+    axes, row = linked(declared, n_rows, fixed), (anchor, 0)
     dim = next(iter(declared.dims(name)), None)
     named = [*declared.values.items(), *((c.name, v) for v, c in declared.containers.items())]
     for key, var in named:
         if dim is not None and dim in declared.dims(key):
             axes.join(row, (var, declared.dims(key).index(dim)))
-    columns = {axes.find(axis) for axis in all_axes(anchor)[1:]}
+    columns = {axes.find(axis) for axis in _all_axes(anchor)[1:]}
     for key, var in declared.observations.items() if name else ():
         same_dim = dim is None or next(iter(declared.dims(key)), None) in (None, dim)
         if reader.shape(var)[:1] == (n_rows,) and same_dim and axes.find((var, 0)) not in columns:
             axes.join(row, (var, 0))
+    return resizer_for(declared, axes, {row: pt.lscalar("n_rows")}, {row: dim}), dim
 
-    # With one more row of data, whatever grows is declared by the number of rows.
+
+def resizer_for(
+    declared: Declared,
+    axes: Axes,
+    lengths: Mapping[Axis, Variable],
+    dims: Mapping[Axis, str | None],
+) -> Resizer:
+    """With more rows of data, whatever grows is declared by the number of rows."""
+    reader = declared.reader
     longer = ShapeReader({var: reader.values[var] for var in reader.values if var.owner is None})
-    resizer = Resizer(axes, row, longer)
+    resizer = Resizer(axes, lengths, longer)
+    # Each axis grows by a number of its own, which tells it from the others.
+    growth: dict[Axis | None, int] = {axis: 1 + 100 * i for i, axis in enumerate(lengths)}
     for var in declared.containers:
         longer.shapes[var] = tuple(
-            length + (resizer.is_row((var, axis)) and var.type.shape[axis] is None)
+            length + growth.get(resizer.kind((var, axis)), 0) * (var.type.shape[axis] is None)
             for axis, length in enumerate(reader.shape(var))
         )
-    if dim in declared.dim_lengths:
-        longer.values[declared.dim_lengths[dim]] = np.int64(n_rows + 1)
+    for axis, dim in dims.items():
+        if dim in declared.dim_lengths:
+            longer.values[declared.dim_lengths[dim]] = np.int64(axes.length(axis) + growth[axis])
     for key, rv in declared.rvs.items():
         var = declared.values[key]
         with blaming(key):
             longer.shapes[var] = longer.shape(rv)
-        for axis, (before, after) in enumerate(zip(reader.shape(var), longer.shape(var))):
+        for i, (before, after) in enumerate(zip(reader.shape(var), longer.shape(var))):
             if before != after:
-                axes.join(row, (var, axis))
-    return resizer, dim
+                alike = [axis for axis in lengths if growth[axis] == after - before]
+                axes.join([*alike, *lengths][0], (var, i))
+    return resizer

@@ -1,16 +1,18 @@
 """What a model is made of, as graphs that hold for any number of rows.
 
 These graphs are templates: their leaves are placeholders for the inputs, for the values of random
-variables and for the number of rows. Rows always run along the first axis.
+variables and for the number of rows. Rows always run along the first axis. Where
+the rows are groups, some graphs have the groups' observations there instead.
 """
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._graph.walk import leaves
@@ -37,6 +39,53 @@ class Input:
     categories: Any = None
     # The model also holds a plain array with its values, which new data replaces too.
     has_twin: bool = False
+    # Where it has one entry per observation of a group, rather than per row.
+    within: "Observations | None" = None
+
+    @property
+    def is_index(self) -> bool:
+        return self.within is not None and self.within.index is self
+
+
+class Factor(NamedTuple):
+    """What groups a model: an axis of one of its free variables."""
+
+    variable: str
+    axis: int
+
+
+@dataclass(eq=False)
+class Observations:
+    """An axis of long data, each of whose entries belongs to one row.
+
+    In a batch, `index` holds the position of each one's row. One that only fills the batch up
+    holds -1 less that position, and counts for nothing.
+    """
+
+    dim: str
+    index: Input
+    n_rows: Variable
+    # The most numbers that any variable holds for one observation.
+    width: int = 1
+
+    @cached_property
+    def length(self) -> Variable:
+        return self.index.variable.shape[0]
+
+    @cached_property
+    def owners(self) -> Variable:
+        index = self.index.variable
+        return pt.maximum(index, -1 - index).astype("int64")
+
+    def summed(self, x: Variable) -> Variable:
+        """Each row's sum over its observations."""
+        is_real = pt.shape_padright(self.index.variable >= 0, x.ndim - 1)
+        zeros = pt.zeros((self.n_rows, *x.type.shape[1:]))
+        return pt.inc_subtensor(zeros[self.owners], pt.switch(is_real, x, 0.0))
+
+    def total(self, term: Variable) -> Variable:
+        """Each row's sum over all the elements of its observations."""
+        return self.summed(term.reshape((self.length, -1)).sum(axis=1) if term.ndim > 1 else term)
 
 
 @dataclass(eq=False)
@@ -50,6 +99,8 @@ class Quantity:
     dims: tuple[str, ...]
     # All its dimensions, in the user's order.
     user_dims: tuple[str, ...]
+    # As for an input.
+    within: Observations | None = field(default=None, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -122,6 +173,10 @@ class Structure:
     references: dict[str, Callable[[], Variable]] = field(default_factory=dict)
     # For a model that is fitted whole, with only global variables: why it has no rows.
     whole_because: str | None = None
+    # Where the rows are groups: by what, under which name, and the axes of their observations.
+    factor: Factor | None = None
+    group: str | None = None
+    observations: list[Observations] = field(default_factory=list)
 
     @property
     def latents(self) -> list[Site]:
@@ -168,13 +223,27 @@ class Structure:
     @cached_property
     def model_inputs(self) -> list[Input]:
         """The inputs that the joint density reads."""
-        return self.inputs_of(self._joint_density)
+        return self.inputs_of(self._joint_density + [x.index.variable for x in self.observations])
 
     @cached_property
     def fit_inputs(self) -> list[Input]:
         """The inputs that the joint density or a hand-written q reads."""
         guided = self.inputs_of(graph for graphs in self.written_q.values() for graph in graphs)
         return [item for item in self.inputs if item in self.model_inputs or item in guided]
+
+    @cached_property
+    def within(self) -> dict[object, Observations]:
+        """The axis of each input and variable that is by observation, and of its placeholder."""
+        found: dict[object, Observations] = {}
+        for item in self.inputs:
+            found |= dict.fromkeys([item, item.variable], item.within) if item.within else {}
+        for site in self.sites:
+            found |= dict.fromkeys([site, site.value], site.within) if site.within else {}
+        return found
+
+    def shape_of(self, quantity: Quantity) -> tuple[Variable | int, ...]:
+        """The whole shape of a template with rows or observations."""
+        return (quantity.within.length if quantity.within else self.n_rows, *quantity.shape)
 
     def observers(self, item: Input) -> list[Site]:
         """The variables whose observations are exactly this input."""

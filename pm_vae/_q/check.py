@@ -8,11 +8,12 @@ from collections.abc import Mapping
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch, count, take
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import substitute
 from pm_vae._model.refusals import coupled_rows
 from pm_vae._q.draws import Draws, Plan, draw
+from pm_vae._q.likelihood import likelihood
 from pm_vae._q.program import Program
 
 _ROWS = 5
@@ -22,8 +23,8 @@ Values = Mapping[Variable, np.ndarray]
 
 def _graphs(program: Program) -> list[tuple[str, Variable]]:
     structure = program.structure
-    graphs = [(site.name, site.log_density) for site in structure.sites if site.per_row]
-    graphs += [(term.name, term.value) for term in structure.potentials if term.per_row]
+    graphs = [(site.name, site.log_density) for site in structure.locals]
+    graphs += likelihood(structure, (), per_row=True).items()
     for q in program.local_qs:
         graphs += [(f"local_rv[{q.site.name}]", x) for x in substitute(q.params, dict(q.hoisted))]
     return graphs
@@ -37,6 +38,7 @@ def values_at(
     data = {var: inputs[i.variable] for i, var in draws.inputs.items() if i.variable in inputs}
     drawn = Interpreter({**weights, **data, **noise})
     placeholders = [site.value for site in program.structure.sites] + [q.base for q in program.qs]
+    placeholders += draws.solution
     return {var: drawn.value(draws.scope.values[var].tensor) for var in placeholders}
 
 
@@ -47,15 +49,14 @@ def check_independence(program: Program, weights: Mapping[str, np.ndarray], samp
     shared = {
         p.variable: weights[p.name] + rng.normal(0, 0.01, p.shape) for p in program.parameters
     }
-    rows = np.linspace(0, len(next(iter(sample.values()), [0])) - 1, _ROWS).astype(int)
-    per_row = {item.variable: np.nan_to_num(values[rows]) for item, values in sample.items()}
-
-    draws = draw(program, Plan(_ROWS, enumerate=False))
+    batch = take(structure, sample, np.linspace(0, count(sample) - 1, _ROWS).astype(int))
+    per_row = {item.variable: np.nan_to_num(values) for item, values in batch.items()}
+    draws = draw(program, Plan(_ROWS, enumerate=False, solve=False))
     for var, x in values_at(draws, shared, per_row, draws.fixed_noise("check")).items():
         (per_row if draws.scope.values[var].copies else shared)[var] = x
 
     def evaluate(rows: list[int]) -> Interpreter:
-        selected = {var: values[rows] for var, values in per_row.items()}
+        selected = take(structure, per_row, np.array(rows))
         return Interpreter({**shared, **selected, structure.n_rows: np.int64(len(rows))})
 
     together, graphs = evaluate(list(range(_ROWS))), _graphs(program)

@@ -11,7 +11,7 @@ from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
-from pm_vae._model.structure import Input, Site
+from pm_vae._model.structure import Input, Observations, Site
 from pm_vae._q.program import Program
 from pm_vae._q.q import Q
 from pm_vae._q.scope import Scope, Value
@@ -31,6 +31,8 @@ class NoiseInput:
     shape: tuple[int, ...]
     per_row: bool
     name: str
+    # Whether training takes it in antithetic pairs.
+    paired: bool
 
     def stacked(self) -> "NoiseInput":
         """The same noise with another axis in front."""
@@ -52,6 +54,8 @@ class Plan:
     missing: frozenset[Input] = frozenset()
     # Whether discrete variables with few outcomes take each of them, rather than a draw.
     enumerate: bool = True
+    # Whether a joint q is solved for, rather than left at its start.
+    solve: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +70,8 @@ class Draws:
     noise: list[NoiseInput] = field(default_factory=list)
     # Each q's log-density at its own draw, where drawing gave that at no cost.
     log_q: dict[Q, Variable] = field(default_factory=dict)
+    # Of a joint q, by placeholder.
+    solution: dict[Variable, Value] = field(default_factory=dict)
 
     @property
     def enumerated(self) -> list[Q]:
@@ -77,12 +83,13 @@ class Draws:
     def value(self, site: Site) -> Value:
         return self.scope.values[site.value]
 
-    def arrange(self, value: Value) -> Variable:
-        """A value with the axes (row, draw, outcome) in front of its own."""
+    def arrange(self, value: Value, within: Observations | None = None) -> Variable:
+        """A value with the axes (row or observation, draw, outcome) in front of its own."""
         plan, x = self.plan, value.tensor
         draws = plan.n_draws if value.copies > 1 else 1
         rest = [x.type.shape[axis] or x.shape[axis] for axis in range(1, x.ndim)]
-        return x.reshape((plan.batch_size, draws, value.copies // draws, *rest))
+        length = x.shape[0] // value.copies if within else plan.batch_size
+        return x.reshape((length, draws, value.copies // draws, *rest))
 
     def fixed_noise(self, label: str) -> dict[Variable, np.ndarray]:
         """Numbers for the noise that depend on nothing but `label`."""
@@ -93,9 +100,8 @@ class Draws:
 
     def detached(self) -> "Draws":
         """The same values, of which the continuous local ones pass no gradient on."""
-        copy = replace(
-            _unbound(self.program, self.plan, self.inputs, self.offsets), noise=self.noise
-        )
+        copy = _unbound(self.program, self.plan, self.inputs, self.offsets)
+        copy = replace(copy, noise=self.noise, solution=self.solution)
         for q in self.program.qs:
             base, copies = self.base(q)
             copy._bind_parameters(q)
@@ -103,7 +109,12 @@ class Draws:
         return copy
 
     def _bind_parameters(self, q: Q) -> None:
-        scope, params = self.scope, q.params
+        scope, params, joint = self.scope, q.params, self.program.joint
+        if joint and q in self.program.solved:
+            if not self.solution:
+                missing = self.plan.missing if self.plan.solve else None
+                self.solution.update(joint.solved(scope, missing))
+            scope.values.update(self.solution)
         for placeholder, template in q.hoisted.items():
             scope.values[placeholder] = scope.fill_one(template)
         if q in self.offsets:
@@ -120,13 +131,13 @@ class Draws:
         site, scope, numbers = q.site, self.scope, itertools.count()
         own_copies = self.plan.n_draws * site.per_row
         params = scope.fill(q.slots, at_least=own_copies)
-        copies = params[0].copies
+        copies, paired = params[0].copies, q in self.program.solved
 
         def noise(kind: str, *extra: int) -> Variable:
             shape, name = (*q.shape, *extra), f"{site.name}/{next(numbers)}"
             variable = pt.tensor(dtype="float64", shape=(None, *shape))
             kind = one_of("The kind of noise", kind, ("normal", "uniform"))
-            self.noise.append(NoiseInput(variable, kind, shape, site.per_row, name))
+            self.noise.append(NoiseInput(variable, kind, shape, site.per_row, name, paired))
             return scope.lift(Value(variable, own_copies), copies)
 
         base, log_density = q.family.draw([param.tensor for param in params], noise)
@@ -141,7 +152,7 @@ def _unbound(
     """Draws in which only the data has its values so far."""
     structure = program.structure
     inputs = inputs or {item: item.variable.type(item.name) for item in structure.inputs}
-    scope = Scope(structure.n_rows, plan.batch_size)
+    scope = Scope(structure.n_rows, plan.batch_size, [i.variable for i in inputs if i.is_index])
     for item, x in inputs.items():
         scope.missing[item.variable] = None
         if item in plan.missing:

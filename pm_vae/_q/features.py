@@ -1,16 +1,18 @@
 """What an automatic encoder reads: a row's inputs, standardized."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch, count, with_sizes
 from pm_vae._data.sample import Scale, moments
 from pm_vae._graph.precision import is_constant
-from pm_vae._model.structure import Input, Structure
+from pm_vae._model.structure import Input, Observations, Structure
 from pm_vae._model.support import support_of
+from pm_vae._q.encoder import hidden_layers, side_by_side
 
 # Beyond this many indicator columns, codes are read as plain numbers.
 _MOST_INDICATORS = 4096
@@ -30,9 +32,13 @@ def _kind(structure: Structure, item: Input) -> tuple[str, int]:
 
 def measure(structure: Structure, sample: Batch) -> dict[str, Scale]:
     """The centre and scale of each input."""
-    scaling = {}
+    scaling, sample = {}, with_sizes(sample, count(sample))
     for item in structure.model_inputs:
         kind, values = _kind(structure, item)[0], sample[item]
+        if item.is_index:
+            scaling[item.name] = Scale(np.asarray(values.mean()), np.asarray(values.max() + 1))
+            continue
+        values = values if len(values) else np.zeros((1, *item.shape))
         if kind == "codes":
             continue
         values = np.log1p(values) if kind == "counts" else values
@@ -53,12 +59,28 @@ def measure(structure: Structure, sample: Batch) -> dict[str, Scale]:
     return scaling
 
 
+def _pooled(axis: Observations, parts: list[Variable], name: str, usual: np.ndarray) -> Variable:
+    """A group's observations as a set: their number, and the sum and mean of a layer on each."""
+    size = axis.summed(pt.ones_like(axis.index.variable))[:, None]
+    found = [pt.log((1 + size) / (1 + usual)), 1 / pt.sqrt(1 + size)]
+    if parts:
+        each = side_by_side(parts)
+        sums = axis.summed(side_by_side([each, hidden_layers(name, each, [64, 32])]))
+        found += [sums / (1 + size), sums / (1 + usual)]
+    width = sum(x.type.shape[1] or 1 for x in found)
+    return pt.specify_shape(pt.concatenate(found, axis=1), (None, width))
+
+
 def features(
     structure: Structure, scaling: Mapping[str, Scale], masked: Collection[Input]
 ) -> list[Variable]:
-    """One tensor for each input, and one that flags the missing cells of each in `masked`."""
-    result = []
-    for item in structure.model_inputs:
+    """One tensor for each input, and one that flags the missing cells of each in `masked`.
+
+    Those of each axis of observations are pooled into one.
+    """
+    by_axis: dict[Observations | None, list[Variable]] = defaultdict(list)
+    for item in (item for item in structure.model_inputs if not item.is_index):
+        result = by_axis[item.within]
         x, missing = item.variable, pt.isnan(item.variable)
         kind, levels = _kind(structure, item)
         if kind == "codes":
@@ -71,4 +93,7 @@ def features(
         result.append(pt.switch(missing, 0, x).astype("float64"))
         if item in masked:
             result.append(pt.isnan(item.variable).astype("float64"))
-    return result
+    return by_axis[None] + [
+        _pooled(axis, by_axis[axis], f"observation_encoder_{i}", scaling[axis.index.name].centre)
+        for i, axis in enumerate(structure.observations)
+    ]

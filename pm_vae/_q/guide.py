@@ -1,5 +1,6 @@
 """The protocol of a guide: a recipe for the q of a local variable, on an automatic encoder."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -61,3 +62,10 @@ class Guide(Described):
             f"{type(self).__name__} does not say what q is. Use a guide such as "
             "pv.guides.Diagonal(), or define its build method."
         )
+
+
+def with_given(guide: Guide, names: Sequence[str]) -> Guide:
+    """A copy that is given other variables. A user's guide may have any constructor."""
+    other = copy.copy(guide)
+    object.__setattr__(other, "given", tuple(names))
+    return other

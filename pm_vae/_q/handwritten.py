@@ -27,6 +27,8 @@ class Choices:
     defaults: Mapping[str, Guide]
     # All that `local_rv` names.
     names: Collection[str]
+    # Those whose default the model itself has set.
+    with_default: Collection[str]
 
 
 def for_each_row(

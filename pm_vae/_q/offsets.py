@@ -12,7 +12,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch, count
 from pm_vae._data.sample import Scale, moments
 from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
@@ -76,7 +76,7 @@ def centred_on_data(
     }
 
     def at_start(graph: Variable, scaling: Mapping[str, Scale]) -> np.ndarray:
-        n_rows = len(next(iter(sample.values())))
+        n_rows = count(sample)
         known = {p.variable: weights[p.name] for p in structure.parameters}
         known |= {item.variable: np.nan_to_num(x) for item, x in sample.items()}
         values = Interpreter({**known, structure.n_rows: np.int64(n_rows)})
@@ -87,7 +87,8 @@ def centred_on_data(
                 value = pt.constant(free[None] if site.per_row else free)
                 if site.transform is not None:
                     value = deterministic(site.transform.backward(value, *site.rv.owner.inputs))
-            shape = (n_rows, *site.shape) if site.per_row else site.shape
+            length = len(sample[site.within.index]) if site.within else n_rows
+            shape = (length, *site.shape) if site.per_row else site.shape
             values.values[site.value] = np.broadcast_to(values.value(value), shape)
         return values.value(graph)
 

@@ -2,7 +2,7 @@
 
 import pytensor.scalar as ps
 
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch
 from pm_vae._graph import precision, random
 from pm_vae._graph.precision import Precision
 from pm_vae._model.densities import is_single
@@ -37,7 +37,8 @@ def needed(program: Program, sample: Batch) -> Precision:
     ]
     starts = [parameter.declaration.initializer for parameter in program.parameters]
     return max(
-        Precision.MIXED if has_gamma else Precision.SINGLE,
+        # Solving compares sums of densities that differ in their last digits.
+        Precision.MIXED if has_gamma or program.joint else Precision.SINGLE,
         precision.of_values(precision.constants(graphs)),
         precision.of_values(start.value for start in starts if isinstance(start, Fixed)),
         precision.of_values(scale.centre for scale in program.scaling.values()),

@@ -10,13 +10,15 @@ from pm_vae._data.sample import Scale
 from pm_vae._graph.walk import leaves
 from pm_vae._limits import require_room_for
 from pm_vae._model.parameters import Parameter
-from pm_vae._model.structure import Input, Site, Structure
+from pm_vae._model.structure import Input, Observations, Site, Structure
 from pm_vae._model.support import support_of
 from pm_vae._q.automatic import automatic
 from pm_vae._q.features import features
 from pm_vae._q.gaussians import Gaussian, gaussians
-from pm_vae._q.guide import Guide
+from pm_vae._q.guide import Guide, with_given
 from pm_vae._q.handwritten import Choices, handwritten
+from pm_vae._q.joint import MOST_VALUES, Joint, joint, size_of
+from pm_vae._q.newton import n_points
 from pm_vae._q.q import Q
 from pm_vae._validate import quoted
 
@@ -46,8 +48,19 @@ def check_latents(structure: Structure, choices: Choices) -> None:
             )
 
 
-def _parents(qs: Sequence[Q]) -> dict[Q, list[Q]]:
+def _to_solve(structure: Structure, choices: Choices) -> list[Site]:
+    """A group's continuous variables without a chosen q, if they are few and cheap enough."""
+    if not structure.observations or structure.has_deep_network:
+        return []
+    chosen = {*choices.graphs, *choices.guides, *choices.with_default}
+    sites = [site for site in structure.locals if not (site.discrete or site.name in chosen)]
+    return sites if size_of(sites) <= MOST_VALUES else []
+
+
+def _parents(qs: Sequence[Q], solved: Joint | None) -> dict[Q, list[Q]]:
     used = {q: set(leaves(q.templates)) - {q.base} for q in qs}
+    for q in solved.qs if solved else ():
+        used[q] |= {site.value for site in solved.given} if solved else set()
     return {q: [other for other in qs if {other.site.value, other.base} & used[q]] for q in qs}
 
 
@@ -68,6 +81,7 @@ class Program:
     masked: frozenset[Input]
     # What the user chose in `local_rv`. None marks a hand-written q.
     chosen: Mapping[str, Guide | None]
+    joint: Joint | None
 
     @classmethod
     def build(
@@ -81,13 +95,20 @@ class Program:
         parameters = structure.parameters.copy()
         shared = gaussians(structure, parameters, scaling, full_rank)
         qs, inputs = [x.q for x in shared.values()], features(structure, scaling, masked)
-        for site in structure.locals:
+        sites = _to_solve(structure, choices)
+        solved = joint(structure, parameters, sites, scaling) if sites else None
+        qs += solved.qs if solved else []
+        encoded = [site for site in structure.locals if site not in sites]
+        for site in encoded:
             if site.name in choices.graphs:
                 qs.append(handwritten(structure, site))
             else:
                 guide = choices.guides.get(site.name) or choices.defaults[site.name]
+                if guide.given is None and sites:
+                    read = structure.sites_of([site.rv])
+                    guide = with_given(guide, [other.name for other in encoded if other in read])
                 qs.append(automatic(structure, parameters, site, guide, inputs, scaling, shared))
-        parents = _parents(qs)
+        parents = _parents(qs, solved)
         try:
             ordered = tuple(graphlib.TopologicalSorter(parents).static_order())
         except graphlib.CycleError as error:
@@ -106,6 +127,7 @@ class Program:
             scaling,
             frozenset(masked),
             chosen,
+            solved,
         )
 
     def _follows(self, site: Site, ancestor: Q) -> bool:
@@ -134,6 +156,10 @@ class Program:
         return chosen
 
     @property
+    def solved(self) -> list[Q]:
+        return self.joint.qs if self.joint else []
+
+    @property
     def local_qs(self) -> list[Q]:
         return [q for q in self.qs if q.site.per_row]
 
@@ -142,10 +168,16 @@ class Program:
         """The discrete variables that are drawn, and get a score-function gradient."""
         return [q for q in self.qs if q.site.discrete and q not in self.enumerable]
 
+    def usual_size(self, axis: Observations | None) -> float:
+        """The mean number of observations in a training group; 1 for the rows themselves."""
+        return 1.0 if axis is None else float(self.scaling[axis.index.name].centre)
+
     @cached_property
     def width(self) -> int:
         """About the most numbers that one array holds for a row and a draw."""
         outcomes = math.prod(q.n_outcomes**q.site.size for q in self.enumerable)
         hidden = [part.type.shape[-1] or 1 for q in self.qs for part in q.hoisted]
         latent = sum(site.size for site in self.structure.locals)
-        return max(8, self.structure.width, outcomes * latent, *hidden)
+        long = [math.ceil(x.width * self.usual_size(x)) for x in self.structure.observations]
+        solving = [n_points(self.joint.size) * self.joint.size] if self.joint else []
+        return max(8, self.structure.width, outcomes * latent, *hidden, *long, *solving)

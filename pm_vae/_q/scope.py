@@ -6,9 +6,10 @@ two-dimensional. Each value is computed with as few copies as it needs and repea
 which is why an encoder runs once per row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
@@ -33,12 +34,20 @@ def repeat(x: Variable, times: int) -> Variable:
 
 
 class Scope:
-    def __init__(self, n_rows: Variable, batch_size: int) -> None:
-        self.n_rows, self.batch_size = n_rows, batch_size
+    """`indices` are the placeholders for the rows of observations, which count copies too."""
+
+    def __init__(self, n_rows: Variable, batch_size: int, indices: Collection[Variable]) -> None:
+        self.n_rows, self.batch_size, self.indices = n_rows, batch_size, indices
         self.values: dict[Variable, Value] = {}
         # For each input's placeholder, that of its missing cells, or None if it has none.
         self.missing: dict[Variable, Variable | None] = {}
         self._memos: dict[int, dict[Variable, Variable]] = {}
+
+    def branch(self) -> "Scope":
+        """A copy in which more placeholders can be bound, without a trace in this one."""
+        other = Scope(self.n_rows, self.batch_size, self.indices)
+        other.values, other.missing = dict(self.values), self.missing
+        return other
 
     def lift(self, value: Value, copies: int) -> Variable:
         return repeat(value.tensor, copies // value.copies) if value.copies else value.tensor
@@ -47,12 +56,15 @@ class Scope:
         """The templates on the values bound so far, all with the same number of copies."""
         used = leaves(templates)
         bound = [var for var in used if var in self.values]
-        copies = max([at_least, self.n_rows in used, *(self.values[var].copies for var in bound)])
-        memo = self._memos.setdefault(int(copies), {})
+        counts = [at_least, self.n_rows in used, *(self.values[var].copies for var in bound)]
+        copies = int(max(counts))
+        memo = self._memos.setdefault(copies, {})
         memo.setdefault(self.n_rows, pt.constant(self.batch_size * copies, dtype="int64"))
         masks = {var: self.missing[var] for var in bound if var in self.missing}
         for var in (*bound, *filter(lambda mask: mask is not None, masks.values())):
-            if var not in memo:
+            if var not in memo and var in self.indices:
+                memo[var] = (self.values[var].tensor[:, None] * copies + np.arange(copies)).ravel()
+            elif var not in memo:
                 memo[var] = self.lift(self.values[var], copies)
 
         def build(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
@@ -61,7 +73,7 @@ class Scope:
                 return [pt.zeros_like(inputs[0], dtype="bool") if mask is None else memo[mask]]
             return stable.stabilizing(node, inputs)
 
-        return [Value(tensor, int(copies)) for tensor in substitute(templates, memo, build)]
+        return [Value(tensor, copies) for tensor in substitute(templates, memo, build)]
 
     def fill_one(self, template: Variable, at_least: int = 0) -> Value:
         return self.fill([template], at_least)[0]

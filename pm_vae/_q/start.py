@@ -14,7 +14,7 @@ from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import LogSoftmax, Softmax
 from scipy.special import logit
 
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch, count, take
 from pm_vae._data.sample import Scale, moments
 from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
@@ -29,7 +29,7 @@ _PROBE_ROWS = 5
 _FEW_CELLS = 20_000
 
 
-def _unconstrain(site: Site, value: Variable) -> Variable:
+def unconstrained(site: Site, value: Variable) -> Variable:
     if site.transform is None:
         return value
     return deterministic(site.transform.forward(value, *site.rv.owner.inputs))
@@ -43,7 +43,7 @@ def locate(
     Raises if, around there, the joint density is not PyMC's.
     """
     at_start = _on_rows(structure, sample, weights, _PROBE_ROWS)
-    finite = (np.where(np.isinf(x), np.nan, x) for x in sample.values())
+    finite = (np.where(np.isinf(x), np.nan, x) for i, x in sample.items() if not i.is_index)
     data_scale = max([1.0, *(float(moments(x)[1].max()) for x in finite)])
     scaling = {}
     for site in structure.sites:
@@ -61,13 +61,14 @@ def locate(
 def _on_rows(
     structure: Structure, sample: Batch, weights: Mapping[str, np.ndarray], n_rows: int
 ) -> Interpreter:
-    rows = np.linspace(0, len(next(iter(sample.values()), [0])) - 1, n_rows).astype(int)
+    chosen = take(structure, sample, np.linspace(0, count(sample) - 1, n_rows).astype(int))
     known: dict[Variable, Any] = {p.variable: weights[p.name] for p in structure.parameters}
-    known |= {item.variable: np.where(np.isnan(x[rows]), 0, x[rows]) for item, x in sample.items()}
+    known |= {item.variable: np.where(np.isnan(x), 0, x) for item, x in chosen.items()}
     return Interpreter({**known, structure.n_rows: np.int64(n_rows)})
 
 
 def _set(site: Site, value: Any, point: Interpreter, n_rows: int) -> None:
+    n_rows = point.value(site.within.length) if site.within else n_rows
     shape = (n_rows, *site.shape) if site.per_row else site.shape
     point.values[site.value] = np.broadcast_to(value, shape).astype(site.value.dtype)
 
@@ -80,7 +81,7 @@ def _constrain(site: Site, free: np.ndarray, point: Interpreter) -> np.ndarray:
     )
 
 
-def _typical(site: Site) -> Variable:
+def typical(site: Site) -> Variable:
     try:
         return deterministic(support_point(site.rv))
     except NotImplementedError:
@@ -95,7 +96,7 @@ def _begin(site: Site, given: Any, point: Interpreter) -> np.ndarray | None:
     if site.observed is not None:
         value = point.value(site.observed)
     elif not is_given:
-        value = point.value(_typical(site))
+        value = point.value(typical(site))
     elif site.per_row and np.ndim(given) > len(site.shape):
         value = np.asarray(given)[np.linspace(0, len(given) - 1, _PROBE_ROWS).astype(int)]
     else:
@@ -103,7 +104,7 @@ def _begin(site: Site, given: Any, point: Interpreter) -> np.ndarray | None:
     _set(site, value, point, _PROBE_ROWS)
     if site.observed is not None or site.discrete:
         return None
-    centre = point.value(_unconstrain(site, site.value))
+    centre = point.value(unconstrained(site, site.value))
     if not np.isfinite(centre).all() and site.truncated and not is_given:
         # An ordering, for one, excludes the centre of the prior.
         centre = np.zeros_like(centre)
@@ -156,7 +157,7 @@ def output_biases(structure: Structure, sample: Batch) -> dict[str, np.ndarray]:
     for item, values in sample.items():
         for site in structure.observers(item):
             mean = moments(values)[0]
-            for predictor, target in _predictors(site, mean, floor=0.5 / len(values)):
+            for predictor, target in _predictors(site, mean, floor=0.5 / max(len(values), 1)):
                 for bias in (biases[var] for var in _summands(predictor) if var in biases):
                     size = bias.shape[0]
                     if target.size == size or target.shape[-1:] == (size,) or size == 1:

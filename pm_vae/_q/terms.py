@@ -10,16 +10,14 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 
 import pytensor.tensor as pt
-from pymc.distributions.distribution import support_point
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
 from pm_vae._graph.stable import logsumexp
 from pm_vae._graph.walk import substitute
-from pm_vae._model.densities import deterministic
-from pm_vae._model.structure import Site
-from pm_vae._model.support import support_of
+from pm_vae._model.structure import Observations
 from pm_vae._q.draws import Draws
+from pm_vae._q.likelihood import likelihood
 from pm_vae._q.q import Q
 from pm_vae._q.scope import Value
 
@@ -69,6 +67,7 @@ class Terms:
             # A local q's dependence on the local draws before it is part of the path.
             peers = [other for other in self.program.qs if other.site.per_row == q.site.per_row]
             memo.update((x, x) for x, _ in map(self.draws.base, peers))
+            memo.update((x, x) for x, _ in self.draws.solution.values())
             return Value(substitute([density.tensor], memo)[0], density.copies)
         if q in self.draws.log_q:
             return Value(self.draws.log_q[q], self.draws.base(q).copies)
@@ -107,21 +106,8 @@ class Terms:
         return self._likelihood(per_row=False)
 
     def _likelihood(self, per_row: bool) -> dict[str, Variable]:
-        structure = self.structure
-        templates = {s.name: self._observed(s) for s in structure.observed if s.per_row == per_row}
-        templates.update((p.name, p.value) for p in structure.potentials if p.per_row == per_row)
+        templates = likelihood(self.structure, self.plan.missing, per_row)
         return {name: self._sum(template, per_row) for name, template in templates.items()}
-
-    def _observed(self, site: Site) -> Variable:
-        if not any(site.observed is item.variable for item in self.plan.missing):
-            return site.log_density
-        missing = pt.isnan(site.observed)
-        density = site.log_density
-        if support_of(site.rv).kind not in ("binary", "categories"):
-            # A stand-in inside the support keeps the gradient finite where it is then dropped.
-            filler = disconnected_grad(deterministic(support_point(site.rv)).astype("float64"))
-            (density,) = substitute([density], {site.value: pt.switch(missing, filler, site.value)})
-        return pt.switch(missing, 0.0, density)
 
     def log_q_of(self, qs: Collection[Q]) -> Variable:
         # Of discrete variables, whose densities are needed apart from their KL.
@@ -131,11 +117,13 @@ class Terms:
     def log_q_of_outcomes(self) -> Variable:
         return self.log_q_of(self.draws.enumerated)
 
-    def expectation(self, term: Variable) -> Variable:
+    def expectation(self, term: Variable, within: Observations | None = None) -> Variable:
         # Summing over the outcomes, with their probabilities, drops that axis.
         if not self.draws.enumerated:
             return term[:, :, 0]
         weights = pt.exp(self.log_q_of_outcomes)
+        if within is not None:
+            weights = weights[self.scope.fill_one(within.owners).tensor]
         return (pt.shape_padright(weights, term.ndim - 3) * term).sum(axis=2)
 
     @cached_property

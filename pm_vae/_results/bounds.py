@@ -108,7 +108,7 @@ def log_evidence(
     fit.require_rows()
     warn_if_unnormalized(fit)
     require_room_for_weights(min(len(rows), chunk_size or 256), n_draws)
-    result = Collector(len(rows))
+    result = Collector(rows.dataset)
     precision = float(np.finfo(fit.settings.dtype).eps)
     for part, draws in kernels.run(fit, WEIGHTS, rows, n_draws, seed, chunk_size):
         bound, parts = 0, []
@@ -133,7 +133,7 @@ def gaps(fit: Fit, rows: Rows, n_draws: int, steps: int, seed: int) -> xr.Datase
         raise ValueError("The model has no local variables, so there is no row's q to refine.")
     kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_draws)
     require_room_for_weights(min(len(rows), kernel.n_rows), 2 * n_draws)
-    result = Collector(len(rows))
+    result = Collector(rows.dataset)
     for chunk in chunks(fit, rows, kernel.n_rows, seed, steps):
         both = (replace(chunk, offsets=[0 * x for x in chunk.offsets]), chunk)
         amortized, optimized = (all_of(kernel.draws(fit, x, n_draws, seed)) for x in both)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Collection
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -15,6 +14,7 @@ from pymc.distributions.truncated import TruncatedRV
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Constant, Variable
 
+from pm_vae._data.dataset import Dataset
 from pm_vae._fit import Fit
 from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
@@ -97,7 +97,7 @@ def _is_fixed(x: Variable) -> bool:
 
 
 def _formula(structure: Structure, site: Site) -> Variable | None:
-    rv, shape = _plain(site.rv), (structure.n_rows, *site.shape)
+    rv, shape = _plain(site.rv), structure.shape_of(site)
     if isinstance(op_of(rv), pm.Categorical):
         (p,) = random.params(rv)
         return pt.broadcast_to(p, (*shape, p.type.shape[-1] or p.shape[-1]))
@@ -177,7 +177,9 @@ def row_likelihoods(fit: Fit) -> list[Site]:
     return sites
 
 
-def summarize(fit: Fit, compute: Callable[[Centres], Outputs], index: Any = None) -> xr.Dataset:
+def summarize(
+    fit: Fit, compute: Callable[[Centres], Outputs], data: Dataset | None = None
+) -> xr.Dataset:
     """The labelled result of `compute`. Where a mean turns out not to exist, a median stands in."""
     structure, found = fit.structure, compute(Centres(fit))
     if lacking := [s for s, x in found.items() if not s.discrete and not np.isfinite(x).all()]:
@@ -192,4 +194,4 @@ def summarize(fit: Fit, compute: Callable[[Centres], Outputs], index: Any = None
             for item in structure.inputs_of([site.observed]):
                 if item.categories is not None and len(item.categories) == values.shape[-1]:
                     coords[f"{site.name}_category"] = list(item.categories)
-    return label(structure, variables, index).assign_coords(coords)
+    return label(structure, variables, data).assign_coords(coords)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pm_vae._data.dataset import Dataset
 from pm_vae._data.rows import Rows
 from pm_vae._data.table import plain_labels
-from pm_vae._model.structure import Input, Quantity, Structure
+from pm_vae._model.structure import Input, Observations, Quantity, Structure
 
 Outputs = dict[Any, np.ndarray]
 
@@ -16,11 +17,12 @@ Outputs = dict[Any, np.ndarray]
 def label(
     structure: Structure,
     variables: Mapping[str, tuple[Sequence[str], np.ndarray]],
-    index: Any = None,
+    data: Dataset | None = None,
 ) -> xr.Dataset:
-    """A dataset with the model's coords. `index` labels the rows; by default they count."""
+    """A dataset with the model's coords. `data` labels the rows; by default they count."""
     dataset = xr.Dataset({name: (tuple(dims), x) for name, (dims, x) in variables.items()})
-    known = {**structure.coords, structure.row_dim: index}
+    varying = [structure.row_dim, *(axis.dim for axis in structure.observations)]
+    known = structure.coords | dict.fromkeys(varying) | (data.labels(structure) if data else {})
     return dataset.assign_coords(
         {
             dim: np.arange(size) if known.get(str(dim)) is None else plain_labels(known[str(dim)])
@@ -31,27 +33,40 @@ def label(
 
 def dims_of(structure: Structure, quantity: Quantity | Input) -> tuple[str, ...]:
     per_row = isinstance(quantity, Input) or quantity.per_row
-    return (structure.row_dim,) * per_row + quantity.dims
+    return (
+        quantity.within.dim if quantity.within else structure.row_dim,
+    ) * per_row + quantity.dims
 
 
 def by_row(structure: Structure, arrays: Outputs, rows: Rows) -> xr.Dataset:
     """A dataset of one number for each row."""
     variables = {name: ([structure.row_dim], x) for name, x in arrays.items()}
-    return label(structure, variables, rows.dataset.index)
+    return label(structure, variables, rows.dataset)
+
+
+def within_of(key: object) -> Observations | None:
+    """An output runs over observations if its key, or the first part of that, does."""
+    return getattr(key[0] if isinstance(key, tuple) else key, "within", None)
+
+
+def shape_of(dataset: Dataset, quantity: Quantity | Input) -> tuple[int, ...]:
+    per_row = isinstance(quantity, Input) or quantity.per_row
+    return (dataset.length(quantity.within),) * per_row + quantity.shape
 
 
 class Collector:
-    """Arrays for all rows, filled one chunk at a time."""
+    """Arrays for all rows, or for their observations, filled one chunk of rows at a time."""
 
-    def __init__(self, n_rows: int) -> None:
-        self.n_rows = n_rows
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
         self.arrays: Outputs = {}
 
     def __setitem__(self, rows: slice, outputs: Outputs) -> None:
         for name, values in outputs.items():
             if name not in self.arrays:
-                self.arrays[name] = np.empty((self.n_rows, *values.shape[1:]), values.dtype)
-            self.arrays[name][rows] = values
+                length = self.dataset.length(within_of(name))
+                self.arrays[name] = np.empty((length, *values.shape[1:]), values.dtype)
+            self.arrays[name][self.dataset.places(rows, within_of(name))] = values
 
 
 def mean_of(draws: Iterator[Outputs]) -> Outputs:

@@ -8,6 +8,7 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
+from pm_vae._data.batch import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
 from pm_vae._limits import require_memory
@@ -16,7 +17,16 @@ from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
 from pm_vae._results.centres import Centres, has_classes, row_likelihoods, summarize, template
 from pm_vae._results.chunks import Chunk, chunks
-from pm_vae._results.collect import Collector, Outputs, all_of, dims_of, label, mean_of
+from pm_vae._results.collect import (
+    Collector,
+    Outputs,
+    all_of,
+    dims_of,
+    label,
+    mean_of,
+    shape_of,
+    within_of,
+)
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
 
@@ -24,7 +34,8 @@ from pm_vae._results.kernels import Query
 def _means(terms: Terms) -> dict[Any, Variable]:
     sites = [site for site in terms.structure.observed if site.per_row]
     values = [terms.scope.fill_one(template(terms.structure, site), 1) for site in sites]
-    return {site: terms.expectation(terms.draws.arrange(x)) for site, x in zip(sites, values)}
+    arranged = {site: terms.draws.arrange(x, site.within) for site, x in zip(sites, values)}
+    return {site: terms.expectation(x, site.within) for site, x in arranged.items()}
 
 
 def _weighted_means(terms: Terms) -> dict[Any, Variable]:
@@ -37,7 +48,13 @@ def _weighted_latents(terms: Terms) -> dict[Any, Variable]:
     return {None: terms.log_weights, **latents}
 
 
-def _self_normalized(draws: Iterator[Outputs]) -> Outputs:
+def _owners(key: object, inputs: Batch) -> np.ndarray | slice:
+    """The row of each entry of an output."""
+    within = within_of(key)
+    return slice(None) if within is None else inputs[within.index].astype(int)
+
+
+def _self_normalized(draws: Iterator[Outputs], inputs: Batch) -> Outputs:
     """Means weighted by the output None, rescaled whenever a larger weight turns up."""
     peak: Any = -np.inf
     sums: dict[Any, Any] = {}
@@ -46,10 +63,11 @@ def _self_normalized(draws: Iterator[Outputs]) -> Outputs:
         previous, peak = peak, np.maximum(peak, log_weights.max(axis=1))
         weights, shrink = np.exp(log_weights - peak[:, None]), np.exp(previous - peak)
         for name, values in {**outputs, None: np.ones_like(weights)}.items():
-            added = np.einsum("rd,rd...->...r", weights, values)
-            sums[name] = sums.get(name, 0) * shrink + added
+            owners = _owners(name, inputs)
+            added = np.einsum("rd,rd...->...r", weights[owners], values)
+            sums[name] = sums.get(name, 0) * shrink[owners] + added
     total = sums.pop(None)
-    return {name: np.moveaxis(values / total, -1, 0) for name, values in sums.items()}
+    return {key: np.moveaxis(x / total[_owners(key, inputs)], -1, 0) for key, x in sums.items()}
 
 
 def _observations(forward: Forward, sites: list[Site], rows: Rows, part: slice) -> Outputs:
@@ -61,7 +79,7 @@ def _centres_by_draw(
     fit: Fit, centres: Centres, query: Query, rows: Rows, n_draws: int, seed: int
 ) -> Iterator[tuple[slice, Iterator[Outputs]]]:
     """The draws of `query`, or where a centre has no formula, the same by way of NumPy."""
-    shapes = {site.name: (len(rows), *site.shape) for site in centres.sites}
+    shapes = {site.name: shape_of(rows.dataset, site) for site in centres.sites}
     require_memory(shapes, "Pass fewer rows.")
     if not centres.drawn:
         return kernels.run(fit, query, rows, n_draws, seed)
@@ -81,21 +99,21 @@ def _centres_by_draw(
 
 def reconstruct(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
     def compute(centres: Centres) -> Outputs:
-        result = Collector(len(rows))
+        result = Collector(rows.dataset)
         for part, draws in _centres_by_draw(fit, centres, Query(_means), rows, n_draws, seed):
             result[part] = {site: x for site, x in mean_of(draws).items() if site is not None}
         return result.arrays
 
-    return summarize(fit, compute, rows.dataset.index)
+    return summarize(fit, compute, rows.dataset)
 
 
 def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
     forward, query = Forward(fit, seed), Query(_weighted_means, enumerate=False)
 
     def compute(centres: Centres) -> Outputs:
-        result = Collector(len(rows))
+        result = Collector(rows.dataset)
         for part, draws in _centres_by_draw(fit, centres, query, rows, n_draws, seed):
-            guesses = _self_normalized(draws)
+            guesses = _self_normalized(draws, rows.dataset.read(part))
             for site, x in _observations(forward, centres.sites, rows, part).items():
                 missing = np.isnan(x)
                 if has_classes(site):
@@ -106,7 +124,7 @@ def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
                 result[part] = {site: np.where(missing, guesses[site], x)}
         return result.arrays
 
-    return summarize(fit, compute, rows.dataset.index)
+    return summarize(fit, compute, rows.dataset)
 
 
 def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.ndarray]:
@@ -121,14 +139,14 @@ def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.
 def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr.Dataset:
     """Completed data sets. Each has its own draw of the global variables, shared by its rows."""
     sites, forward = row_likelihoods(fit), Forward(fit, seed)
-    shapes = {site.name: (count, len(rows), *site.shape) for site in sites}
+    shapes = {site.name: (count, *shape_of(rows.dataset, site)) for site in sites}
     latent = sum(site.size for site in fit.structure.locals)
     candidates = {"n_samples": (min(len(rows), 256), n_draws, 2 + latent)}
     require_memory(shapes | candidates, "Ask for fewer draws, or pass fewer rows.")
     result = {name: np.empty(shape) for name, shape in shapes.items()}
     query = Query(_weighted_latents, enumerate=False)
     kernel = kernels.kernel(fit, query, rows.missing, n_draws, shared_globals=True)
-    for chunk in chunks(fit, rows, kernel.n_rows, seed):
+    for chunk in chunks(fit, rows, kernel.n_rows, seed, drawn=True):
         observations = _observations(forward, sites, rows, chunk.rows)
         inputs = rows.dataset.read(chunk.rows)
         for number in range(count):
@@ -137,8 +155,9 @@ def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr
             interpreter = forward.interpreter(len(chunk), inputs, values)
             guesses = {site: forward.draw(site, interpreter) for site in sites}
             for site, x in observations.items():
-                result[site.name][number, chunk.rows] = np.where(np.isnan(x), guesses[site], x)
+                places = rows.dataset.places(chunk.rows, site.within)
+                result[site.name][number, places] = np.where(np.isnan(x), guesses[site], x)
     variables = {
         site.name: (("draw", *dims_of(fit.structure, site)), result[site.name]) for site in sites
     }
-    return label(fit.structure, variables, rows.dataset.index)
+    return label(fit.structure, variables, rows.dataset)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pm_vae._data.dataset import Dataset
 from pm_vae._data.table import Table
 from pm_vae._fit import Fit
 from pm_vae._model.structure import Site
@@ -56,6 +57,11 @@ def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
     lengths = {len(x) for site, x in given.items() if site.per_row} | (
         {len(rows)} if rows else set()
     )
+    if len(lengths) > 1 and structure.observations:
+        raise ValueError(
+            f"values and data differ in their number of groups: {sorted(lengths)}. Pass values for "
+            "each group of the data, in the sorted order of their labels."
+        )
     if len(lengths) > 1:
         raise ValueError(f"values and data differ in their number of rows: {sorted(lengths)}.")
     n_rows = lengths.pop() if lengths else 1
@@ -64,7 +70,10 @@ def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
     n_draws = _GLOBAL_DRAWS if is_random else 1
 
     def compute(centres: Centres) -> Outputs:
-        forward, result = Forward(fit, seed), Collector(n_rows)
+        forward, result = (
+            Forward(fit, seed),
+            Collector(rows.dataset if rows else Dataset({}, n_rows)),
+        )
         for part in forward.pieces(n_rows):
             known = {s.value: x[part] if s.per_row else x for s, x in given.items()}
             inputs, totals = rows.dataset.read(part) if rows else {}, dict[Site, np.ndarray]()
@@ -76,4 +85,4 @@ def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
             result[part] = totals
         return result.arrays
 
-    return summarize(fit, compute, rows.dataset.index if rows else None)
+    return summarize(fit, compute, rows.dataset if rows else None)

@@ -8,7 +8,7 @@ from pytensor.graph.basic import Variable
 from pytensor.tensor.random.type import RandomType
 
 from pm_vae import _noise
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch
 from pm_vae._fit import Fit
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
@@ -53,7 +53,7 @@ class Forward:
 
     def global_values(self, number: int) -> dict[Variable, np.ndarray]:
         """Draw `number` of the global variables: the one that the kernels use too."""
-        draws = self.fit.compiled(Forward, lambda: draw(self.fit.program, Plan(batch_size=2)))
+        draws = self.fit.compiled(Forward, lambda: draw(self.fit.program, Plan(2, solve=False)))
         key = _noise.key(self.seed, "global", number)
         noise = {item.variable: item.draw(key) for item in draws.noise if not item.per_row}
         interpreter = Interpreter({**self.weights, **noise})

@@ -8,7 +8,8 @@ import numpy as np
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch
+from pm_vae._data.dataset import Dataset
 from pm_vae._fit import Fit
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._limits import require_memory
@@ -97,12 +98,12 @@ class _Generator:
                 self.stale[site.name] = [i.name for i in stale]
             x = self.forward.draw(site, at({}))
             if item is not None and how == "earlier":
-                flat = x.reshape(n_rows, -1)
+                flat = x.reshape(len(x), -1)
                 for j in range(1, site.size):
                     again = self.forward.draw(
                         site, at({item.variable: flat.reshape(x.shape) * 1.0})
                     )
-                    flat[:, j] = again.reshape(n_rows, -1)[:, j]
+                    flat[:, j] = again.reshape(len(x), -1)[:, j]
                 x = flat.reshape(x.shape)
             known[site.value] = x
             if item is not None and how in (None, "earlier"):
@@ -116,20 +117,27 @@ def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> xr.Dataset:
     shapes = {site.name: (n, *site.shape) for site in observed}
     require_memory(shapes, "Ask for fewer rows in n.", copies=2)
     needed = structure.inputs_of(site.rv for site in structure.sites if site.per_row)
-    rows = fit.rows(data, needed) if needed or data is not None else None
+    rows = fit.rows(data, needed) if needed or data is not None or structure.observations else None
     if rows and data is not None and len(rows) not in (1, n):
         raise ValueError(f"data has {len(rows)} rows. Pass one, or one for each of the {n}.")
 
+    def sources(forward: Forward) -> Dataset:
+        """The rows whose covariates the new ones get."""
+        if not rows or (data is not None and len(rows) == n):
+            return rows.dataset if rows else Dataset({}, n)
+        is_given = data is not None
+        return rows.dataset.select(
+            np.zeros(n, int) if is_given else forward.rng.integers(len(rows), size=n)
+        )
+
     def compute(centres: Centres | None) -> Outputs:
-        forward, result = Forward(fit, seed), Collector(n)
-        generator, chosen = _Generator(forward), np.arange(n)
-        if rows:
-            chosen = forward.rng.integers(len(rows), size=n) if data is None else chosen % len(rows)
+        forward = Forward(fit, seed)
+        generator, result = _Generator(forward), Collector(dataset := sources(forward))
         n_groups = min(n, _GLOBAL_DRAWS) if structure.globals else 1
         starts = [part.start for part in forward.pieces(n)]
         bounds: Sequence[int] = sorted({*np.linspace(0, n, n_groups + 1).astype(int), *starts})
         for number, part in enumerate(map(slice, bounds, bounds[1:])):
-            inputs = rows.dataset.read(chosen[part]) if rows else {}
+            inputs = dataset.read(part)
             interpreter = generator(part.stop - part.start, inputs, forward.global_values(number))
             drawn = {site: interpreter.value(site.value) for site in observed}
             result[part] = centres.at(forward, interpreter) if centres else drawn
@@ -142,5 +150,19 @@ def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> xr.Dataset:
         return result.arrays
 
     if mean:
-        return summarize(fit, compute)
-    return label(structure, {s.name: (dims_of(structure, s), x) for s, x in compute(None).items()})
+        found = summarize(fit, compute)
+    else:
+        found = label(
+            structure, {s.name: (dims_of(structure, s), x) for s, x in compute(None).items()}
+        )
+    if not structure.observations:
+        return found
+    # Long data means nothing without its index and its covariates.
+    design = sources(Forward(fit, seed)).whole().items()
+    return found.assign_coords(
+        {
+            i.name: (dims_of(structure, i), x)
+            for i, x in design
+            if i.is_index or (i in needed and i.keys and not structure.observers(i))
+        }
+    )

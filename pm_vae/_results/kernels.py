@@ -18,10 +18,11 @@ from pm_vae._graph.walk import leaves
 from pm_vae._limits import require_memory
 from pm_vae._model.structure import Input
 from pm_vae._q.draws import NoiseInput, Plan, draw
+from pm_vae._q.newton import n_points
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
 from pm_vae._results.chunks import Chunk, chunks
-from pm_vae._results.collect import Collector, Outputs, mean_of
+from pm_vae._results.collect import Collector, Outputs, mean_of, within_of
 from pm_vae._runners.base import Function
 
 # A call works on about this many numbers in its largest array.
@@ -38,6 +39,8 @@ class Query:
     outputs: Callable[[Terms], Mapping[Any, Variable]]
     closed_form: frozenset[Q] = frozenset()
     enumerate: bool = True
+    # Whether the draws themselves are the result, rather than an average of them.
+    drawn: bool = False
 
 
 @dataclass
@@ -70,12 +73,13 @@ class Kernel:
             [*weights, *data, *noise, *chunk.offsets]
         )
 
-    def _collect(self, results: list[Any], n_rows: int, n_draws: int) -> Outputs:
+    def _collect(self, results: list[Any], chunk: Chunk, n_draws: int) -> Outputs:
         outputs = {}
         for name, result in zip(self.names, map(np.asarray, results)):
             result = np.moveaxis(result[:, :, 0], 0, 1) if self.separate else result
-            full = np.broadcast_to(result, (self.n_rows, self.n_draws, *result.shape[2:]))
-            outputs[name] = full[:n_rows, :n_draws]
+            length = len(result) if within_of(name) else self.n_rows
+            full = np.broadcast_to(result, (length, self.n_draws, *result.shape[2:]))
+            outputs[name] = full[: chunk.length(within_of(name)), :n_draws]
         return outputs
 
     def draws(
@@ -107,7 +111,7 @@ class Kernel:
             if precision is Precision.SINGLE and any(map(_is_coarse, results)):
                 precision = Precision.MIXED
                 results, following = start(first), start(after) if following else []
-            yield self._collect(results, len(chunk), min(self.n_draws, n_draws - first))
+            yield self._collect(results, chunk, min(self.n_draws, n_draws - first))
 
 
 def _least_precision(fit: Fit) -> Precision:
@@ -132,16 +136,19 @@ def kernel(
     chunk_size: int | None = None,
 ) -> Kernel:
     """The compiled form of a query. It does not depend on the number of rows asked about."""
-    room = max(1, _NUMBERS_PER_CALL // fit.program.width)
     global_size = sum(site.size for site in fit.structure.globals)
     separate = global_size > 0 and not shared_globals
+    solved = fit.program.joint
+    width = fit.program.width * (n_points(solved.size) if solved and separate else 1)
+    room = max(1, _NUMBERS_PER_CALL // width)
     # Few distinct sizes, so that other numbers of draws seldom compile anew.
     wanted = 1 if n_draws == 1 else 10 if n_draws < 100 else 100
     n_rows = max(room // 8, min(room, 32))
     if not separate and room // wanted >= _FEWEST_ROWS and wanted > 10:
         # More draws of fewer rows: the encoder runs less often, and short data has less filler.
         n_rows = room // wanted
-    n_rows = chunk_size or min(_MOST_ROWS, n_rows)
+    few_groups = max(_FEWEST_ROWS, fit.n_train) if fit.structure.observations else n_rows
+    n_rows = chunk_size or min(_MOST_ROWS, n_rows, few_groups)
     require_memory({"chunk_size": (n_rows, fit.program.width)}, "Lower it.", "A chunk", copies=3)
     most = room // n_rows
     if separate:
@@ -197,7 +204,7 @@ def run(
     """For each chunk of rows, the query's outputs by (row, draw), a few draws at a time."""
     chunk_size = chunk_size and min(chunk_size, max(len(rows), _MOST_ROWS))
     compiled = kernel(fit, query, rows.missing, n_draws, chunk_size=chunk_size)
-    for chunk in chunks(fit, rows, compiled.n_rows, seed, refine):
+    for chunk in chunks(fit, rows, compiled.n_rows, seed, refine, drawn=query.drawn):
         yield chunk.rows, compiled.draws(fit, chunk, n_draws, seed)
 
 
@@ -211,7 +218,7 @@ def means(
     refine: int | None = None,
 ) -> Outputs:
     """Each output's mean over draws, for every row."""
-    result = Collector(len(rows))
+    result = Collector(rows.dataset)
     for part, draws in run(fit, query, rows, n_draws, seed, chunk_size, refine):
         result[part] = mean_of(draws)
     return result.arrays

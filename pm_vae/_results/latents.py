@@ -1,6 +1,7 @@
 """Summaries of each row's q: its moments, and how much each latent dimension is used."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,14 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
+from pm_vae._model.structure import Deterministic, Quantity
 from pm_vae._q import families
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
 from pm_vae._results.collect import Collector, Outputs, dims_of, label
 from pm_vae._results.kernels import Query
+from pm_vae._validate import quoted
 
 # A dimension is active if its posterior mean varies more than this between rows (Burda, Grosse
 # and Salakhutdinov 2016).
@@ -30,19 +33,42 @@ def _exact_moments(q: Q) -> tuple[Variable, Variable] | None:
     return mean, variance
 
 
-def _moments(terms: Terms) -> dict[Any, Variable]:
+@dataclass(frozen=True)
+class _Moments:
     """For each draw of a variable's parents, its mean and variance given them."""
-    outputs = {}
-    for q in terms.program.local_qs:
-        site = q.site
-        templates = _exact_moments(q) or (site.value, pt.zeros_like(site.value))
-        mean, variance = map(terms.draws.arrange, terms.scope.fill(templates))
-        centre = terms.expectation(mean)
-        outputs[site.name, "mean"] = centre
-        outputs[site.name, "variance"] = terms.expectation(
-            variance + (mean - centre[:, :, None]) ** 2
+
+    derived: tuple[Deterministic, ...]
+
+    def __call__(self, terms: Terms) -> dict[Any, Variable]:
+        exact: dict[Quantity, tuple[Variable, Variable] | None]
+        exact = {q.site: _exact_moments(q) for q in terms.program.local_qs}
+        outputs = {}
+        for x in (*exact, *self.derived):
+            templates = exact.get(x) or (x.value.astype("float64"), pt.zeros_like(x.value))
+            values = terms.scope.fill(templates, at_least=1)
+            mean, variance = (terms.draws.arrange(value, x.within) for value in values)
+            outputs[x, "mean"] = centre = terms.expectation(mean, x.within)
+            spread = variance + (mean - centre[:, :, None]) ** 2
+            outputs[x, "variance"] = terms.expectation(spread, x.within)
+        return outputs
+
+
+def _derived(fit: Fit, rows: Rows, names: Sequence[str]) -> tuple[Deterministic, ...]:
+    structure = fit.structure
+    available = {
+        x.name: x
+        for x in structure.deterministics
+        if x.per_row and not x.couples_rows
+        if set(structure.inputs_of([x.value])) <= set(rows.dataset.inputs)
+    }
+    names = [getattr(name, "name", name) for name in ([names] if isinstance(names, str) else names)]
+    known = [*(site.name for site in structure.locals), *available]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"var_names has {quoted(unknown)}, which is not a local variable or a Deterministic "
+            f"of each row. Choose from {quoted(known)}, or use approx.sample()."
         )
-    return outputs
+    return tuple(x for name, x in available.items() if name in names)
 
 
 def _combine(draws: Iterator[Outputs]) -> Outputs:
@@ -65,33 +91,38 @@ def _combine(draws: Iterator[Outputs]) -> Outputs:
 
 
 def encode(
-    fit: Fit, rows: Rows, n_draws: int, refine_steps: int, seed: int, chunk_size: int | None
+    fit: Fit,
+    rows: Rows,
+    n_draws: int,
+    refine_steps: int,
+    seed: int,
+    chunk_size: int | None,
+    names: Sequence[str] = (),
 ) -> xr.Dataset:
     qs, program = fit.program.local_qs, fit.program
     if not qs:
         raise ValueError("The model has no local variables to encode. Use approx.sample().")
-    is_exact = all(
+    derived = _derived(fit, rows, names)
+    is_exact = not derived and all(
         _exact_moments(p) is not None and set(program.parents[p]) <= set(program.enumerable)
         for p in qs
     )
-    n_draws, query = 1 if is_exact else n_draws, Query(_moments)
+    n_draws, query = 1 if is_exact else n_draws, Query(_Moments(derived))
     parts = kernels.run(fit, query, rows, n_draws, seed, chunk_size, refine_steps or None)
-    result = Collector(len(rows))
+    result = Collector(rows.dataset)
     for part, draws in parts:
         result[part] = _combine(draws)
 
     variables = {}
-    for q in qs:
-        name, dims = q.site.name, dims_of(fit.structure, q.site)
-        if isinstance(q.family, families.Categorical):
+    for quantity, family in [*((q.site, q.family) for q in qs), *((x, None) for x in derived)]:
+        name, dims = quantity.name, dims_of(fit.structure, quantity)
+        if isinstance(family, families.Categorical):
             dims = (*dims, f"{name}_category")
-        if q.site.discrete:
-            variables[f"{name}_probs"] = (dims, result.arrays[name, "mean"])
+        if isinstance(family, families.Discrete):
+            variables[f"{name}_probs"] = (dims, result.arrays[quantity, "mean"])
         else:
-            variables.update(
-                (f"{name}_{x}", (dims, result.arrays[name, x])) for x in ("mean", "sd")
-            )
-    return label(fit.structure, variables, rows.dataset.index)
+            variables |= {f"{name}_{x}": (dims, result.arrays[quantity, x]) for x in ("mean", "sd")}
+    return label(fit.structure, variables, rows.dataset)
 
 
 def _kl_by_dimension(terms: Terms) -> dict[Any, Variable]:

@@ -23,7 +23,7 @@ from pm_vae._results.bounds import (
 )
 from pm_vae._results.centres import row_likelihoods
 from pm_vae._results.chunks import chunks
-from pm_vae._results.collect import all_of, dims_of, label
+from pm_vae._results.collect import all_of, dims_of, label, shape_of
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
 from pm_vae._validate import quoted, warn
@@ -40,7 +40,7 @@ def _choose(fit: Fit, rows: Rows, is_new: bool, names: Sequence[str] | None) -> 
     structure = fit.structure
     available: dict[str, Quantity] = {site.name: site for site in structure.latents}
     for derived in structure.deterministics:
-        has_inputs = set(structure.inputs_of([derived.value])) <= set(rows.dataset.tables)
+        has_inputs = set(structure.inputs_of([derived.value])) <= set(rows.dataset.inputs)
         # One that combines rows was declared on the model's own rows, and means nothing for others.
         if has_inputs and not (
             derived.couples_rows and (is_new or len(rows) != structure.declared_rows)
@@ -61,7 +61,7 @@ def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int)
     structure, forward = fit.structure, Forward(fit, seed)
     graphs = [quantity.value for quantity in wanted]
     latents = [site for site in structure.sites_of(graphs) if site.observed is None]
-    shapes = {q: (n_draws, *[len(rows)] * q.per_row, *q.shape) for q in (*latents, *wanted)}
+    shapes = {q: (n_draws, *shape_of(rows.dataset, q)) for q in (*latents, *wanted)}
     require_memory(
         {quantity.name: shape for quantity, shape in shapes.items()},
         "Ask for fewer draws, name the variables that you need in var_names, or pass fewer rows as "
@@ -71,7 +71,7 @@ def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int)
     draws: Draws = {q: np.empty(shape, q.value.dtype) for q, shape in shapes.items()}
     if local := [site for site in latents if site.per_row]:
         for part, outputs in kernels.run(
-            fit, Query(_local_draws, enumerate=False), rows, n_draws, seed
+            fit, Query(_local_draws, enumerate=False, drawn=True), rows, n_draws, seed
         ):
             found = all_of(outputs)
             for site in local:
@@ -80,7 +80,7 @@ def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int)
     derived = [quantity for quantity in wanted if isinstance(quantity, Deterministic)]
     observed = [site for site in structure.sites_of(graphs) if site.observed is not None]
     reads_rows = structure.inputs_of([*graphs, *(site.observed for site in observed)])
-    inputs = rows.dataset.read(slice(0, len(rows))) if reads_rows else {}
+    inputs = rows.dataset.whole() if reads_rows else {}
     for number in range(n_draws if derived or len(local) < len(latents) else 0):
         values = forward.global_values(number) | {site.value: draws[site][number] for site in local}
         interpreter = forward.interpreter(len(rows), inputs, values)
@@ -109,7 +109,7 @@ def _log_likelihood(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int)
 
 def _data_groups(fit: Fit, rows: Rows, seed: int) -> tuple[xr.Dataset, xr.Dataset]:
     structure, dataset = fit.structure, rows.dataset
-    inputs = dataset.read(slice(0, len(rows)))
+    inputs = dataset.whole()
     interpreter = Forward(fit, seed).interpreter(len(rows), inputs, {})
     observed: dict[str, Any] = {}
     for site in structure.observed:
@@ -121,9 +121,17 @@ def _data_groups(fit: Fit, rows: Rows, seed: int) -> tuple[xr.Dataset, xr.Datase
         )
     constant: dict[str, Any] = dict(structure.constant_data)
     for item, values in inputs.items():
+        if item.is_index and rows is (fit.split and fit.split.given):
+            # PyMC compares it with the model's own, and takes no wider dtype.
+            own = np.asarray(item.values).dtype
+            values = (
+                values.astype(own)
+                if own.kind in "iu" and values.max(initial=0) <= np.iinfo(own).max
+                else values
+            )
         if item.keys and not structure.observers(item):
             constant[item.name] = (dims_of(structure, item), values)
-    return label(structure, observed, dataset.index), label(structure, constant, dataset.index)
+    return label(structure, observed, dataset), label(structure, constant, dataset)
 
 
 def _in_user_order(dataset: xr.Dataset, quantities: Sequence[Quantity | Site]) -> xr.Dataset:
@@ -143,8 +151,7 @@ def sample(
     """`n_inner` is the number of importance draws for the log-likelihood, if that is wanted."""
     structure, is_new = fit.structure, data is not None
     rows = fit.rows(data)
-    index = rows.dataset.index
-    sizes = {item.name: (2, len(rows), *item.shape) for item in rows.dataset.tables}
+    sizes = {item.name: (2, *shape_of(rows.dataset, item)) for item in rows.dataset.tables}
     sizes.update({"log_likelihood": (n_draws, len(rows))} if n_inner else {})
     require_memory(sizes, "Pass fewer rows as data, or ask for fewer draws.")
     draws = _draw(fit, rows, _choose(fit, rows, is_new, names), n_draws, seed)
@@ -153,7 +160,7 @@ def sample(
         variables = {
             q.name: (("chain", "draw", *dims_of(structure, q)), draws[q][None]) for q in quantities
         }
-        dataset = _in_user_order(label(structure, variables, index), quantities)
+        dataset = _in_user_order(label(structure, variables, rows.dataset), quantities)
         return dataset.assign_coords(chain=[0], draw=np.arange(n_draws))
 
     observed, constant = _data_groups(fit, rows, seed)
@@ -168,7 +175,9 @@ def sample(
         # A row's observed variables share its local ones, so they have one joint likelihood.
         name = "_".join(site.name for site in row_likelihoods(fit))
         values = _log_likelihood(fit, rows, n_draws, n_inner, seed)[None]
-        likelihood = label(structure, {name: (("chain", "draw", structure.row_dim), values)}, index)
+        likelihood = label(
+            structure, {name: (("chain", "draw", structure.row_dim), values)}, rows.dataset
+        )
         groups["predictions_log_likelihood" if is_new else "log_likelihood"] = likelihood
         if not is_new and structure.has_point_estimates:
             warn(

@@ -1,5 +1,6 @@
 """Optimizing each row's q on its own, starting from the encoder's answer."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
-from pm_vae._data.dataset import Batch
+from pm_vae._data.batch import Batch
 from pm_vae._fit import Fit
 from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import leaves
@@ -86,23 +87,23 @@ class Refiner:
     def __call__(
         self,
         fit: Fit,
-        values: Batch,
+        read: Callable[[np.ndarray, int], Batch],
         keys: np.ndarray,
         places: np.ndarray,
         steps: int,
         seed: int,
         precision: Precision,
     ) -> list[np.ndarray]:
-        """Offsets for all the rows of `values`, which are zero except at `places`."""
+        """Offsets for each key, zero except at `places`. `read` fills a batch of those rows."""
         loop = self.loop(max(fit.runner.precision, precision))
         offsets = [np.zeros((len(keys), *x.shape[1:])) for x in self.start[: self.n_offsets]]
         for first in range(0, len(places), self.n_rows):
             part = places[first : first + self.n_rows]
-            filled = np.resize(part, self.n_rows)
+            filled, values = np.resize(part, self.n_rows), read(part, self.n_rows)
             state = [
                 *self.start,
                 *fit.weights.values(),
-                *(values[item][filled] for item in self.data),
+                *(values[item] for item in self.data),
             ]
             for whole, found in zip(offsets, self._run(loop, state, keys[filled], steps, seed)):
                 whole[part] = np.asarray(found)[: len(part)]

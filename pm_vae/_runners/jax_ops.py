@@ -29,6 +29,7 @@ from pm_vae import _compat
 from pm_vae._graph import scan
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.interpret import PASS_THROUGH, Interpreter, core_node
+from pm_vae._graph.looping import Until
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.walk import op_of
 from pm_vae._runners.jax_convolution import convolve
@@ -40,6 +41,16 @@ def _map(tracer: type[Interpreter], op: Map, inputs: list[Any]) -> Sequence[Any]
         return tracer(dict(zip(op.inputs, [*entries, *inputs[op.n_mapped :]])))(op.outputs)
 
     return jax.vmap(once)(*inputs[: op.n_mapped])
+
+
+def _until(tracer: type[Interpreter], op: Until, inputs: list[Any]) -> Sequence[Any]:
+    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+        count, _, *state = carry
+        *new, done = tracer(dict(zip(op.inputs, [*state, *inputs[op.n_state :]])))(op.outputs)
+        return count + 1, done, *(jnp.asarray(x, old.dtype) for x, old in zip(new, state))
+
+    start: tuple[Any, ...] = (0, False, *map(jnp.asarray, inputs[: op.n_state]))
+    return jax.lax.while_loop(lambda x: (x[0] < op.limit) & ~x[1], step, start)[2:]
 
 
 def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:
@@ -167,6 +178,8 @@ class Tracer(Interpreter):
             return _scan(type(self), op, inputs)
         if isinstance(op, Blockwise):
             return _blockwise(type(self), node, inputs)
+        if isinstance(op, Until):
+            return _until(type(self), op, inputs)
         if isinstance(op, Map):
             return _map(type(self), op, inputs)
         if isinstance(op, _compat.GET_ITEM + _compat.SET_ITEM):

@@ -10,6 +10,7 @@ from pm_vae._data.extent import Extent
 from pm_vae._data.sample import Scale
 from pm_vae._data.table import plain_labels
 from pm_vae._fit import Fit, Origin
+from pm_vae._model.structure import Factor
 from pm_vae._saving import archive, migrations, options, probe, schema
 from pm_vae._saving.archive import Document
 from pm_vae._training.history import History, Statistic
@@ -28,6 +29,7 @@ class Saved:
     origin: Origin
     # The choices in `local_rv`. None is one that held code.
     guides: dict[str, Guide | None]
+    factor: Factor | None
     masked: list[str]
     scaling: dict[str, Scale]
     coords: dict[str, np.ndarray]
@@ -75,6 +77,7 @@ def save(fit: Fit, path: Path) -> None:
         "recipe": origin.recipe,
         "local_rv": {name: options.describe_guide(x) for name, x in program.chosen.items()},
         "settings": options.describe_settings(fit.settings),
+        "group": fit.structure.factor and fit.structure.factor._asdict(),
         "masked": sorted(item.name for item in program.masked),
         "scaling": {
             name: {"centre": np.asarray(centre), "unit": np.asarray(unit)}
@@ -123,6 +126,7 @@ def _restore(document: Document) -> Saved:
         settings=options.restore_settings(document["settings"]),
         origin=Origin(extents=extents, **{key: document[key] for key in facts}),
         guides={name: options.restore_guide(x) for name, x in document["local_rv"].items()},
+        factor=document["group"] and Factor(**document["group"]),
         masked=document["masked"],
         scaling={name: Scale(**x) for name, x in document["scaling"].items()},
         coords=document["coords"],

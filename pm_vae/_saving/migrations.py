@@ -58,6 +58,7 @@ def _from_1(old: Document, stored: list[np.ndarray]) -> Document:
             name: {"centre": scaling[f"{name}/centre"], "unit": scaling[f"{name}/scale"]}
             for name in (key.rpartition("/")[0] for key in scaling)
         },
+        "group": None,
         "extents": {},
         "coords": _section(arrays, "coords/"),
         "train_fingerprint": old["data_fingerprint"],

@@ -98,6 +98,8 @@ def constants(structure: Structure) -> dict[str, Constants]:
 def _made_up(program: Program, item: Input, count: int) -> np.ndarray:
     structure, rng = program.structure, _noise.generator("probe", item.name)
     shape = (count, *item.shape)
+    if item.is_index:
+        return np.arange(count) * 1.0
     supports = [support_of(site.rv) for site in structure.observers(item)]
     if item.whole:
         lengths = [n for index, n in structure.indices if item in structure.inputs_of([index])]
@@ -124,7 +126,7 @@ def made_up_rows(program: Program) -> dict[str, np.ndarray]:
 def _terms(
     program: Program, weights: Arrays, rows: Arrays, count: int, missing: frozenset[Input]
 ) -> Iterator[tuple[str, np.ndarray]]:
-    draws = draw(program, Plan(count, missing=missing, enumerate=False))
+    draws = draw(program, Plan(count, missing=missing, enumerate=False, solve=False))
     terms = Terms(draws)
     known = {p.variable: np.asarray(weights[p.name], "float64") for p in program.parameters}
     known.update((var, rows[item.name]) for item, var in draws.inputs.items() if item.name in rows)
@@ -138,11 +140,18 @@ def _terms(
 
 
 def probe(
-    program: Program, weights: Arrays, rows: Arrays, missing: frozenset[Input] = frozenset()
+    program: Program,
+    weights: Arrays,
+    rows: Arrays,
+    missing: frozenset[Input] = frozenset(),
+    count: int | None = None,
 ) -> dict[str, np.ndarray]:
-    """The value of each term on each row, at one fixed draw from q."""
+    """The value of each term on each row, at one fixed draw from q.
+
+    A joint q stays at its start, since on wild rows rounding could sway its solution.
+    """
     found: dict[str, np.ndarray] = {}
-    count = len(next(iter(rows.values()), [0]))
+    count = count or len(next(iter(rows.values()), [0]))
     for name, values in _terms(program, weights, rows, count, missing):
         found[name] = found.get(name, 0) + values
     return found
@@ -154,7 +163,7 @@ def probe_of_rows(
     rows = rows.spread(count or int(np.clip(2**17 // program.structure.width, 4, 256)))
     values = rows.dataset.read(slice(0, len(rows)))
     arrays = {item.name: np.asarray(x, "float64") for item, x in values.items()}
-    return probe(program, weights, arrays, rows.missing)
+    return probe(program, weights, arrays, rows.missing, len(rows))
 
 
 def probe_of_ones(program: Program, weights: Arrays) -> dict[str, np.ndarray]:

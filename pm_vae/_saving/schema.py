@@ -47,6 +47,7 @@ SCHEMA = {
         "patience": (None, _COUNT),
         "validation_fraction": (None, float),
     },
+    "group": (None, {"variable": str, "axis": range(64)}),
     "masked": [str],
     "scaling": {str: {"centre": _REALS, "unit": _REALS}},
     "extents": {

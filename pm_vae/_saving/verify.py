@@ -21,6 +21,12 @@ def require_same_variables(structure: Structure, saved: Saved) -> None:
         raise Mismatch(
             f"The variable {name!r} is only in the {'model' if name in names else 'file'}"
         )
+    if structure.factor != saved.factor:
+        ours, theirs = (
+            f"the groups of {x.variable!r}" if x else "not groups"
+            for x in (structure.factor, saved.factor)
+        )
+        raise Mismatch(f"The rows are {ours} here, and {theirs} in the file")
     shapes = {item.name: item.shape for item in structure.model_inputs}
     shapes |= {s.name: unconstrained_shape(s) for s in structure.latents if not s.discrete}
     for name, shape in shapes.items():

@@ -113,6 +113,8 @@ def estimate(
             n_draws, n_passes = 1, n_draws
         # The baseline of a score-function gradient comes from the other draws.
         n_draws = max(n_draws, 2 if program.scored else 1)
+        # A solved q passes no gradient on, so a pair of opposite draws has to cancel its noise.
+        n_draws += n_draws % 2 if program.joint else 0
     method = _method(program, sampling.gradient)
     live = draw(program, Plan(batch_size, n_draws, missing))
     draws = live.detached() if method == "dreg" else live

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,20 @@ class NonFiniteError(FloatingPointError):
     approx: Any = None
 
 
+class _Block(NamedTuple):
+    """The feed of a run of steps, and by their numbers that of the steps that need more room."""
+
+    usual: list[Any]
+    large: dict[int, list[Any]]
+
+    def span(self, first: int, start: int, end: int) -> tuple[list[Any], int, int]:
+        """The feed for as many of the steps from `start` to `end` as one call can take."""
+        if start in self.large:
+            return self.large[start], 0, 1
+        end = min([end, *(step for step in self.large if step > start)])
+        return self.usual, start - first, end - first
+
+
 class Trainer:
     def __init__(
         self, program: Program, settings: Settings, runner: Runner, rows: Rows, names: Sequence[str]
@@ -54,19 +68,24 @@ class Trainer:
         self._prefetch = max(2, 512 // self.block_length) if dataset.on_disk else 2
         self.last_fault = ""
 
-    def _block(self, start: int, stop: int, cycle: Cycle) -> list[Any]:
+    def _block(self, start: int, stop: int, cycle: Cycle) -> _Block:
         steps = np.arange(start, stop)
+        large = steps[self.feed.doublings(steps) > 0]
+        usual = self._staged(steps, cycle, self.block_length) if len(large) < len(steps) else []
+        return _Block(usual, {int(x): self._staged(x[None], cycle, 1) for x in large})
+
+    def _staged(self, steps: np.ndarray, cycle: Cycle, length: int) -> list[Any]:
         arrays = self.feed(steps)
         arrays[self.step.rate_factor] = cycle.factors(steps).astype(self.runner.dtype)
         block = [arrays[var] for var in self.step.graph.feed]
         # One length, so that the loop compiles once.
-        if spare := self.block_length - len(steps):
+        if spare := length - len(steps):
             block = [np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1)) for x in block]
         return self.loop.stage(block)
 
-    def _blocks(self, start: int, stop: int, cycle: Cycle) -> Iterator[tuple[int, list[Any]]]:
+    def _blocks(self, start: int, stop: int, cycle: Cycle) -> Iterator[tuple[int, _Block]]:
         pool = ThreadPoolExecutor(1, "pm_vae-feed")
-        pending: deque[tuple[int, Future[list[Any]]]] = deque()
+        pending: deque[tuple[int, Future[_Block]]] = deque()
         try:
             for first in range(start, stop, self.block_length):
                 last = min(first + self.block_length, stop)
@@ -94,9 +113,9 @@ class Trainer:
             careful_until = 0
             while (start := state.step) < (last := min(first + self.block_length, stop)):
                 end = start + 1 if start < careful_until else min(last, next_pause(start))
-                arrays, table, finite = self.loop(
-                    self.step.flatten(state), block, start - first, end - first
-                )
+                feed, low, high = block.span(first, start, end)
+                arrays, table, finite = self.loop(self.step.flatten(state), feed, low, high)
+                end = start + high - low
                 if finite and np.isfinite(table).all():
                     history.write(start, columns, table)
                     yield (state := self.step.unflatten(end, arrays))

@@ -71,6 +71,14 @@ def _written():
     return model
 
 
+def _grouped():
+    with pm.Model() as model:
+        u = pm.Normal("u", pm.Normal("centre"), pm.HalfNormal("spread"), shape=20)
+        rate = pm.math.exp(u[pm.Data("idx", np.arange(40) ** 2 % 20)] + WAVE[:, 0])
+        pm.Poisson("obs", rate, observed=COUNTS[:, 1])
+    return model
+
+
 CHECKPOINTS = {
     "default": lambda: {
         "model": pv.models.vae(WAVE > 0, 2, hidden=[4]),
@@ -86,11 +94,15 @@ CHECKPOINTS = {
         "global_guide": "fullrank",
     },
 }
+# These came with format 2.
+LATER_CHECKPOINTS = {"grouped": lambda: {"model": _grouped(), "group": "idx", "local_rv": None}}
 
 
 def run_checkpoint(name, path, **options):
     common = {"local_rv": SMALL, "batch_size": 10, "random_seed": 1, "progressbar": False}
-    return pv.fit(40, checkpoint=path, **common | CHECKPOINTS[name]() | options)
+    return pv.fit(
+        40, checkpoint=path, **common | (CHECKPOINTS | LATER_CHECKPOINTS)[name]() | options
+    )
 
 
 def _interrupt(approx, losses, i):
@@ -99,8 +111,8 @@ def _interrupt(approx, losses, i):
 
 
 def write(version, names):
-    for name in names or [*BUILDERS, *CHECKPOINTS]:
-        kind = "checkpoint_" * (name in CHECKPOINTS)
+    for name in names or [*BUILDERS, *CHECKPOINTS, *LATER_CHECKPOINTS]:
+        kind = "checkpoint_" * (name not in BUILDERS)
         path = FOLDER / f"format{version}_{kind}{name}.npz"
         if path.exists():
             continue

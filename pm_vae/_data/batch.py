@@ -1,0 +1,86 @@
+"""Arrays for some rows. Where the rows are groups, some arrays hold their observations."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from pm_vae import _noise
+from pm_vae._model.structure import Input, Observations, Structure
+
+Batch = dict[Input, np.ndarray]
+# The number of observations that a batch has room for, on each axis.
+Room = Mapping[Observations, int]
+K = TypeVar("K")
+
+
+def count(batch: Batch) -> int:
+    """The number of rows, as far as the arrays show it."""
+    lengths = [len(x) for item, x in batch.items() if not item.within]
+    indices = [x for item, x in batch.items() if item.is_index]
+    return int(max([1, *(lengths or (x.max(initial=0) + 1 for x in indices))]))
+
+
+def sizes(index: np.ndarray, n_rows: int) -> np.ndarray:
+    return np.bincount(index[index >= 0].astype(int), minlength=n_rows)
+
+
+def with_sizes(batch: Batch, n_rows: int) -> Batch:
+    """The batch with the size of each group in place of each index."""
+    return {item: sizes(x, n_rows) * 1.0 if item.is_index else x for item, x in batch.items()}
+
+
+def runs(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions in some runs, one run after another, and the number of each one's run."""
+    numbers = np.repeat(np.arange(len(lengths)), lengths)
+    return np.arange(len(numbers)) + (starts - np.cumsum(lengths) + lengths)[numbers], numbers
+
+
+def take(structure: Structure, arrays: Mapping[K, np.ndarray], rows: np.ndarray) -> dict:
+    """Some rows of a batch, with their observations. The keys may be placeholders too."""
+    within, places, indices = structure.within, {}, {}
+    for axis in structure.observations:
+        for key in (key for key in arrays if key in (axis.index, axis.index.variable)):
+            lengths = sizes(arrays[key], int(rows.max()) + 1)
+            places[axis], index = runs((np.cumsum(lengths) - lengths)[rows], lengths[rows])
+            indices[key] = index.astype("float64")
+    return {
+        key: x[places[within[key]] if key in within else rows] for key, x in arrays.items()
+    } | indices
+
+
+def _example(item: Input) -> np.ndarray:
+    """An entry to fill up a batch that has none of its own."""
+    is_plain = isinstance(item.values, np.ndarray) and item.values.dtype.kind in "buif"
+    first = np.take(item.values, 0, item.axis) if is_plain else np.zeros(item.shape)
+    return np.nan_to_num(np.resize(first, (1, *item.shape)))
+
+
+def padded(batch: Batch, n_batches: int, n_rows: int, room: Room) -> Batch:
+    """Consecutive batches of `n_rows` along a new first axis, with observations to fill the room.
+
+    The filling repeats a batch's own observations, so that it is finite wherever they are.
+    """
+    found = {i: x.reshape(n_batches, n_rows, *i.shape) for i, x in batch.items() if not i.within}
+    for axis, length in room.items():
+        numbers, rows = np.divmod(batch[axis.index].astype(int), n_rows)
+        totals = np.bincount(numbers, minlength=n_batches)[:, None]
+        starts, slots = np.cumsum(totals)[:, None] - totals, np.arange(length)
+        places = np.where(totals > 0, starts + slots % np.maximum(totals, 1), len(rows))
+        for item in (item for item in batch if item.within is axis and not item.is_index):
+            found[item] = np.concatenate([batch[item], _example(item)])[places]
+        owners = np.append(rows, 0)[places]
+        found[axis.index] = np.where(slots < totals, owners, -1.0 - owners)
+    return found
+
+
+def fingerprints(batch: Batch, n_rows: int, inputs: Sequence[Input]) -> np.ndarray:
+    """A key for each row from its contents, whatever the order of its observations."""
+    items = [item for item in inputs if item in batch]
+    parts = [_noise.fingerprints(batch[item]) for item in items if not item.within]
+    for index in (item for item in items if item.is_index):
+        own = [batch[item] for item in items if item.within is index.within and item is not index]
+        keys = _noise.key(np.zeros(len(batch[index]), int), *map(_noise.fingerprints, own))
+        parts.append(np.zeros(n_rows, "uint64"))
+        np.add.at(parts[-1], batch[index].astype(int), keys)
+    return _noise.key(np.zeros(n_rows, int), *parts)

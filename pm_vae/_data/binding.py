@@ -1,0 +1,179 @@
+"""Matching data, in any form that `data=` takes, to a model's inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pm_vae._data.dataset import Dataset
+from pm_vae._data.long import declared_groups, labelled_groups
+from pm_vae._data.members import Members
+from pm_vae._data.table import Table, as_pandas, can_match, coded, has_labels
+from pm_vae._model.structure import Input, Structure
+from pm_vae._validate import quoted, warn
+
+
+def _columns(frame: pd.DataFrame, structure: Structure, needed: Sequence[Input]) -> dict[str, Any]:
+    """Long data has an input in the column of its name, or in those that its coords name."""
+    found: dict[str, Any] = {}
+    for item in (item for item in structure.inputs if item.keys):
+        labels = structure.coords.get(item.dims[0]) if len(item.dims) == 1 else None
+        if not item.shape and (keys := [key for key in item.keys if key in frame.columns]):
+            found[keys[0]] = frame[keys[0]]
+        elif labels is not None and set(labels) <= set(frame.columns):
+            found[item.keys[0]] = frame[list(labels)]
+        elif item in needed:
+            raise ValueError(
+                f"The frame has no column for {item.name!r}. Name one {quoted(item.keys)}, or pass "
+                "a dict. A matrix takes the columns that the coords of its second dim name."
+            )
+    return found
+
+
+def _by_name(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[Input, Any]:
+    keys = {key: item for item in structure.inputs for key in item.keys}
+    frame = as_pandas(data)
+    if isinstance(frame, pd.DataFrame) and structure.observations:
+        data = _columns(frame, structure, needed)
+    elif isinstance(frame, pd.DataFrame) and all(
+        not item.shape and set(item.keys) & set(frame.columns) for item in needed
+    ):
+        data = {key: frame[key] for key in frame.columns if key in keys}
+    if not isinstance(data, Mapping):
+        named = [item for item in needed if item.keys]
+        if len(named) != 1:
+            raise ValueError(
+                f"The model has the per-row inputs {quoted([item.name for item in named])}, so "
+                "one array is ambiguous. Pass a dict with an array for each."
+            )
+        return {named[0]: data}
+    found: dict[Input, Any] = {}
+    for key, values in data.items():
+        name = getattr(key, "name", key)
+        if name not in keys:
+            if isinstance(data, xr.Dataset):
+                continue
+            raise ValueError(
+                f"{name!r} is not a per-row input of the model. Use {quoted(keys)}; data that is "
+                "not per row is fixed when the fit starts."
+            )
+        if found.setdefault(keys[name], values) is not values:
+            raise ValueError(
+                f"{quoted(keys[name].keys)} name the same data. Pass only one of them."
+            )
+    return found
+
+
+def _table(item: Input, values: Any, structure: Structure) -> Table:
+    if item.categories is not None:
+        values = coded(item.name, values, item.categories)
+    if isinstance(values, xr.DataArray) and set(item.dims) < set(values.dims):
+        return Table(item.name, values.transpose(..., *item.dims))
+    if item.within and np.shape(values) == (0,):
+        return Table(item.name, np.zeros((0, *item.shape)), may_be_empty=True)
+    return Table(item.name, values, item.axis, may_be_empty=item.within is not None)
+
+
+def _shared_index(lengths: Mapping[str, int], indices: Mapping[str, pd.Index | None]) -> Any:
+    """The row labels of some inputs that must have the same rows."""
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The inputs differ in their number of rows: {lengths}. Make them equal.")
+    labelled = [(name, index) for name, index in indices.items() if index is not None]
+    for name, index in labelled[1:]:
+        if not index.equals(labelled[0][1]):
+            raise ValueError(
+                f"The row labels of {name!r} and {labelled[0][0]!r} differ, so their rows "
+                "may not match. Align them with .loc or .reindex, or pass plain arrays."
+            )
+    return labelled[0][1] if labelled else None
+
+
+def _grouped(
+    structure: Structure, data: Any, given: Mapping[Input, Any], tables: Mapping[Input, Table]
+) -> Dataset:
+    for table in (table for table in tables.values() if table.binarize):
+        raise ValueError(f"{table.name!r} is pv.Binarized, which groups lack. Threshold it.")
+    own = {item: table for item, table in tables.items() if not item.within}
+    if data is None:
+        groups = declared_groups(structure, own)
+    else:
+        indices = {axis.index: given[axis.index] for axis in structure.observations}
+        groups = labelled_groups(indices, own, isinstance(as_pandas(data), pd.DataFrame))
+    found, members = {item: table.loaded() for item, table in groups.tables.items()}, {}
+    for axis, codes in groups.codes.items():
+        long = {item: table for item, table in tables.items() if item.within is axis}
+        index, name = given[axis.index], axis.index.name
+        labels = _shared_index(
+            {name: len(codes)} | {item.name: len(table) for item, table in long.items()},
+            {name: index.index if isinstance(index, pd.Series) else None}
+            | {item.name: table.index for item, table in long.items()},
+        )
+        if data is None and len(structure.coords.get(axis.dim, ())) == len(codes):
+            labels = structure.coords[axis.dim]
+        found |= {item: table.loaded() for item, table in long.items()}
+        contents = [found[item] for item in structure.fit_inputs if item in long]
+        members[axis] = Members.of(codes, groups.n_groups, contents, labels)
+    return Dataset(found, groups.n_groups, groups.labels, members=members)
+
+
+def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
+    """Match `data`, in any form that `data=` takes, to the inputs. None means the model's own."""
+    needed = list(dict.fromkeys([*(axis.index for axis in structure.observations), *needed]))
+    if data is None:
+        given = {item: item.values for item in structure.inputs if item.values is not None}
+    else:
+        given = _by_name(data, structure, needed)
+    tables = {i: _table(i, values, structure) for i, values in given.items() if not i.is_index}
+    for item in needed:
+        if item in given:
+            continue
+        if not item.keys:
+            raise ValueError(
+                f"The model or local_rv holds a plain array of shape {np.shape(item.values)} with "
+                "one entry per row, which other data cannot replace. Wrap it in pm.Data, and pass "
+                "its new values by name."
+            )
+        raise ValueError(
+            f"There is no data for {item.name!r}. Pass a dict with an array for each of "
+            f"{quoted([item.name for item in needed])}."
+        )
+    lengths = {item.name: len(table) for item, table in tables.items()}
+    n_rows, index = next(iter(lengths.values()), 1), None
+    if not structure.observations:
+        index = _shared_index(lengths, {item.name: table.index for item, table in tables.items()})
+    if data is None and index is None:
+        index = structure.coords.get(structure.row_dim)
+    tables = {
+        item: table.conform(item.shape, item.dims, structure.coords)
+        for item, table in tables.items()
+    }
+    if structure.observations:
+        return _grouped(structure, data, given, tables)
+    return Dataset(tables, n_rows, index if index is not None and len(index) == n_rows else None)
+
+
+def column_labels(dataset: Dataset, structure: Structure) -> dict[str, np.ndarray]:
+    """The labels that the data gives to dimensions which the model left without."""
+    return {
+        dim: np.asarray(table.labels[axis])
+        for item, table in dataset.tables.items()
+        for axis, dim in enumerate(item.dims, start=1)
+        if len(table.labels.get(axis, ())) == item.shape[axis - 1]
+        if not has_labels(known := structure.coords.get(dim))
+        if not can_match(table.labels[axis], known)
+    }
+
+
+def bind_new(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
+    """`bind` for rows beside those of the fit, whose column labels it is too late to learn."""
+    dataset = bind(structure, data, needed)
+    for dim, labels in column_labels(dataset, structure).items():
+        if len(labels) > 1 and has_labels(labels):
+            warn(
+                f"These rows have the columns {quoted(labels.tolist(), 4)}, but the fit never saw "
+                f"labels along {dim!r}, so it takes them by position. Check their order, or fit "
+                "with data=frame, pv.Data or coords; pm.Data drops a frame's labels."
+            )
+    return dataset

@@ -1,0 +1,66 @@
+"""Repeating a step on some state until it says that it is done."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.graph.op import Op
+
+from pm_vae._graph.walk import inputs_of, postorder, substitute
+
+
+class Until(Op):
+    """Its first `n_state` inputs after at most `limit` steps. It has no gradient.
+
+    The inner graph gives the next state and, last, whether to stop there.
+    """
+
+    def __init__(
+        self, inputs: list[Variable], outputs: list[Variable], n_state: int, limit: int
+    ) -> None:
+        self.inputs, self.outputs, self.n_state, self.limit = inputs, outputs, n_state, limit
+
+    def make_node(self, *inputs: Variable) -> Apply:
+        return Apply(self, inputs, [var.type() for var in self.inputs[: self.n_state]])
+
+    def run(self, step: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
+        state = list(inputs[: self.n_state])
+        for _ in range(self.limit):
+            *state, is_done = step(*state, *inputs[self.n_state :])
+            if is_done:
+                break
+        return state
+
+    @cached_property
+    def _function(self) -> Any:
+        return pytensor.function(self.inputs, self.outputs, mode="NUMBA", on_unused_input="ignore")
+
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Any) -> None:
+        for cell, value in zip(storage, self.run(self._function, inputs)):
+            cell[0] = np.array(value)
+
+
+def until(
+    start: Mapping[Variable, Variable], following: Sequence[Variable], done: Variable, limit: int
+) -> list[Variable]:
+    """The last state. The keys of `start` are its placeholders in `following` and `done`."""
+    outputs = [old.type.filter_variable(new) for old, new in zip(start, following)] + [done]
+    changing = set(start)
+    for var in postorder(outputs):
+        if changing.intersection(inputs_of(var)):
+            changing.add(var)
+    # What the state does not reach is computed once, outside.
+    body = postorder(outputs, lambda var: inputs_of(var) if _is_inner(var, changing) else ())
+    fixed = [v for v in body if not (_is_inner(v, changing) or isinstance(v, Constant))]
+    inner = {var: var.type() for var in fixed}
+    op = Until([*start, *inner.values()], substitute(outputs, dict(inner)), len(start), limit)
+    first = (var.type.filter_variable(value) for var, value in start.items())
+    return op(*first, *fixed, return_list=True)
+
+
+def _is_inner(var: Variable, changing: set[Variable]) -> bool:
+    """A slice is no array, so it cannot be passed in."""
+    return var in changing or (var.owner is not None and not hasattr(var.type, "dtype"))

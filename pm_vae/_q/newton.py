@@ -1,0 +1,139 @@
+"""The best Gaussian for each row's density, by Newton's method on smoothed slopes.
+
+The slopes at a Gaussian's centre and at √3 standard deviations along each of its axes give the
+mean gradient and, by Price's theorem, the mean curvature: the natural parameters of a better
+Gaussian (Opper and Archambeau 2009). So the method needs no second derivative, bears a kink,
+and is exact in one step for a linear model. Rows never read each other.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.graph.basic import Variable
+
+from pm_vae._graph.looping import until
+
+_REACH = math.sqrt(3)
+_MOST_STEPS = 60
+# A row is done when its next step is under this many standard deviations.
+_TOLERANCE = 0.05
+
+
+class Solution(NamedTuple):
+    mean: Variable
+    # Lower triangular.
+    chol: Variable
+    # How far the density is from a Gaussian along each axis. Both are 0 for a linear model.
+    skew: Variable
+    misfit: Variable
+
+
+def n_points(size: int) -> int:
+    return 2 * size + 1
+
+
+def product(a: Variable, b: Variable) -> Variable:
+    """Of each row's matrices. For small ones, a library call for each would cost the most."""
+    is_small = (a.type.shape[-1] or math.inf) <= 8
+    return (a[:, :, :, None] * b[:, None]).sum(axis=2) if is_small else a @ b
+
+
+def inverse_root(precision: Variable, size: int) -> Variable:
+    """A lower triangular U with U Uᵀ the inverse of `precision`, by Gaussian elimination.
+
+    Along a direction in which that is not positive, its size is used, or 1 if that is more.
+    """
+    basis, columns = pt.constant(np.eye(size)[None]), []
+    for k in reversed(range(size)):
+        pivot = precision[:, k, k]
+        root = pt.sqrt(pt.switch(pivot > 1e-12, pivot, pt.maximum(-pivot, 1)))[:, None]
+        row, column = precision[:, k] * (np.arange(size) < k) / root, basis[:, :, k] / root
+        precision = precision - row[:, :, None] * row[:, None]
+        basis = basis - column[:, :, None] * row[:, None]
+        columns.append(column)
+    return pt.stack(columns[::-1], axis=2)
+
+
+class _Look(NamedTuple):
+    """What the points of one Gaussian show. A step is in units of that Gaussian."""
+
+    elbo: Variable
+    shift: Variable
+    stretch: Variable
+    skew: Variable
+    misfit: Variable
+    # Of the step, in the standard deviations that it leads to.
+    length: Variable
+
+
+def _look(density: Callable[[Variable], Variable], mean: Variable, chol: Variable) -> _Look:
+    size = mean.type.shape[1]
+    arms = _REACH * chol.mT
+    points = pt.concatenate([mean[:, None], mean[:, None] + arms, mean[:, None] - arms], axis=1)
+    flat = pt.specify_shape(points.reshape((-1, size)), (None, size))
+    values = density(flat)
+    slopes = pytensor.grad(values.sum(), flat).reshape((-1, n_points(size), size))
+    slopes = product(pt.specify_shape(slopes, (None, n_points(size), size)), chol)
+    values = values.reshape((-1, n_points(size)))
+    up, down = slice(1, size + 1), slice(size + 1, None)
+    bend = (values[:, up] + values[:, down] - 2 * values[:, :1]) / _REACH**2
+    skew = (slopes[:, up] + slopes[:, down] - 2 * slopes[:, :1]).sum(axis=1) / (2 * _REACH**2)
+    precision = (slopes[:, down] - slopes[:, up]) / (2 * _REACH)
+    stretch = inverse_root((precision + precision.mT) / 2, size)
+    whitened = (stretch * (slopes[:, 0] + skew)[:, :, None]).sum(axis=1)
+    log_scale = pt.log((chol * np.eye(size)).sum(axis=2))
+    return _Look(
+        values[:, 0] + (bend / 2 + log_scale).sum(axis=1),
+        (stretch * whitened[:, None]).sum(axis=2),
+        stretch - np.eye(size),
+        skew,
+        pt.sqrt(skew**2 + (bend + (precision * np.eye(size)).sum(axis=2)) ** 2),
+        pt.sqrt((whitened**2).sum(axis=1) + ((stretch - np.eye(size)) ** 2).sum(axis=(1, 2))),
+    )
+
+
+def _choose(condition: Variable, a: Variable | float, b: Variable) -> Variable:
+    return pt.switch(pt.shape_padright(condition, b.ndim - 1), a, b)
+
+
+def solve(density: Callable[[Variable], Variable], mean: Variable, scale: Variable) -> Solution:
+    """From a start of shape (rows, size). No gradient passes through the result.
+
+    `density` takes `n_points` consecutive points for each row, and gives a value for each.
+    """
+    size, zeros = mean.type.shape[1], pt.zeros_like(mean)
+    chol = scale[:, :, None] * np.eye(size)
+    # The best Gaussian so far, what its points showed, and how much of that step to try next.
+    first = [mean, chol, zeros[:, 0] - np.inf, zeros, 0 * chol, zeros, zeros, zeros[:, 0]]
+    first += [zeros[:, 0] + 1, pt.zeros_like(mean[:, 0], "bool")]
+    state = [pt.tensor(dtype=x.dtype, shape=(None, *[size] * (x.ndim - 1))) for x in first]
+    mean, chol, *seen, rate, done = state
+    best = _Look(*seen)
+
+    def moved(mean: Variable, chol: Variable, look: _Look, rate: Variable) -> list[Variable]:
+        shift, stretch = rate[:, None] * look.shift, rate[:, None, None] * look.stretch
+        return [mean + (chol * shift[:, None]).sum(axis=2), chol + product(chol, stretch)]
+
+    tried = moved(mean, chol, best, rate)
+    look = _look(density, *tried)
+    is_finite = abs(look.elbo + look.length) < np.inf
+    is_better = is_finite & (look.elbo > best.elbo) & ~done
+    kept = [_choose(is_better, new, old) for new, old in zip([*tried, *look], state)]
+    # Until a density has been finite, its points draw in towards the start.
+    is_lost = pt.isinf(_Look(*kept[2:]).elbo)
+    kept[1] = _choose(is_lost, kept[1] / 10, kept[1])
+    new_rate = pt.switch(is_better | is_lost, pt.minimum(3 * rate, 1), rate / 4)
+    new_rate = pt.switch(done, rate, new_rate)
+    length = _Look(*kept[2:]).length * pt.switch(is_better, 1, new_rate)
+    is_done = done | (~is_lost & (length < _TOLERANCE))
+    last = until(dict(zip(state, first)), [*kept, new_rate, is_done], is_done.all(), _MOST_STEPS)
+    mean, chol, *seen, rate, done = map(disconnected_grad, last)
+    best = _Look(*seen)
+    # The last step is too small to need a look.
+    mean, chol = moved(mean, chol, best, rate * done)
+    return Solution(mean, chol, best.skew, best.misfit)
