@@ -23,7 +23,7 @@ def patients(count: int) -> pd.DataFrame:
 def model(frame: pd.DataFrame) -> pm.Model:
     x = np.c_[np.ones(len(frame)), frame.treated, frame.time, frame.treated * frame.time]
     with pm.Model() as declared:
-        u = pm.Normal("u", 0, pm.HalfNormal("tau", 5), shape=frame.patient.max() + 1)
+        u = pm.Normal("u", 0, pm.HalfNormal("tau", 5), shape=frame.patient.nunique())
         logit = x @ pm.Normal("b", 0, 5, shape=4) + u[pm.Data("idx", frame.patient.to_numpy())]
         pm.Bernoulli("y", logit_p=logit, observed=frame.y.to_numpy())
     return declared
