@@ -2,6 +2,7 @@
 
 from pm_vae import datasets, distributions, extend, guides, models, nets, plots, priors
 from pm_vae._approximation import AmortizedApproximation
+from pm_vae._calibrated import Calibration
 from pm_vae._compare import compare
 from pm_vae._data.container import Data
 from pm_vae._data.table import Binarized
@@ -10,6 +11,7 @@ from pm_vae._inference import AmortizedADVI, fit
 from pm_vae._load import load
 from pm_vae._model.parameters import param
 from pm_vae._q.kl import kl_divergence, register_kl
+from pm_vae._sampling import sample
 from pm_vae._training.objectives import ELBO, IWAE, Warmup
 from pm_vae._training.trainer import NonFiniteError
 from pm_vae._version import __version__
@@ -20,6 +22,7 @@ __all__ = [
     "AmortizedADVI",
     "AmortizedApproximation",
     "Binarized",
+    "Calibration",
     "Data",
     "NonFiniteError",
     "Report",
@@ -39,4 +42,5 @@ __all__ = [
     "plots",
     "priors",
     "register_kl",
+    "sample",
 ]

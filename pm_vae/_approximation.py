@@ -13,12 +13,14 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, _summary
+from pm_vae._calibrated import Calibration
+from pm_vae._calibration.calibrate import calibrate
 from pm_vae._data.rows import Rows
 from pm_vae._diagnosis.findings import diagnose
 from pm_vae._diagnosis.report import Report
 from pm_vae._diagnosis.variance import estimator_variance
 from pm_vae._fit import Fit, double_precision
-from pm_vae._fitting.conditions import require_valid_on
+from pm_vae._fitting.conditions import require_valid, require_valid_on
 from pm_vae._fitting.train import Watchers, plan, train
 from pm_vae._results import (
     bounds,
@@ -93,6 +95,11 @@ class AmortizedApproximation:
         """The value of each `param`, network weight and listed variable, on its own scale."""
         weights, parameters = self._fit.weights, self._fit.program.parameters
         return {p.name: p.constrained(weights[p.name]) for p in parameters if not p.internal}
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """For a result of `calibrate`: its checks, standard errors and log marginal likelihood."""
+        return self._fit.calibration
 
     @property
     def params(self) -> list[Any]:
@@ -290,7 +297,10 @@ class AmortizedApproximation:
         """
         fit, count = self._fit, whole_number("draws", draws)
         n_inner = _limits.draws("n_samples", n_samples) if log_likelihood else None
-        seed, extra = fit.seed(random_seed), {"elbo_trace": self.elbo_trace}
+        seed, extra = (
+            fit.seed(random_seed),
+            {"elbo_trace": self.elbo_trace} if fit.state.step else {},
+        )
         rows = None if data is None else self._ask(data, 1, None)[1]
         return posterior.sample(fit, rows, count, var_names, n_inner, seed, extra)
 
@@ -348,18 +358,46 @@ class AmortizedApproximation:
 
     @double_precision()
     def diagnose(self, data: Any = None, *, random_seed: Any = None) -> Report:
-        """Say whether the fit has converged, collapsed, overfitted or has unreliable evidence.
+        """Say whether the fit has converged, collapsed or overfitted, and what can be trusted.
 
+        It holds the global variables against their marginal posterior, and checks the evidence.
         `data` is held-out rows; by default the validation rows, if there are any.
         """
         return diagnose(self._fit, data, self._fit.seed(random_seed))
+
+    @double_precision()
+    def calibrate(
+        self, draws: int = 1000, *, random_seed: Any = None, progressbar: bool = True
+    ) -> "AmortizedApproximation":
+        """A new result, whose global posterior has each row's local variables integrated out.
+
+        Its `sample` and `encode` draw the local variables from their posterior given each global
+        draw. Each `param` moves to its maximum marginal likelihood, and network weights stay
+        fixed. `calibration` has the checks, and one that fails gives a warning. Ctrl-C returns the
+        best answer so far. This result stays as it is.
+
+        Parameters
+        ----------
+        draws : int
+            The effective number of global draws to aim at.
+
+        Raises
+        ------
+        ValueError
+            For over 2,000 global values, or over 64 continuous values or 1,024 outcomes in a row.
+        """
+        wanted = max(_limits.draws("draws", draws), 100)
+        fit = calibrate(self._fit, wanted, self._fit.seed(random_seed), progressbar)
+        require_valid(fit, is_last=True)
+        fit.update_model()
+        return self if fit is self._fit else AmortizedApproximation(fit)
 
     @double_precision()
     def refine(self, n: int, progressbar: bool = True) -> "AmortizedApproximation":
         """Train this fit for `n` more steps, and return it.
 
         The default optimizer finishes an interrupted schedule, or else starts a new one, whose
-        peak rate is lower where `n` is less than the steps so far.
+        peak rate is lower where `n` is less than the steps so far. It undoes a calibration.
         """
         stretch = plan(self._fit, _limits.steps("n", n, 0))
         train(self._fit, stretch, Watchers(self, progressbar=progressbar))

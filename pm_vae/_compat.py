@@ -97,13 +97,15 @@ def inference_data(groups: dict[str, xr.Dataset]) -> Any:
     return xr.DataTree.from_dict(groups) if _arviz_1() else az.InferenceData(**groups)
 
 
-def pareto_k(log_weights: np.ndarray) -> np.ndarray:
-    """PSIS's tail index for each row of a (row, draw) array."""
+def psis(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Pareto-smoothed log weights, and their tail index, for each row of a (row, draw) array."""
     if _arviz_1():
         from arviz_stats.base import array_stats
 
         # This version takes log-likelihoods, and negates them.
-        return np.asarray(array_stats.psislw(-log_weights)[1])
-    import arviz as az
+        smooth, k = array_stats.psislw(-log_weights)
+    else:
+        import arviz as az
 
-    return np.asarray(az.psislw(log_weights)[1])
+        smooth, k = az.psislw(log_weights)
+    return np.asarray(smooth), np.asarray(k)

@@ -11,6 +11,7 @@ import pytensor
 from pytensor.compile import SharedVariable
 
 from pm_vae import _noise
+from pm_vae._calibrated import Calibration
 from pm_vae._data.binding import bind_new
 from pm_vae._data.checks import check
 from pm_vae._data.extent import Extent
@@ -69,6 +70,7 @@ class Fit:
     stopping: EarlyStopping = field(default_factory=EarlyStopping)
     history: History = field(default_factory=lambda: History({}, {}))
 
+    calibration: Calibration | None = None
     # Shared variables that users hold, each under the function that gives its value.
     mirrors: dict[Callable[["Fit"], np.ndarray], SharedVariable] = field(default_factory=dict)
     _kernels: dict[Hashable, Any] = field(default_factory=dict)
@@ -110,21 +112,30 @@ class Fit:
             self._kernels[key] = build()
         return self._kernels[key]
 
-    def trainer(self) -> Trainer:
+    def train_rows(self, purpose: str) -> Rows:
         if self.split is None:
             raise ValueError(
-                "This fit was loaded without its training data, so it cannot train on. Pass that "
+                f"This fit was loaded without its training data, so it cannot {purpose}. Pass that "
                 "data to pv.load as data=."
             )
+        self.split.require_unchanged()
+        return self.split.train
+
+    def forget_calibration(self) -> None:
+        """Its q stays, as the Gaussian with the posterior's moments."""
+        self.program = replace(self.program, form=replace(self.program.form, draws=None))
+        self.calibration, self._kernels, self._trainer = None, {}, None
+
+    def trainer(self) -> Trainer:
+        rows = self.train_rows("train on")
         if lacking := self.settings.lacking:
             raise ValueError(
                 f"The fit's {' and '.join(lacking)} held Python code, which a file cannot. Pass "
                 "the same again to pv.load."
             )
-        self.split.require_unchanged()
         if self._trainer is None:
             self._trainer = Trainer(
-                self.program, self.settings, self.runner, self.split.train, list(self.state.weights)
+                self.program, self.settings, self.runner, rows, list(self.state.weights)
             )
         return self._trainer
 

@@ -71,7 +71,7 @@ class AmortizedADVI(Inference):
         backend: str = "jax",
         random_seed: Any = None,
         patience: int | None = None,
-        global_guide: str = "meanfield",
+        global_guide: str = "auto",
         start: Mapping[Any, Any] | None = None,
         dtype: str | None = None,
         devices: int | str | Sequence[Any] | None = None,
@@ -100,7 +100,7 @@ class AmortizedADVI(Inference):
             seed=_noise.seed_from(random_seed),
             backend=one_of("backend", backend, ("jax", "numba")),
             dtype="",
-            global_guide=one_of("global_guide", global_guide, ("meanfield", "fullrank")),
+            global_guide=one_of("global_guide", global_guide, ("auto", "meanfield", "fullrank")),
             total_grad_norm_constraint=None,
             patience=None if patience is None else whole_number("patience", patience),
             validation_fraction=fraction_of(validation),
@@ -162,7 +162,10 @@ class AmortizedADVI(Inference):
             raise ValueError("callbacks must be functions of (approx, losses, i).")
         settings = self._with_options(obj_n_mc, obj_optimizer, total_grad_norm_constraint, backend)
         request = replace(
-            self._request, more_obj_params=more_obj_params, more_replacements=more_replacements
+            self._request,
+            more_obj_params=more_obj_params,
+            more_replacements=more_replacements,
+            will_train=n != 0,
         )
         earlier = self._fit
         runner = (
@@ -260,7 +263,7 @@ def fit(
     random_seed: Any = None,
     progressbar: bool = True,
     patience: int | None = None,
-    global_guide: str = "meanfield",
+    global_guide: str = "auto",
     start: Mapping[Any, Any] | None = None,
     total_grad_norm_constraint: float | None = None,
     dtype: str | None = None,
@@ -313,8 +316,9 @@ def fit(
     progressbar : bool
     patience : int, optional
         Stop after this many validations without a new best, and keep the best state.
-    global_guide : {"meanfield", "fullrank"}
-        Whether the global variables' Gaussian has correlations.
+    global_guide : {"auto", "meanfield", "fullrank"}
+        Whether the global variables' Gaussian has correlations. By default it has, for up to 32
+        values.
     start : dict, optional
         Starting values of global variables, on their own scale.
     total_grad_norm_constraint : float, optional

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
+from pm_vae import _calibrated
 from pm_vae._fit import Fit
 
 
@@ -38,6 +39,9 @@ def _lines(fit: Fit) -> list[str]:
     if len(history.skipped):
         lines.append(f"Skipped steps: {len(history.skipped):,}")
     count = sum(math.prod(p.shape) for p in fit.program.parameters if not p.internal)
+    lines += (
+        _calibrated.lines(fit.calibration) + fit.calibration.warnings if fit.calibration else []
+    )
     return lines + [f"Point estimates: {count:,} numbers"] * bool(count)
 
 

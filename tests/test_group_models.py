@@ -198,6 +198,11 @@ LIKELIHOODS = {
         lambda u, y: stats.t.logpdf(y, 4, u),
         np.where(T > 2.7, 30, Y),
     ),
+    "heavy tails, far from the prior": (
+        lambda u, y: pm.StudentT("y", nu=4, mu=5 * u, sigma=0.5, observed=y),
+        lambda u, y: stats.t.logpdf(y, 4, 5 * u, 0.5),
+        np.where(np.bincount(IDX) > 2, 15, 0)[IDX] + 0.3 * np.sin(9 * T),
+    ),
     "an elimination curve": (
         lambda u, y: pm.Normal("y", 5 * pm.math.exp(-pm.math.exp(u) * T), 0.2, observed=y),
         lambda u, y: stats.norm.logpdf(y, 5 * np.exp(-np.exp(u) * T[:, None]), 0.2),

@@ -71,9 +71,9 @@ def _table(item: Input, values: Any, structure: Structure) -> Table:
         values = coded(item.name, values, item.categories)
     if isinstance(values, xr.DataArray) and set(item.dims) < set(values.dims):
         return Table(item.name, values.transpose(..., *item.dims))
-    if item.within and np.shape(values) == (0,):
-        return Table(item.name, np.zeros((0, *item.shape)), may_be_empty=True)
-    return Table(item.name, values, item.axis, may_be_empty=item.within is not None)
+    if structure.observations and np.shape(values) == (0,):
+        values = np.zeros((0, *item.shape))
+    return Table(item.name, values, item.axis, may_be_empty=bool(structure.observations))
 
 
 def _shared_index(lengths: Mapping[str, int], indices: Mapping[str, pd.Index | None]) -> Any:

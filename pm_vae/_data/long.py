@@ -8,7 +8,7 @@ import pandas as pd
 
 from pm_vae._data.table import Table, as_pandas, coded, plain_labels
 from pm_vae._model.structure import Input, Observations, Structure
-from pm_vae._validate import quoted
+from pm_vae._validate import quoted, warn
 
 
 class Groups(NamedTuple):
@@ -131,6 +131,11 @@ def _rows_by_label(
             "Label it as the index labels the groups, or pass a plain array in their sorted order."
         )
     if length == len(seen):
+        if long and not seen.equals(pd.Index(long[0])):
+            warn(
+                f"Each group has one observation, so {table.name!r} could be in their order. It is "
+                "read in the sorted order of the groups' labels. Pass a DataFrame to be clear."
+            )
         return pd.Series(np.arange(length), seen)
     if length > len(seen) and all(index.dtype.kind in "iu" for index in columns.values()):
         for item, index in columns.items():
@@ -153,10 +158,10 @@ def labelled_groups(
         columns[item] = pd.Series(_checked(item, index, None), index.index)
         columns[item].attrs["has_index"] = isinstance(values, pd.Series | pd.DataFrame)
     seen = _sorted(name, [index.unique() for index in columns.values()])
+    if seen.empty and (is_frame or not tables):
+        raise ValueError(f"The index {name!r} is empty. Pass at least one observation.")
     rows = {item: _rows_by_label(x, columns, seen, is_frame) for item, x in tables.items()}
     labels = _sorted(name, [seen, *(found.index for found in rows.values())])
-    if labels.empty:
-        raise ValueError(f"The index {name!r} is empty. Pass at least one observation.")
     for item, found in rows.items():
         if len(found) < len(labels):
             raise ValueError(

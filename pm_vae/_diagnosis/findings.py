@@ -1,20 +1,24 @@
 """The checks behind `diagnose`. Each says whether it is a warning, and what it saw."""
 
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from pm_vae._data.rows import Rows
-from pm_vae._diagnosis.report import Report
+from pm_vae._diagnosis import global_variables
+from pm_vae._diagnosis.report import UNCHECKED, Report
 from pm_vae._diagnosis.variance import estimates
 from pm_vae._fit import Fit
 from pm_vae._results import bounds, latents
+from pm_vae._training.optimizer import Cycle
+from pm_vae._training.trainer import NonFiniteError
 from pm_vae._validate import quoted
 
 Finding = tuple[bool, str]
 
-_FEWEST_STEPS = 40
+_FEWEST_STEPS, _SHORT = 40, 1000
 _NEGLIGIBLE_GAP = 0.02
 _MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
 
@@ -35,7 +39,12 @@ def _displaced_globals(fit: Fit, seed: int) -> list[str]:
     With many rows that is far too little to show in the trace.
     """
     gaussians, settings = fit.program.gaussians, fit.settings
-    if not gaussians or fit.split is None or "objective" in settings.lacking:
+    if (
+        not gaussians
+        or fit.program.form.basis is not None
+        or fit.split is None
+        or "objective" in settings.lacking
+    ):
         return []
     found = estimates(fit, settings.objective, fit.split.train, settings.batch_size, 400, seed)
     slopes = zip(*([gradients[x.mean.name] for x in gaussians.values()] for _, gradients in found))
@@ -47,7 +56,21 @@ def _displaced_globals(fit: Fit, seed: int) -> list[str]:
     return names
 
 
-def _convergence(fit: Fit, seed: int) -> Finding:
+def _gain_from_more_steps(fit: Fit, rows: Rows, seed: int) -> float:
+    """What as many steps again add to the ELBO per row, beyond the noise. A copy takes them."""
+    other, rows = fit.continued(fit.settings), rows.spread(_MOST_ROWS)
+    cycle = Cycle(fit.state.step, 2 * fit.state.step)
+    states = fit.trainer().run(other.state, cycle.stop, cycle, other.history, lambda _: cycle.stop)
+    with suppress(NonFiniteError):
+        for other.state in states:
+            pass
+    gains = (bounds.elbo(other, rows, 10, seed) - bounds.elbo(fit, rows, 10, seed))[
+        "elbo"
+    ].to_numpy()
+    return float(gains.mean() - 3 * gains.std() / math.sqrt(len(gains)))
+
+
+def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Finding:
     history, fix = fit.history, f"Train on with approx.refine({max(fit.state.step, 1000)})."
     if (best := fit.stopping.best) and fit.stopping.stopped:
         return False, f"Converged: the validation ELBO was best at step {best.step:,}."
@@ -65,7 +88,17 @@ def _convergence(fit: Fit, seed: int) -> Finding:
             gain, seen = 0, f"{seen}, and the validation ELBO by {held_out:+.3g}"
     if abs(gain) > max(3 * error, limit):
         return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
-    if names := _displaced_globals(fit, seed):
+    # The default rate decays to zero, which flattens the end of even the shortest trace.
+    is_short = fit.state.step < _SHORT and fit.settings.optimizer is None
+    if is_short and fit.split and not fit.settings.lacking and fit.calibration is None:
+        if (gain := _gain_from_more_steps(fit, rows, seed)) > limit:
+            return (
+                True,
+                f"Not converged: as many steps again gain over {gain:.3g} nats per row. {fix}",
+            )
+    elif is_short:
+        return True, f"Not converged: {fit.state.step} steps are too few to tell. {fix}"
+    if not has_globals_right and (names := _displaced_globals(fit, seed)):
         return True, (
             f"Not converged: the mean of {quoted(names)} is more than one standard deviation from "
             f"its optimum. {fix} A larger batch_size helps too."
@@ -121,27 +154,32 @@ def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
     if fraction > 0.1:
         return True, (
             f"Unreliable evidence: {seen}. Read log_evidence as a lower bound, and see whether it "
-            "rises with n_samples. A richer q such as pv.guides.FullRank or IAF helps."
+            "rises with n_samples."
+            + " A richer q such as pv.guides.IAF helps."
+            * (not fit.program.joint)
         )
     return False, f"Reliable evidence: {seen}."
-
-
-def _caveats(fit: Fit) -> dict[str, str]:
-    caveat = fit.settings.objective.caveat()
-    notes = {"objective": caveat} if caveat else {}
-    if fit.structure.globals:
-        notes["global_variables"] = (
-            "The sd of a global variable is too small where it is correlated with variables that "
-            "q holds independent. Check it against pm.sample on a subset of the rows."
-        )
-    return notes
 
 
 def diagnose(fit: Fit, data: Any, seed: int) -> Report:
     held_out = fit.split.validation if fit.split else None
     held_out = held_out if data is None else fit.rows(data)
     rows = fit.rows(held_out)
-    found = {"not_converged": _convergence(fit, seed), "overfitted": _overfit(fit, held_out, seed)}
+    found: dict[str, Finding] = {}
+    caveat = fit.settings.objective.caveat() if fit.calibration is None else None
+    notes, is_off = {"objective": caveat} if caveat else {}, None
+    if fit.structure.globals or fit.calibration:
+        is_off, text = global_variables.check(fit, seed)
+        found["global_variables" if is_off is not None else UNCHECKED] = (bool(is_off), text)
+    # Calibration leaves nothing to converge but a network.
+    if fit.calibration is None or fit.calibration.fixed_weights:
+        found["not_converged"] = _convergence(fit, rows, seed, is_off is False)
+    found["overfitted"] = _overfit(fit, held_out, seed)
+    if found["overfitted"][0] and found.get("not_converged", (False,))[0]:
+        found["not_converged"] = (
+            False,
+            "More steps would only fit the training rows more closely.",
+        )
     if fit.structure.locals:
         found["collapsed"] = _collapse(fit, fit.split.train if fit.split else rows, seed)
         found["unreliable_evidence"] = _evidence(fit, rows, seed)
@@ -154,5 +192,5 @@ def diagnose(fit: Fit, data: Any, seed: int) -> Report:
             ),
         )
     warnings = {name: text for name, (is_bad, text) in found.items() if is_bad}
-    notes = {name: text for name, (is_bad, text) in found.items() if not is_bad}
-    return Report(warnings, notes | _caveats(fit))
+    passed = {name: text for name, (is_bad, text) in found.items() if not is_bad}
+    return Report(warnings, passed | notes)

@@ -4,6 +4,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import final
 
+UNCHECKED = "global_variables_unchecked"
+
 
 @final
 @dataclass(frozen=True, repr=False)
@@ -13,8 +15,8 @@ class Report:
     Attributes
     ----------
     warnings : dict
-        From "not_converged", "collapsed", "overfitted", "unreliable_evidence" and "skipped_steps",
-        for those that apply, to what was seen and what to try.
+        From "not_converged", "collapsed", "overfitted", "global_variables", "unreliable_evidence"
+        and "skipped_steps", for those that apply, to what was seen and what to try.
     notes : dict
         The same for the checks that passed or could not be made.
     """
@@ -27,6 +29,7 @@ class Report:
         marked += [("- ", text) for text in self.notes.values()]
         count = len(self.warnings)
         title = f"{count} warning{'s' * (count > 1)}." if count else "No warnings."
+        title += " The global variables could not be checked." * (UNCHECKED in self.notes)
         return "\n".join(
             [title]
             + [textwrap.fill(x, 88, initial_indent=m, subsequent_indent="  ") for m, x in marked]

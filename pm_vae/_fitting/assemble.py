@@ -1,5 +1,6 @@
 """From what the user passed, and perhaps a file, to a fit. `fit` and `load` both come this way."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,8 +9,7 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
-from pm_vae._data.batch import count, with_sizes
+from pm_vae._data.batch import Batch, count, with_sizes
 from pm_vae._data.binding import bind, column_labels
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.extent import Extent, warn_of_empty_columns
@@ -17,18 +17,23 @@ from pm_vae._data.rows import Split
 from pm_vae._data.sample import sample
 from pm_vae._fit import Fit, Origin
 from pm_vae._fitting.choices import sort_choices
+from pm_vae._fitting.raw import from_curvature, has_raw_scales
 from pm_vae._fitting.split import held_out_count, split
+from pm_vae._graph.interpret import Interpreter
 from pm_vae._model.declared import Declared
 from pm_vae._model.grouping import read_model
-from pm_vae._model.parameters import Fixed, Parameter, Parameters
+from pm_vae._model.parameters import Fixed, Parameters, first_weights
 from pm_vae._model.recipe import recipe_of
 from pm_vae._model.structure import Factor, Structure
 from pm_vae._q.check import check_independence
+from pm_vae._q.draws import Plan, draw
 from pm_vae._q.features import measure
+from pm_vae._q.form import Form
 from pm_vae._q.handwritten import Choices
 from pm_vae._q.offsets import centred_on_data
 from pm_vae._q.precision import needed
 from pm_vae._q.program import Program, check_latents
+from pm_vae._q.q import unconstrained_shape
 from pm_vae._q.start import locate, output_biases
 from pm_vae._runners.base import Runner
 from pm_vae._saving import verify
@@ -37,6 +42,9 @@ from pm_vae._saving.probe import digest
 from pm_vae._training.settings import Settings
 from pm_vae._training.state import TrainState
 from pm_vae._validate import quoted
+
+# Up to this many global values get a Gaussian with correlations by default.
+_FEW_GLOBALS = 32
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,7 @@ class Request:
     has_batch_size: bool = False
     # For `load`: the file supplies the guides, and the model need not hold the training rows.
     is_load: bool = False
+    will_train: bool = False
 
 
 def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved | None) -> Fit:
@@ -70,11 +79,14 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
         rows = split(structure, dataset, request.validation, settings.seed, runner)
         settings = replace(settings, batch_size=_batch_size(request, structure, settings, rows))
 
-    full_rank = settings.global_guide == "fullrank"
+    if settings.global_guide == "auto":
+        is_few = sum(math.prod(unconstrained_shape(x)) for x in structure.globals) <= _FEW_GLOBALS
+        guide = "fullrank" if is_few else "meanfield"
+        settings = replace(settings, global_guide=saved.settings.global_guide if saved else guide)
     if saved:
         masked = [item for item in structure.inputs if item.name in saved.masked]
         try:
-            program = Program.build(structure, choices, saved.scaling, masked, full_rank)
+            program = Program.build(structure, choices, saved.scaling, masked, saved.form)
         except KeyError as error:
             raise verify.Mismatch(f"{error.args[0]!r} is only in the model") from None
         runner = runner.at(needed(program, sample(rows.train.dataset) if rows else {}))
@@ -84,12 +96,13 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
 
     assert rows is not None
     examples, start = sample(rows.train.dataset), named_start(structure, request.start)
-    weights = _first_weights(list(structure.parameters), settings.seed)
+    weights = first_weights(list(structure.parameters), settings.seed)
     weights |= output_biases(structure, examples)
     scaling = measure(structure, examples) | locate(structure, examples, weights, start)
     scaling = centred_on_data(structure, examples, weights, scaling, start)
-    program = Program.build(structure, choices, scaling, rows.given.missing, full_rank)
-    weights |= _first_weights([p for p in program.parameters if p.internal], settings.seed)
+    form = Form(settings.global_guide == "fullrank", correlated=True)
+    program = Program.build(structure, choices, scaling, rows.given.missing, form)
+    weights |= first_weights([p for p in program.parameters if p.internal], settings.seed)
     if not weights and not structure.latents:
         raise ValueError(
             "The model has nothing to fit. Give it a free variable, or a point estimate made with "
@@ -102,7 +115,30 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     given, initial = start_digests(structure, start)
     origin = Origin(len(rows.train), recipe_of(request.model), given, initial, extents)
     runner = runner.at(needed(program, examples))
-    return Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
+    fit = Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
+    is_ours = request.will_train and settings.optimizer is None and settings.backend == "jax"
+    return _at_the_mode(fit, examples) if is_ours and has_raw_scales(structure, examples) else fit
+
+
+def _at_the_mode(fit: Fit, examples: Batch) -> Fit:
+    if (found := from_curvature(fit)) is None:
+        return fit
+    old, structure, (moved, form) = fit.program, fit.structure, found
+    weights = fit.weights | moved
+    # Each encoder starts at its variable's prior, which has moved too.
+    draws = draw(old, Plan(2, solve=False))
+    known = {p.variable: weights[p.name] for p in old.parameters}
+    at = Interpreter(known | {var: 0 * x for var, x in draws.fixed_noise("start").items()})
+    start = {site.name: at.value(draws.value(site).tensor) for site in structure.globals}
+    scaling = {**old.scaling, **locate(structure, examples, weights, start)}
+    program = Program.build(structure, old.choices, scaling, old.masked, form)
+    weights |= (
+        first_weights([p for p in program.parameters if p.internal], fit.settings.seed) | moved
+    )
+    runner = fit.runner.at(needed(program, examples))
+    return Fit(
+        fit.model, program, fit.settings, fit.origin, fit.split, runner, TrainState(0, weights)
+    )
 
 
 def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure, Choices]:
@@ -177,13 +213,6 @@ def _batch_size(request: Request, structure: Structure, settings: Settings, rows
             "batch_size, or make them equal."
         )
     return min(declared or settings.batch_size, len(rows.train))
-
-
-def _first_weights(parameters: Sequence[Parameter], seed: int) -> dict[str, np.ndarray]:
-    return {
-        p.name: np.array(p.declaration.initializer(_noise.generator(seed, p.name)), "float64")
-        for p in parameters
-    }
 
 
 def named_start(structure: Structure, start: Mapping[Any, Any] | None) -> dict[str, Any]:

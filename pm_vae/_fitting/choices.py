@@ -9,7 +9,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._q.handwritten import Choices
 from pm_vae._validate import quoted
-from pm_vae.guides import Diagonal, Discrete, Guide
+from pm_vae.guides import Diagonal, Discrete, FullRank, Guide
 
 
 def sort_choices(model: pm.Model, local_rv: Any, saved: Mapping[str, Guide | None]) -> Choices:
@@ -55,4 +55,4 @@ def sort_choices(model: pm.Model, local_rv: Any, saved: Mapping[str, Guide | Non
     plain = {rv.name: Diagonal() if "float" in rv.dtype else Discrete() for rv in model.free_RVs}
     others = {name: x if isinstance(x, Guide) else plain[name] for name, x in defaults.items()}
     with_default = [name for name, x in defaults.items() if x is not None]
-    return Choices(graphs, chosen, others, list(pairs), with_default)
+    return Choices(graphs, chosen, others, list(pairs), with_default, FullRank())

@@ -44,6 +44,13 @@ def broken_condition(
     for var, x in values_at(draws, shared, per_row, noise).items():
         (per_row if draws.scope.values[var].copies else shared)[var] = x
 
+    joint = fit.program.joint
+    if joint and thorough and at_centre and (count := int(per_row[joint.solution.unsettled].sum())):
+        warn(
+            f"In {count:,} of {len(rows):,} rows or groups that were tried, the search for the "
+            "local variables did not settle, so their results may be far off. See approx.gaps()."
+        )
+
     def among(kept: np.ndarray) -> dict[Variable, np.ndarray]:
         chosen = take(structure, per_row, np.flatnonzero(kept))
         return {**shared, **chosen, structure.n_rows: np.array(kept.sum())}

@@ -73,6 +73,10 @@ def plan(fit: Fit, n: int) -> Stretch:
 
 def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
     """However this ends, the steps taken are in the fit and in its checkpoint."""
+    if fit.calibration is not None and stretch.stop > fit.state.step:
+        fit.trainer()  # a refusal must come before anything changes
+        warn("Training on undoes the calibration. Call calibrate again afterwards.")
+        fit.forget_calibration()
     trainer, before = fit.trainer(), (fit.state, fit.cycle, fit.stopping)
     skipped = len(fit.history.skipped)
     fit.state = trainer.step.started(fit.state)

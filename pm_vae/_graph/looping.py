@@ -15,7 +15,7 @@ from pm_vae._graph.walk import inputs_of, postorder, substitute
 class Until(Op):
     """Its first `n_state` inputs after at most `limit` steps. It has no gradient.
 
-    The inner graph gives the next state and, last, whether to stop there.
+    The inner graph gives the next state, whose last entry says whether to stop.
     """
 
     def __init__(
@@ -29,9 +29,9 @@ class Until(Op):
     def run(self, step: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
         state = list(inputs[: self.n_state])
         for _ in range(self.limit):
-            *state, is_done = step(*state, *inputs[self.n_state :])
-            if is_done:
+            if state[-1]:
                 break
+            state = list(step(*state, *inputs[self.n_state :]))
         return state
 
     @cached_property
@@ -44,10 +44,10 @@ class Until(Op):
 
 
 def until(
-    start: Mapping[Variable, Variable], following: Sequence[Variable], done: Variable, limit: int
+    start: Mapping[Variable, Variable], following: Sequence[Variable], limit: int
 ) -> list[Variable]:
-    """The last state. The keys of `start` are its placeholders in `following` and `done`."""
-    outputs = [old.type.filter_variable(new) for old, new in zip(start, following)] + [done]
+    """The last state. The keys of `start` are its placeholders in `following`."""
+    outputs = [old.type.filter_variable(new) for old, new in zip(start, following)]
     changing = set(start)
     for var in postorder(outputs):
         if changing.intersection(inputs_of(var)):

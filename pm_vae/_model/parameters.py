@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
+from pm_vae import _noise
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import leaves, substitute
 from pm_vae._validate import one_of
@@ -129,6 +130,13 @@ class Parameter:
         if transform is None:
             return np.array(value, "float64")
         return Interpreter({self.variable: value}).value(transform.backward(self.variable))
+
+
+def first_weights(parameters: Iterable[Parameter], seed: int) -> dict[str, np.ndarray]:
+    return {
+        p.name: np.array(p.declaration.initializer(_noise.generator(seed, p.name)), "float64")
+        for p in parameters
+    }
 
 
 class Parameters:

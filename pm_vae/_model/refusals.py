@@ -30,7 +30,8 @@ def coupled_groups(error: CoupledRows, group: str) -> Refusal:
     return Refusal(
         f"{error.name!r} makes the groups of {group!r} depend on each other{error.cause}, so they "
         "cannot be amortized. Give each group independent variables, given the global ones, and "
-        "let each observation read only its own data and its own group; or leave out group."
+        "let each observation read only its own data and its own group. Compute statistics "
+        "of the data beforehand, with NumPy. Or leave out group."
     )
 
 

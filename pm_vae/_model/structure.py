@@ -17,7 +17,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._graph.walk import leaves
 from pm_vae._model.densities import log_density
-from pm_vae._model.parameters import Parameters
+from pm_vae._model.parameters import Parameter, Parameters
 
 
 @dataclass(eq=False)
@@ -211,14 +211,20 @@ class Structure:
             + [potential.value for potential in self.potentials]
         )
 
+    @cached_property
+    def used_parameters(self) -> list[Parameter]:
+        """The point estimates and weights of the joint density, without those of a q."""
+        used = set(leaves(self._joint_density))
+        return [p for p in self.parameters if p.variable in used]
+
     @property
-    def has_point_estimates(self) -> bool:
-        return bool({p.variable for p in self.parameters} & set(leaves(self._joint_density)))
+    def plain_parameters(self) -> list[Parameter]:
+        """Those of them that belong to no network."""
+        return [p for p in self.used_parameters if p.declaration.role == "value"]
 
     @property
     def has_deep_network(self) -> bool:
-        used = set(leaves(self._joint_density))
-        return any(p.declaration.role == "bias" and p.variable in used for p in self.parameters)
+        return any(p.declaration.role == "bias" for p in self.used_parameters)
 
     @cached_property
     def model_inputs(self) -> list[Input]:

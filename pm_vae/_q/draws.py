@@ -33,6 +33,8 @@ class NoiseInput:
     name: str
     # Whether training takes it in antithetic pairs.
     paired: bool
+    # For a calibrated global variable: the draws, of which a key picks one for all variables.
+    table: np.ndarray | None
 
     def stacked(self) -> "NoiseInput":
         """The same noise with another axis in front."""
@@ -41,6 +43,8 @@ class NoiseInput:
 
     def draw(self, keys: np.ndarray) -> np.ndarray:
         """One draw for each key."""
+        if self.table is not None:
+            return self.table[keys % np.uint64(len(self.table))].reshape(*keys.shape, *self.shape)
         generate = _noise.normal if self.kind == "normal" else _noise.uniform
         values = generate(_noise.key(keys, self.name), math.prod(self.shape))
         return values.reshape(*keys.shape, *self.shape)
@@ -100,7 +104,7 @@ class Draws:
 
     def detached(self) -> "Draws":
         """The same values, of which the continuous local ones pass no gradient on."""
-        copy = _unbound(self.program, self.plan, self.inputs, self.offsets)
+        copy = unbound(self.program, self.plan, self.inputs, self.offsets)
         copy = replace(copy, noise=self.noise, solution=self.solution)
         for q in self.program.qs:
             base, copies = self.base(q)
@@ -133,11 +137,13 @@ class Draws:
         params = scope.fill(q.slots, at_least=own_copies)
         copies, paired = params[0].copies, q in self.program.solved
 
+        table = self.program.table(site)
+
         def noise(kind: str, *extra: int) -> Variable:
             shape, name = (*q.shape, *extra), f"{site.name}/{next(numbers)}"
             variable = pt.tensor(dtype="float64", shape=(None, *shape))
             kind = one_of("The kind of noise", kind, ("normal", "uniform"))
-            self.noise.append(NoiseInput(variable, kind, shape, site.per_row, name, paired))
+            self.noise.append(NoiseInput(variable, kind, shape, site.per_row, name, paired, table))
             return scope.lift(Value(variable, own_copies), copies)
 
         base, log_density = q.family.draw([param.tensor for param in params], noise)
@@ -146,8 +152,11 @@ class Draws:
         return Value(q.trainable(base), copies)
 
 
-def _unbound(
-    program: Program, plan: Plan, inputs: dict[Input, Variable] | None, offsets: Offsets
+def unbound(
+    program: Program,
+    plan: Plan,
+    inputs: dict[Input, Variable] | None = None,
+    offsets: Offsets | None = None,
 ) -> Draws:
     """Draws in which only the data has its values so far."""
     structure = program.structure
@@ -162,10 +171,10 @@ def _unbound(
         scope.values[item.variable] = Value(x, 1)
     for site in structure.observed:
         scope.values[site.value] = scope.fill_one(site.observed, at_least=site.per_row)
-    return Draws(program, plan, inputs, scope, offsets)
+    return Draws(program, plan, inputs, scope, offsets or {})
 
 
-def _outcomes(enumerated: list[Q], plan: Plan) -> dict[Q, Value]:
+def outcomes(enumerated: list[Q], plan: Plan) -> dict[Q, Value]:
     """Every joint value of some discrete variables, for each row and draw."""
     sizes = [q.n_outcomes for q in enumerated for _ in range(q.site.size)]
     table = np.array(list(itertools.product(*map(range, sizes))))
@@ -179,11 +188,11 @@ def _outcomes(enumerated: list[Q], plan: Plan) -> dict[Q, Value]:
 
 def draw(program: Program, plan: Plan, offsets: Offsets | None = None) -> Draws:
     """Draws from q, as functions of the weights, the data and the noise."""
-    draws = _unbound(program, plan, None, offsets or {})
-    outcomes = _outcomes(draws.enumerated, plan)
+    draws = unbound(program, plan, None, offsets)
+    listed = outcomes(draws.enumerated, plan)
     for q in program.qs:
         draws._bind_parameters(q)
-        draws._bind(q, outcomes[q] if q in outcomes else draws._draw(q))
+        draws._bind(q, listed[q] if q in listed else draws._draw(q))
     return draws
 
 
@@ -192,7 +201,7 @@ def given(program: Program, plan: Plan, values: Mapping[Site, Variable]) -> Draw
 
     A local variable has `plan.n_draws` consecutive entries for each row along its first axis.
     """
-    draws = _unbound(program, replace(plan, enumerate=False), None, {})
+    draws = unbound(program, replace(plan, enumerate=False))
     for site, value in values.items():
         draws.scope.values[site.value] = Value(value, plan.n_draws * site.per_row)
     for q in program.qs:

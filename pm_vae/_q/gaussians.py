@@ -14,17 +14,28 @@ from pm_vae._model.parameters import Fixed, Parameter, Parameters, declare
 from pm_vae._model.structure import Site, Structure
 from pm_vae._q import families
 from pm_vae._q.encoder import lower_triangle, side_by_side
+from pm_vae._q.form import Form
 from pm_vae._q.q import Q
 
 
 class Gaussian(NamedTuple):
+    """All but the mean is in the units of the form's basis, if that has one."""
+
     q: Q
     mean: Parameter
     log_scale: Parameter
-    # In a full-rank q, of the mean on the deviations of the variables before it.
+    # In a full-rank q: of the mean on the deviations of the variables before it, and the packed
+    # entries below the diagonal of its own Cholesky factor.
     slopes: Parameter | None
+    correlation: Parameter | None
     # A draw's distance from the mean, in units of the scale, of shape (1, size).
     deviation: Variable
+    # Its place among all global values.
+    place: slice
+
+    @property
+    def spreads(self) -> list[Parameter]:
+        return [x for x in (self.log_scale, self.slopes, self.correlation) if x is not None]
 
 
 def _zeros(name: str, shape: tuple[int, ...]) -> Variable:
@@ -33,35 +44,53 @@ def _zeros(name: str, shape: tuple[int, ...]) -> Variable:
 
 
 def gaussians(
-    structure: Structure, parameters: Parameters, scaling: Mapping[str, Scale], full_rank: bool
+    structure: Structure, parameters: Parameters, scaling: Mapping[str, Scale], form: Form
 ) -> dict[Site, Gaussian]:
-    """One for each global variable. In a full-rank q, each is given those before it."""
+    """One for each global variable. Where they have correlations, each is given those before it."""
     found: dict[Site, Gaussian] = {}
+    standardized: list[Variable] = []
+    basis, first = form.basis, 0
     for site in structure.globals:
         name, start = f"{site.name}_q", scaling[site.name].centre
         shape, size = start.shape, start.size
-        mu = declare(f"{name}.mu", Fixed(start))
+        own, mu = slice(first, first + size), declare(f"{name}.mu", Fixed(start))
         # Many weights with a wide q would drown the signal at the start.
-        spread = np.full(shape, math.log(0.1 if size <= 1000 else 0.01))
-        log_sigma = declare(f"{name}.log_sigma", Fixed(spread), "spread")
+        spread = math.log(0.1 if size <= 1000 else 0.01) if basis is None else 0.0
+        log_sigma = declare(f"{name}.log_sigma", Fixed(np.full(shape, spread)), "spread")
         loc, scale = mu[None], pt.exp(log_sigma)[None]
-        slopes = None
-        if full_rank:
+        slopes = packed = None
+        family: families.Family
+        if form.full_rank or basis is not None:
             loc, scale = loc.reshape((1, size)), scale.reshape((1, size))
-            below, mean = np.zeros((1, 1, 1)), loc
-            if size > 1:
+            below, shift = np.zeros((1, 1, 1)), np.zeros((1, size))
+            if form.full_rank and size > 1:
                 packed = _zeros(f"{name}.correlation", (size * (size - 1) // 2,))
                 below = lower_triangle(packed[None], size)
-            if found:
+            if form.full_rank and found:
                 earlier = side_by_side([other.deviation for other in found.values()])
                 slopes = _zeros(f"{name}.regression", (earlier.type.shape[1], size))
-                mean = loc + scale * (earlier @ slopes)
-            params = parameters.adopt([mean, scale[:, :, None] * (np.eye(size) + below)])
-            q = Q.on_unconstrained_scale(site, families.MvNormal(), params, (size,))
+                shift = scale * (earlier @ slopes)
+            chol = scale[:, :, None] * (np.eye(size) + below)
+            if basis is not None:
+                loc += side_by_side(standardized) @ basis[own, :first].T if found else 0
+                chol = (
+                    basis[own, own] @ chol if form.full_rank else basis[own, own] * scale[:, None]
+                )
+                shift = shift @ basis[own, own].T
+            family, params, drawn = families.MvNormal(), [loc + shift, chol], (size,)
+            # The same q, in a form that has more closed-form KL terms.
+            if size == 1 and form.correlated:
+                params = [x.reshape((1, *shape)) for x in params]
+                family, drawn = families.Normal(), shape
         else:
-            params = parameters.adopt([loc, scale])
-            q = Q.on_unconstrained_scale(site, families.Normal(), params, shape)
-        (deviation,) = parameters.adopt([((q.base - loc) / scale).reshape((1, size))])
-        own = parameters.found
-        found[site] = Gaussian(q, own[mu], own[log_sigma], own.get(slopes), deviation)
+            family, params, drawn = families.Normal(), [loc, scale], shape
+        q = Q.on_unconstrained_scale(site, family, parameters.adopt(params), drawn)
+        distance = (q.base.reshape(loc.shape) - loc).reshape((1, size))
+        standardized.append(
+            distance if basis is None else distance @ np.linalg.inv(basis[own, own]).T
+        )
+        (deviation,) = parameters.adopt([(standardized[-1] / scale.ravel()).reshape((1, size))])
+        ours, first = parameters.found, own.stop
+        spreads = (ours[log_sigma], ours.get(slopes), ours.get(packed))
+        found[site] = Gaussian(q, ours[mu], *spreads, deviation, own)
     return found

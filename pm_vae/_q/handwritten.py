@@ -29,6 +29,8 @@ class Choices:
     names: Collection[str]
     # Those whose default the model itself has set.
     with_default: Collection[str]
+    # The default in place of `defaults` where a row has few values.
+    correlated: Guide
 
 
 def for_each_row(

@@ -77,7 +77,7 @@ class Joint:
         return [site for site in read if site.observed is None and site not in own]
 
     def start(self, scope: Scope, copies: int) -> tuple[Variable, Variable]:
-        """Each variable at the centre of its prior, and a small scale."""
+        """Each variable at the centre of its prior, and a small root of a covariance."""
         scope, means, scales = scope.branch(), [], []
         for q in self.qs:
             site, shape = q.site, (self.structure.n_rows, *unconstrained_shape(q.site))
@@ -89,42 +89,41 @@ class Joint:
                 scale = pt.minimum(random.params(site.rv)[1], 1.0)
             both = [pt.broadcast_to(x, shape).astype("float64") for x in (fixed, scale)]
             mean, scale = (x.tensor.reshape((-1, *q.shape)) for x in scope.fill(both, copies))
-            _bind(scope, q, Value(mean, copies))
+            bind(scope, q, Value(mean, copies))
             means.append(mean.reshape((-1, math.prod(q.shape))))
             scales.append(_FIRST_SCALE * scale.reshape((-1, math.prod(q.shape))))
         mean, scale = (pt.concatenate(xs, axis=1) for xs in (means, scales))
-        return pt.specify_shape(mean, (None, self.size)), pt.specify_shape(scale, (None, self.size))
+        return pt.specify_shape(mean, (None, self.size)), scale[:, :, None] * np.eye(self.size)
 
     def density(self, scope: Scope, missing: Collection[Input], points: Value) -> Variable:
         """The joint log-density of each point with its row's data."""
         scope = scope.branch()
         for q, columns in self.parts:
-            _bind(scope, q, Value(points.tensor[:, columns].reshape((-1, *q.shape)), points.copies))
+            bind(scope, q, Value(points.tensor[:, columns].reshape((-1, *q.shape)), points.copies))
         terms = scope.fill(self.templates(missing), points.copies)
         return sum(term.tensor.sum(axis=list(range(1, term.tensor.ndim))) for term in terms)
 
     def solved(self, scope: Scope, missing: Collection[Input] | None) -> dict[Variable, Value]:
         """A value for each placeholder. Without `missing`, that of the start, at no cost."""
         copies = max([1, *(scope.values[site.value].copies for site in self.given)])
-        mean, scale = self.start(scope, copies)
+        mean, chol = self.start(scope, copies)
         if missing is None:
-            found = Solution(mean, scale[:, :, None] * np.eye(self.size), scale, scale)
+            scale = families.diagonal(chol)
+            found = Solution(mean, chol, scale, scale, 0 * mean[:, 0])
         else:
             many = copies * newton.n_points(self.size)
-            found = newton.solve(
-                lambda x: self.density(scope, missing, Value(x, many)), mean, scale
-            )
+            found = newton.solve(lambda x: self.density(scope, missing, Value(x, many)), mean, chol)
         return {old: Value(new, copies) for old, new in zip(self.solution, found)}
 
 
-def _bind(scope: Scope, q: Q, base: Value) -> None:
+def bind(scope: Scope, q: Q, base: Value) -> None:
     scope.values[q.base] = Value(pt.specify_shape(base.tensor, (None, *q.shape)), base.copies)
     scope.values[q.site.value] = scope.fill_one(q.value)
 
 
 def _corrected(solution: Solution, name: str, parameters: Parameters) -> list[Variable]:
     """The objective may move and widen a Gaussian, as far as the density is not one."""
-    mean, chol, skew, misfit = solution
+    mean, chol, skew, misfit, _ = solution
     shift, widen = (
         declare(f"{name}.{part}", Fixed(np.zeros(mean.type.shape[1])), "spread")
         for part in ("shift", "widen")
@@ -140,7 +139,7 @@ def joint(
     scaling: Mapping[str, Scale],
 ) -> Joint:
     size = size_of(sites)
-    solution = Solution(*(pt.tensor(shape=(None, *[size] * n)) for n in (1, 2, 1, 1)))
+    solution = Solution(*(pt.tensor(shape=(None, *[size] * n)) for n in (1, 2, 1, 1, 0)))
     mean, chol = _corrected(solution, f"{sites[0].name}_solver", parameters)
     parts: list[_Part] = []
     deviations: list[Variable] = []

@@ -19,7 +19,9 @@ from pytensor.graph.basic import Variable
 from pm_vae._graph.looping import until
 
 _REACH = math.sqrt(3)
-_MOST_STEPS = 60
+_MOST_STEPS = 100
+# Up to this size, a matrix product is written out.
+SMALL = 8
 # A row is done when its next step is under this many standard deviations.
 _TOLERANCE = 0.05
 
@@ -31,6 +33,8 @@ class Solution(NamedTuple):
     # How far the density is from a Gaussian along each axis. Both are 0 for a linear model.
     skew: Variable
     misfit: Variable
+    # 1 for a row whose steps had not settled at their limit, and else 0.
+    unsettled: Variable
 
 
 def n_points(size: int) -> int:
@@ -39,19 +43,19 @@ def n_points(size: int) -> int:
 
 def product(a: Variable, b: Variable) -> Variable:
     """Of each row's matrices. For small ones, a library call for each would cost the most."""
-    is_small = (a.type.shape[-1] or math.inf) <= 8
+    is_small = (a.type.shape[-1] or math.inf) <= SMALL
     return (a[:, :, :, None] * b[:, None]).sum(axis=2) if is_small else a @ b
 
 
 def inverse_root(precision: Variable, size: int) -> Variable:
     """A lower triangular U with U Uᵀ the inverse of `precision`, by Gaussian elimination.
 
-    Along a direction in which that is not positive, its size is used, or 1 if that is more.
+    Along a direction in which that is not positive, U doubles, to get out of a heavy tail.
     """
     basis, columns = pt.constant(np.eye(size)[None]), []
     for k in reversed(range(size)):
         pivot = precision[:, k, k]
-        root = pt.sqrt(pt.switch(pivot > 1e-12, pivot, pt.maximum(-pivot, 1)))[:, None]
+        root = pt.sqrt(pt.switch(pivot > 1e-12, pivot, 0.25))[:, None]
         row, column = precision[:, k] * (np.arange(size) < k) / root, basis[:, :, k] / root
         precision = precision - row[:, :, None] * row[:, None]
         basis = basis - column[:, :, None] * row[:, None]
@@ -101,13 +105,17 @@ def _choose(condition: Variable, a: Variable | float, b: Variable) -> Variable:
     return pt.switch(pt.shape_padright(condition, b.ndim - 1), a, b)
 
 
-def solve(density: Callable[[Variable], Variable], mean: Variable, scale: Variable) -> Solution:
-    """From a start of shape (rows, size). No gradient passes through the result.
+def solve(
+    density: Callable[[Variable], Variable],
+    mean: Variable,
+    chol: Variable,
+    skip: Variable | int = 0,
+) -> Solution:
+    """From a start, which a `skip` above 0 leaves as it is. No gradient passes through the result.
 
     `density` takes `n_points` consecutive points for each row, and gives a value for each.
     """
     size, zeros = mean.type.shape[1], pt.zeros_like(mean)
-    chol = scale[:, :, None] * np.eye(size)
     # The best Gaussian so far, what its points showed, and how much of that step to try next.
     first = [mean, chol, zeros[:, 0] - np.inf, zeros, 0 * chol, zeros, zeros, zeros[:, 0]]
     first += [zeros[:, 0] + 1, pt.zeros_like(mean[:, 0], "bool")]
@@ -131,9 +139,10 @@ def solve(density: Callable[[Variable], Variable], mean: Variable, scale: Variab
     new_rate = pt.switch(done, rate, new_rate)
     length = _Look(*kept[2:]).length * pt.switch(is_better, 1, new_rate)
     is_done = done | (~is_lost & (length < _TOLERANCE))
-    last = until(dict(zip(state, first)), [*kept, new_rate, is_done], is_done.all(), _MOST_STEPS)
-    mean, chol, *seen, rate, done = map(disconnected_grad, last)
+    start = dict(zip(state, first)) | {pt.scalar(dtype="bool"): pt.gt(skip, 0)}
+    last = until(start, [*kept, new_rate, is_done, is_done.all()], _MOST_STEPS)
+    mean, chol, *seen, rate, done, _ = map(disconnected_grad, last)
     best = _Look(*seen)
     # The last step is too small to need a look.
     mean, chol = moved(mean, chol, best, rate * done)
-    return Solution(mean, chol, best.skew, best.misfit)
+    return Solution(mean, chol, best.skew, best.misfit, 1.0 - done)

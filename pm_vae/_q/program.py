@@ -6,6 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
+from pm_vae import _noise
 from pm_vae._data.sample import Scale
 from pm_vae._graph.walk import leaves
 from pm_vae._limits import require_room_for
@@ -14,6 +17,7 @@ from pm_vae._model.structure import Input, Observations, Site, Structure
 from pm_vae._model.support import support_of
 from pm_vae._q.automatic import automatic
 from pm_vae._q.features import features
+from pm_vae._q.form import Form
 from pm_vae._q.gaussians import Gaussian, gaussians
 from pm_vae._q.guide import Guide, with_given
 from pm_vae._q.handwritten import Choices, handwritten
@@ -24,6 +28,8 @@ from pm_vae._validate import quoted
 
 # Discrete variables are summed out while a row has at most this many joint outcomes.
 MOST_OUTCOMES = 64
+# Up to this many continuous values in a row get one q with correlations.
+_FEW_LOCAL_VALUES = 16
 
 
 def check_latents(structure: Structure, choices: Choices) -> None:
@@ -48,13 +54,34 @@ def check_latents(structure: Structure, choices: Choices) -> None:
             )
 
 
-def _to_solve(structure: Structure, choices: Choices) -> list[Site]:
+def _to_solve(structure: Structure, choices: Choices, form: Form) -> list[Site]:
     """A group's continuous variables without a chosen q, if they are few and cheap enough."""
-    if not structure.observations or structure.has_deep_network:
+    if not (structure.observations or form.solved) or structure.has_deep_network:
         return []
-    chosen = {*choices.graphs, *choices.guides, *choices.with_default}
+    chosen = () if form.solved else {*choices.graphs, *choices.guides, *choices.with_default}
     sites = [site for site in structure.locals if not (site.discrete or site.name in chosen)]
     return sites if size_of(sites) <= MOST_VALUES else []
+
+
+def _guide(
+    structure: Structure, choices: Choices, form: Form, site: Site, solved: Sequence[Site]
+) -> Guide:
+    """The guide of a variable that has an automatic encoder."""
+    guide = choices.guides.get(site.name) or choices.defaults[site.name]
+    if solved and (guide.given is None or form.solved):
+        read = [x for x in structure.sites_of([site.rv]) if x in structure.locals]
+        names = [x.name for x in read] if guide.given is None else guide.given
+        return with_given(guide, [name for name in names if name not in [x.name for x in solved]])
+    continuous = [x for x in structure.locals if not x.discrete]
+    is_ours = not (choices.graphs or choices.guides or choices.with_default or site.discrete)
+    if not (is_ours and form.correlated and not structure.has_deep_network):
+        return guide
+    if size_of(continuous) > _FEW_LOCAL_VALUES:
+        return guide
+    # Each is given all before it, which makes one q of them.
+    read = [x for x in structure.sites_of([site.rv]) if x in structure.locals]
+    before = dict.fromkeys([*read, *continuous[: continuous.index(site)]])
+    return with_given(choices.correlated, [x.name for x in before])
 
 
 def _parents(qs: Sequence[Q], solved: Joint | None) -> dict[Q, list[Q]]:
@@ -82,6 +109,8 @@ class Program:
     # What the user chose in `local_rv`. None marks a hand-written q.
     chosen: Mapping[str, Guide | None]
     joint: Joint | None
+    choices: Choices
+    form: Form
 
     @classmethod
     def build(
@@ -90,23 +119,19 @@ class Program:
         choices: Choices,
         scaling: Mapping[str, Scale],
         masked: Collection[Input],
-        full_rank: bool,
+        form: Form,
     ) -> "Program":
         parameters = structure.parameters.copy()
-        shared = gaussians(structure, parameters, scaling, full_rank)
+        shared = gaussians(structure, parameters, scaling, form)
         qs, inputs = [x.q for x in shared.values()], features(structure, scaling, masked)
-        sites = _to_solve(structure, choices)
+        sites = _to_solve(structure, choices, form)
         solved = joint(structure, parameters, sites, scaling) if sites else None
         qs += solved.qs if solved else []
-        encoded = [site for site in structure.locals if site not in sites]
-        for site in encoded:
+        for site in (site for site in structure.locals if site not in sites):
             if site.name in choices.graphs:
                 qs.append(handwritten(structure, site))
             else:
-                guide = choices.guides.get(site.name) or choices.defaults[site.name]
-                if guide.given is None and sites:
-                    read = structure.sites_of([site.rv])
-                    guide = with_given(guide, [other.name for other in encoded if other in read])
+                guide = _guide(structure, choices, form, site, sites)
                 qs.append(automatic(structure, parameters, site, guide, inputs, scaling, shared))
         parents = _parents(qs, solved)
         try:
@@ -128,6 +153,8 @@ class Program:
             frozenset(masked),
             chosen,
             solved,
+            choices,
+            form,
         )
 
     def _follows(self, site: Site, ancestor: Q) -> bool:
@@ -168,6 +195,24 @@ class Program:
         """The discrete variables that are drawn, and get a score-function gradient."""
         return [q for q in self.qs if q.site.discrete and q not in self.enumerable]
 
+    def global_keys(self, seed: int, numbers: np.ndarray | int) -> np.ndarray:
+        """A calibrated fit's draws are taken in turn, so that none repeats before all have come."""
+        if self.form.draws is None:
+            return _noise.key(seed, "global", numbers)
+        return (np.atleast_1d(numbers) + seed % len(self.form.draws)).astype("uint64")
+
+    def table(self, site: Site) -> np.ndarray | None:
+        """A calibrated global variable's part of the draws."""
+        if self.form.draws is None or site.per_row:
+            return None
+        return self.form.draws[:, self.gaussians[site].place]
+
+    @cached_property
+    def row_width(self) -> int:
+        """About the most numbers that one of the model's own arrays holds for a row."""
+        axes = self.structure.observations
+        return max([self.structure.width, *(math.ceil(x.width * self.usual_size(x)) for x in axes)])
+
     def usual_size(self, axis: Observations | None) -> float:
         """The mean number of observations in a training group; 1 for the rows themselves."""
         return 1.0 if axis is None else float(self.scaling[axis.index.name].centre)
@@ -178,6 +223,5 @@ class Program:
         outcomes = math.prod(q.n_outcomes**q.site.size for q in self.enumerable)
         hidden = [part.type.shape[-1] or 1 for q in self.qs for part in q.hoisted]
         latent = sum(site.size for site in self.structure.locals)
-        long = [math.ceil(x.width * self.usual_size(x)) for x in self.structure.observations]
         solving = [n_points(self.joint.size) * self.joint.size] if self.joint else []
-        return max(8, self.structure.width, outcomes * latent, *hidden, *long, *solving)
+        return max(8, self.row_width, outcomes * latent, *hidden, *solving)

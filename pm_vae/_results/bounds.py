@@ -87,7 +87,7 @@ def _pareto_k(log_weights: np.ndarray, precision: float) -> np.ndarray:
         # Discrete draws tie, which the Pareto fit cannot take; the offsets are far below any error.
         untied = log_weights[usable] + np.linspace(0, 1e-6, log_weights.shape[1])
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            k[usable] = _compat.pareto_k(untied - untied.max(axis=1, keepdims=True))
+            k[usable] = _compat.psis(untied - untied.max(axis=1, keepdims=True))[1]
     # No finite weight, or for ArviZ 1 a tail too heavy to fit, is the worst case.
     return np.where(np.isnan(k) & (log_weights.shape[1] >= _FEWEST_FOR_K), np.inf, k)
 

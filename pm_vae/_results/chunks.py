@@ -60,6 +60,11 @@ def _unlike_training(fit: Fit, values: Batch, n_rows: int) -> np.ndarray:
     return unlike
 
 
+def even_size(n_rows: int, most: int) -> int:
+    """The size of the fewest equal chunks of at most that many rows."""
+    return math.ceil(n_rows / math.ceil(n_rows / max(most, 1)))
+
+
 def _usual_room(fit: Fit, size: int) -> Room:
     axes = fit.structure.observations
     return {axis: math.ceil(1.1 * size * fit.program.usual_size(axis)) + 8 for axis in axes}

@@ -15,6 +15,7 @@ from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._model.structure import Site
 from pm_vae._q.draws import Plan, draw
+from pm_vae._results import symbolic
 
 
 class Forward:
@@ -51,10 +52,18 @@ class Forward:
                 "or dist=."
             ) from error
 
+    def calibrated(self, count: int) -> np.ndarray:
+        """The first draws of a calibrated fit, flat and on the unconstrained scale."""
+        program = self.fit.program
+        table, basis = program.form.draws, program.form.basis
+        assert table is not None and basis is not None
+        chosen = table[program.global_keys(self.seed, np.arange(count)) % np.uint64(len(table))]
+        return symbolic.mean(self.fit) + chosen @ basis.T
+
     def global_values(self, number: int) -> dict[Variable, np.ndarray]:
         """Draw `number` of the global variables: the one that the kernels use too."""
         draws = self.fit.compiled(Forward, lambda: draw(self.fit.program, Plan(2, solve=False)))
-        key = _noise.key(self.seed, "global", number)
+        key = self.fit.program.global_keys(self.seed, number)
         noise = {item.variable: item.draw(key) for item in draws.noise if not item.per_row}
         interpreter = Interpreter({**self.weights, **noise})
         return {s.value: interpreter.value(draws.value(s).tensor) for s in self.structure.globals}

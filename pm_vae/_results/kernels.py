@@ -101,7 +101,7 @@ class Kernel:
 
         def start(first: int) -> list[Any]:
             numbers = group * n_draws + first + np.arange(self.n_draws)
-            global_keys = _noise.key(seed, "global", numbers if self.separate else shared)
+            global_keys = fit.program.global_keys(seed, numbers if self.separate else shared)
             return self._start(fit, precision, chunk, numbers, global_keys)
 
         following = start(0)

@@ -15,8 +15,9 @@ from pm_vae._model.structure import Deterministic, Quantity
 from pm_vae._q import families
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
-from pm_vae._results import kernels
+from pm_vae._results import conditional, kernels
 from pm_vae._results.collect import Collector, Outputs, dims_of, label
+from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
 from pm_vae._validate import quoted
 
@@ -71,6 +72,33 @@ def _derived(fit: Fit, rows: Rows, names: Sequence[str]) -> tuple[Deterministic,
     return tuple(x for name, x in available.items() if name in names)
 
 
+def _calibrated(
+    fit: Fit, rows: Rows, derived: Sequence[Deterministic], n_draws: int, seed: int
+) -> Iterator[tuple[slice, Iterator[Outputs]]]:
+    """What `_Moments` gives, from draws of the posterior itself."""
+    forward, qs = Forward(fit, seed), fit.program.local_qs
+    shared = [forward.global_values(number) for number in range(n_draws if derived else 0)]
+
+    def each(part: slice, batches: Iterator[Outputs]) -> Iterator[Outputs]:
+        inputs, numbers = rows.dataset.read(part), iter(shared)
+        for found in batches:
+            points = [
+                forward.interpreter(
+                    part.stop - part.start,
+                    inputs,
+                    next(numbers) | {q.site.value: found[q.site][:, i] for q in qs},
+                )
+                for i in range(found[qs[0].site].shape[1] if derived else 0)
+            ]
+            found |= {x: np.stack([at.value(x.value) for at in points], axis=1) for x in derived}
+            for q in (q for q in qs if isinstance(q.family, families.Categorical)):
+                found[q.site] = found[q.site][..., None] == np.arange(q.n_outcomes)
+            means = {(x, "mean"): values for x, values in found.items()}
+            yield means | {(x, "variance"): np.zeros(()) for x in found}
+
+    return ((part, each(part, x)) for part, x in conditional.local_draws(fit, rows, n_draws, seed))
+
+
 def _combine(draws: Iterator[Outputs]) -> Outputs:
     """The law of total variance, about the first draw so that nothing cancels."""
     origins: Outputs = {}
@@ -107,8 +135,11 @@ def encode(
         _exact_moments(p) is not None and set(program.parents[p]) <= set(program.enumerable)
         for p in qs
     )
-    n_draws, query = 1 if is_exact else n_draws, Query(_Moments(derived))
-    parts = kernels.run(fit, query, rows, n_draws, seed, chunk_size, refine_steps or None)
+    query, count = Query(_Moments(derived)), 1 if is_exact else n_draws
+    if fit.calibration:
+        parts = _calibrated(fit, rows, derived, n_draws, seed)
+    else:
+        parts = kernels.run(fit, query, rows, count, seed, chunk_size, refine_steps or None)
     result = Collector(rows.dataset)
     for part, draws in parts:
         result[part] = _combine(draws)

@@ -1,6 +1,7 @@
 """Draws from q in ArviZ's container."""
 
 import datetime
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 
 from pm_vae import _compat, _limits
+from pm_vae._calibrated import Calibration
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
+from pm_vae._graph.precision import Precision, of_values
 from pm_vae._limits import require_memory
 from pm_vae._model.structure import Deterministic, Quantity, Site
 from pm_vae._q.terms import Terms
-from pm_vae._results import kernels
+from pm_vae._results import conditional, kernels
 from pm_vae._results.bounds import (
     WEIGHTS,
     log_mean_exp,
@@ -57,21 +60,46 @@ def _choose(fit: Fit, rows: Rows, is_new: bool, names: Sequence[str] | None) -> 
     return [available[name] for name in names]
 
 
-def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) -> Draws:
-    structure, forward = fit.structure, Forward(fit, seed)
-    graphs = [quantity.value for quantity in wanted]
-    latents = [site for site in structure.sites_of(graphs) if site.observed is None]
-    shapes = {q: (n_draws, *shape_of(rows.dataset, q)) for q in (*latents, *wanted)}
+def _shapes(
+    fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int
+) -> dict[Quantity, tuple[int, ...]]:
+    """Of the draws that are wanted, and of the free variables that those read."""
+    read = fit.structure.sites_of(quantity.value for quantity in wanted)
+    needed = [*(site for site in read if site.observed is None), *wanted]
+    shapes = {q: (n_draws, *shape_of(rows.dataset, q)) for q in needed}
     require_memory(
         {quantity.name: shape for quantity, shape in shapes.items()},
         "Ask for fewer draws, name the variables that you need in var_names, or pass fewer rows as "
         "data. approx.encode() gives each row's mean and sd without draws.",
     )
     _limits.draws("draws", n_draws)
-    draws: Draws = {q: np.empty(shape, q.value.dtype) for q, shape in shapes.items()}
+    return shapes
+
+
+def require_drawable(fit: Fit, n_draws: int, names: Sequence[str] | None) -> None:
+    """Raise now what `sample` would raise."""
+    _shapes(fit, fit.rows(None), _choose(fit, fit.rows(None), False, names), n_draws)
+
+
+def _dtype(fit: Fit, quantity: Quantity, shape: tuple[int, ...]) -> str:
+    """Half the memory, for a gigabyte of draws whose rounding is far below their spread."""
+    is_large = fit.calibration and math.prod(shape) > 2**27 and quantity.value.dtype == "float64"
+    is_plain = of_values(scale.centre for scale in fit.program.scaling.values()) is Precision.SINGLE
+    return "float32" if is_large and is_plain else quantity.value.dtype
+
+
+def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) -> Draws:
+    structure, forward = fit.structure, Forward(fit, seed)
+    graphs = [quantity.value for quantity in wanted]
+    latents = [site for site in structure.sites_of(graphs) if site.observed is None]
+    shapes = _shapes(fit, rows, wanted, n_draws)
+    draws: Draws = {q: np.empty(shape, _dtype(fit, q, shape)) for q, shape in shapes.items()}
     if local := [site for site in latents if site.per_row]:
-        for part, outputs in kernels.run(
-            fit, Query(_local_draws, enumerate=False, drawn=True), rows, n_draws, seed
+        query = Query(_local_draws, enumerate=False, drawn=True)
+        for part, outputs in (
+            conditional.local_draws(fit, rows, n_draws, seed)
+            if fit.calibration
+            else kernels.run(fit, query, rows, n_draws, seed)
         ):
             found = all_of(outputs)
             for site in local:
@@ -85,7 +113,7 @@ def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int)
         values = forward.global_values(number) | {site.value: draws[site][number] for site in local}
         interpreter = forward.interpreter(len(rows), inputs, values)
         interpreter.values.update((s.value, interpreter.value(s.observed)) for s in observed)
-        for quantity in draws:
+        for quantity in (quantity for quantity in draws if quantity not in local):
             draws[quantity][number] = interpreter.value(quantity.value)
     return {quantity: draws[quantity] for quantity in wanted}
 
@@ -139,6 +167,18 @@ def _in_user_order(dataset: xr.Dataset, quantities: Sequence[Quantity | Site]) -
     return dataset.assign(ordered)
 
 
+def _checks(fit: Fit, found: Calibration) -> xr.Dataset:
+    variables: dict[str, Any] = {k: x for k, x in vars(found).items() if isinstance(x, int | float)}
+    for p in fit.structure.plain_parameters:
+        value = p.constrained(fit.weights[p.name])
+        dims = [f"{p.name}_dim_{axis}" for axis in range(value.ndim)]
+        variables[f"{p.name}_estimate"] = (dims, value)
+        variables[f"{p.name}_standard_error"] = (dims, found.standard_errors[p.name])
+    return xr.Dataset(
+        variables, attrs={"method": found.method, "warnings": "\n".join(found.warnings)}
+    )
+
+
 def sample(
     fit: Fit,
     data: Any,
@@ -179,7 +219,7 @@ def sample(
             structure, {name: (("chain", "draw", structure.row_dim), values)}, rows.dataset
         )
         groups["predictions_log_likelihood" if is_new else "log_likelihood"] = likelihood
-        if not is_new and structure.has_point_estimates:
+        if not is_new and structure.used_parameters:
             warn(
                 "The model has point estimates, which az.loo cannot leave a row out of, so its "
                 "result is too optimistic. Compare such fits on held-out rows, with pv.compare."
@@ -192,5 +232,7 @@ def sample(
         "inference_library_version": __version__,
     }
     groups.update(extra_groups)
+    if fit.calibration:
+        groups["calibration"] = _checks(fit, fit.calibration)
     kept = {name: x for name, x in groups.items() if x.data_vars or name == "posterior"}
     return _compat.inference_data({name: x.assign_attrs(attrs) for name, x in kept.items()})

@@ -10,7 +10,6 @@ from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 
 from pm_vae._fit import Fit
-from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.random import is_random
 from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute
 from pm_vae._limits import require_memory
@@ -19,19 +18,25 @@ from pm_vae._q.draws import Plan, draw
 from pm_vae._validate import quoted
 
 
-def _factors(fit: Fit) -> list[np.ndarray]:
-    """For each global variable of a full-rank q, its rows of the joint Cholesky factor."""
+def _root(fit: Fit) -> np.ndarray:
+    """The Cholesky factor of all the global values, where they have correlations."""
     weights = {name: x.astype("float64") for name, x in fit.weights.items()}
-    interpreter = Interpreter({p.variable: weights[p.name] for p in fit.program.parameters})
-    deviations, factors = np.zeros((0, 0)), []
-    for gaussian in fit.program.gaussians.values():
-        scale = np.exp(weights[gaussian.log_scale.name]).reshape(-1, 1)
-        slopes = weights[gaussian.slopes.name].T if gaussian.slopes else np.zeros((len(scale), 0))
-        factors.append(
-            np.c_[scale * slopes @ deviations, interpreter.value(gaussian.q.params[1])[0]]
-        )
-        deviations = np.r_[np.pad(deviations, [(0, 0), (0, len(scale))]), factors[-1] / scale]
-    return [np.pad(x, [(0, 0), (0, len(deviations) - x.shape[1])]) for x in factors]
+    gaussians, basis = fit.program.gaussians.values(), fit.program.form.basis
+    scale = np.exp(_flat([weights[x.log_scale.name] for x in gaussians]))
+    deviations = np.eye(len(scale))
+    for gaussian in gaussians:
+        own = gaussian.place
+        if gaussian.correlation:
+            below = np.tril_indices(own.stop - own.start, -1)
+            deviations[own, own][below] = weights[gaussian.correlation.name]
+        if gaussian.slopes:
+            deviations[own] += weights[gaussian.slopes.name].T @ deviations[: own.start]
+    root = scale[:, None] * deviations
+    return root if basis is None else basis @ root
+
+
+def _is_correlated(fit: Fit) -> bool:
+    return fit.program.form.full_rank or fit.program.form.basis is not None
 
 
 def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -43,17 +48,14 @@ def mean(fit: Fit) -> np.ndarray:
 
 
 def std(fit: Fit) -> np.ndarray:
-    if fit.settings.global_guide == "fullrank":
-        return _flat([np.linalg.norm(factor, axis=1) for factor in _factors(fit)])
+    if _is_correlated(fit):
+        return np.linalg.norm(_root(fit), axis=1)
     return np.exp(_flat([fit.weights[x.log_scale.name] for x in fit.program.gaussians.values()]))
 
 
 def cov(fit: Fit) -> np.ndarray:
     require_memory({"cov": (len(mean(fit)),) * 2}, "Use approx.std.")
-    if fit.settings.global_guide == "fullrank" and fit.program.gaussians:
-        factor = np.concatenate(_factors(fit))
-        return factor @ factor.T
-    return np.diag(std(fit) ** 2)
+    return (root := _root(fit)) @ root.T if _is_correlated(fit) else np.diag(std(fit) ** 2)
 
 
 def sample_node(
@@ -92,13 +94,16 @@ def sample_node(
     }
     for item, x in rows.dataset.read(slice(None)).items() if rows else ():
         ours[draws.inputs[item]] = pt.constant(x, dtype="float64")
-    stacks = {}
+    stacks, table = {}, fit.program.form.draws
+    picked = None if table is None else pm.Uniform.dist(0, len(table), size=size).astype("int64")
     for noise in draws.noise:
         shape = (plan.batch_size if noise.per_row else 1, *noise.shape)
         full = shape if size is None else (size, *shape)
         ours[noise.variable] = pt.tensor(dtype="float64", shape=shape)
         family, centre = (pm.Normal, 0.0) if noise.kind == "normal" else (pm.Uniform, 0.5)
         drawn = pt.full(full, centre) if deterministic else family.dist(0.0, 1.0, size=full)
+        if noise.table is not None and not deterministic:
+            drawn = pt.constant(noise.table)[picked].reshape(full)
         stacks[ours[noise.variable]] = drawn.astype("float64")
     for p in structure.parameters:
         memo.setdefault(p.origin, ours[p.variable].astype(p.origin.dtype))

@@ -45,12 +45,12 @@ def _map(tracer: type[Interpreter], op: Map, inputs: list[Any]) -> Sequence[Any]
 
 def _until(tracer: type[Interpreter], op: Until, inputs: list[Any]) -> Sequence[Any]:
     def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        count, _, *state = carry
-        *new, done = tracer(dict(zip(op.inputs, [*state, *inputs[op.n_state :]])))(op.outputs)
-        return count + 1, done, *(jnp.asarray(x, old.dtype) for x, old in zip(new, state))
+        count, *state = carry
+        new = tracer(dict(zip(op.inputs, [*state, *inputs[op.n_state :]])))(op.outputs)
+        return count + 1, *(jnp.asarray(x, old.dtype) for x, old in zip(new, state))
 
-    start: tuple[Any, ...] = (0, False, *map(jnp.asarray, inputs[: op.n_state]))
-    return jax.lax.while_loop(lambda x: (x[0] < op.limit) & ~x[1], step, start)[2:]
+    start: tuple[Any, ...] = (0, *map(jnp.asarray, inputs[: op.n_state]))
+    return jax.lax.while_loop(lambda x: (x[0] < op.limit) & ~x[-1], step, start)[1:]
 
 
 def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:

@@ -6,11 +6,13 @@ from typing import Literal
 
 import numpy as np
 
+from pm_vae._calibrated import Calibration
 from pm_vae._data.extent import Extent
 from pm_vae._data.sample import Scale
 from pm_vae._data.table import plain_labels
 from pm_vae._fit import Fit, Origin
 from pm_vae._model.structure import Factor
+from pm_vae._q.form import Form
 from pm_vae._saving import archive, migrations, options, probe, schema
 from pm_vae._saving.archive import Document
 from pm_vae._training.history import History, Statistic
@@ -30,6 +32,8 @@ class Saved:
     # The choices in `local_rv`. None is one that held code.
     guides: dict[str, Guide | None]
     factor: Factor | None
+    form: Form
+    calibration: Calibration | None
     masked: list[str]
     scaling: dict[str, Scale]
     coords: dict[str, np.ndarray]
@@ -56,6 +60,16 @@ def _restore_state(state: Document) -> TrainState:
     return TrainState(state["step"], state["weights"], slots)
 
 
+def _describe_calibration(found: Calibration) -> Document:
+    """JSON has no NaN, so its numbers go into arrays."""
+    return {name: np.array(x) if isinstance(x, float) else x for name, x in vars(found).items()}
+
+
+def _restore_calibration(found: Document) -> Calibration:
+    numbers: Document = {name: float(x) for name, x in found.items() if isinstance(x, np.ndarray)}
+    return Calibration(**found | numbers)
+
+
 def origin_of(fit: Fit) -> Origin:
     """The fit's origin, with all that a file says of the rows in place of holding them."""
     origin, split = fit.origin, fit.split
@@ -78,6 +92,8 @@ def save(fit: Fit, path: Path) -> None:
         "local_rv": {name: options.describe_guide(x) for name, x in program.chosen.items()},
         "settings": options.describe_settings(fit.settings),
         "group": fit.structure.factor and fit.structure.factor._asdict(),
+        "form": vars(program.form),
+        "calibration": fit.calibration and _describe_calibration(fit.calibration),
         "masked": sorted(item.name for item in program.masked),
         "scaling": {
             name: {"centre": np.asarray(centre), "unit": np.asarray(unit)}
@@ -127,6 +143,8 @@ def _restore(document: Document) -> Saved:
         origin=Origin(extents=extents, **{key: document[key] for key in facts}),
         guides={name: options.restore_guide(x) for name, x in document["local_rv"].items()},
         factor=document["group"] and Factor(**document["group"]),
+        form=Form(**document["form"]),
+        calibration=document["calibration"] and _restore_calibration(document["calibration"]),
         masked=document["masked"],
         scaling={name: Scale(**x) for name, x in document["scaling"].items()},
         coords=document["coords"],

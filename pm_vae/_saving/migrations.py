@@ -59,6 +59,12 @@ def _from_1(old: Document, stored: list[np.ndarray]) -> Document:
             for name in (key.rpartition("/")[0] for key in scaling)
         },
         "group": None,
+        "form": {
+            "full_rank": settings["global_guide"] == "fullrank",
+            **dict.fromkeys(["correlated", "solved"], False),
+            **dict.fromkeys(["basis", "steps", "draws"]),
+        },
+        "calibration": None,
         "extents": {},
         "coords": _section(arrays, "coords/"),
         "train_fingerprint": old["data_fingerprint"],

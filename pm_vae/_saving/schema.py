@@ -48,6 +48,21 @@ SCHEMA = {
         "validation_fraction": (None, float),
     },
     "group": (None, {"variable": str, "axis": range(64)}),
+    "form": {
+        **dict.fromkeys(["full_rank", "correlated", "solved"], bool),
+        **dict.fromkeys(["basis", "steps", "draws"], (None, _REALS)),
+    },
+    "calibration": (
+        None,
+        {
+            "method": ("mode", "gaussian", "reweighted", "nuts"),
+            "warnings": [str],
+            "standard_errors": _BY_NAME,
+            **dict.fromkeys(["draws_per_row", "divergences", "fixed_weights"], _HASH),
+            **dict.fromkeys(["log_marginal_likelihood", "log_marginal_likelihood_error"], _REALS),
+            **dict.fromkeys(["row_error", "pareto_k", "effective_size", "r_hat"], _REALS),
+        },
+    ),
     "masked": [str],
     "scaling": {str: {"centre": _REALS, "unit": _REALS}},
     "extents": {
@@ -120,6 +135,12 @@ def _demands(document: Document) -> Iterator[tuple[str, object]]:
     yield "validation_fraction", 0 <= (settings["validation_fraction"] or 0) < 1
     yield "total_grad_norm_constraint", (settings["total_grad_norm_constraint"] or 0) >= 0
     yield "validation", len(document["validation"]["steps"]) == len(document["validation"]["elbo"])
+    form = document["form"]
+    matrices = [form[name] for name in ("basis", "steps", "draws") if form[name] is not None]
+    yield "form", all(x.ndim == 2 and np.isfinite(x).all() for x in matrices)
+    yield "calibration", (document["calibration"] is None) == (form["draws"] is None)
+    if form["draws"] is not None:
+        yield "form", len(form["draws"]) and np.shape(form["basis"]) == form["draws"].shape[1:] * 2
     yield "coords", all(x.ndim == 1 for x in document["coords"].values())
     yield "scaling", all(np.isfinite([*x.values()]).all() for x in document["scaling"].values())
 

@@ -36,6 +36,9 @@ def require_same_variables(structure: Structure, saved: Saved) -> None:
                 f"{name!r} has shape {shape} in the model and {found} in the file, leaving out "
                 "the rows"
             )
+    size = sum(np.prod(shapes[site.name], dtype=int) for site in structure.globals)
+    if saved.form.basis is not None and saved.form.basis.shape != (size, size):
+        raise Mismatch("The file has another number of global values than the model")
     labelled: list[Input | Site] = [*structure.model_inputs, *structure.sites]
     for item in labelled:
         for dim, length in zip(item.dims, item.shape):
@@ -48,6 +51,7 @@ def restore(fit: Fit, saved: Saved) -> None:
     _require_same_program(fit, saved)
     fit.origin, fit.state, fit.history = saved.origin, saved.state, saved.history
     fit.cycle, fit.stopping = saved.cycle, saved.stopping
+    fit.calibration = saved.calibration
 
 
 def _require_same_program(fit: Fit, saved: Saved) -> None:

@@ -1,13 +1,18 @@
 """The default optimizer: Adam with a warm-up, a cosine decay and a rate for each parameter."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._model.parameters import Fixed, Parameter
+from pm_vae._q.offsets import least_offset
+from pm_vae._q.program import Program
 
 _NETWORK_RATE = 3e-3
 _FREE_RATE = 3e-2
@@ -42,11 +47,32 @@ def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
     return rate * pt.maximum(1, pt.abs(value) / 5)
 
 
-def default_updates(
-    gradients: list[Variable], parameters: list[Parameter], factor: Variable, least_offset: float
+def _along(
+    units: np.ndarray, gradients: Mapping[Parameter, Variable], factor: Variable
 ) -> dict[Variable, Variable]:
-    updates = {}
-    for gradient, parameter in zip(gradients, parameters):
-        rate = factor * _rate(parameter, least_offset)
-        updates.update(pm.adam([gradient], [parameter.variable], learning_rate=rate, beta2=0.99))
+    """Adam on several parameters at once, along the columns of `units`."""
+    moved = pytensor.shared(np.zeros(len(units)), shape=(len(units),))
+    slope = pt.concatenate([x.ravel() for x in gradients.values()]) @ units
+    updates = pm.adam([slope], [moved], learning_rate=factor * _FREE_RATE, beta2=0.99)
+    step, start = units @ (updates[moved] - moved), 0
+    for p in gradients:
+        part = step[start : (start := start + math.prod(p.shape))]
+        updates[p.variable] = p.variable + part.reshape(p.shape)
+    return updates
+
+
+def default_updates(
+    gradients: Mapping[Parameter, Variable], program: Program, factor: Variable
+) -> dict[Variable, Variable]:
+    updates, offset = dict[Variable, Variable](), least_offset(program.structure, program.scaling)
+    if program.form.steps is not None:
+        chosen = [
+            *(x.mean for x in program.gaussians.values()),
+            *program.structure.plain_parameters,
+        ]
+        updates |= _along(program.form.steps, {p: gradients[p] for p in chosen}, factor)
+    for parameter, gradient in gradients.items():
+        if parameter.variable not in updates:
+            rate = factor * _rate(parameter, offset)
+            updates |= pm.adam([gradient], [parameter.variable], learning_rate=rate, beta2=0.99)
     return updates

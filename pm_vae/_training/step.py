@@ -12,7 +12,6 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pm_vae._graph.walk import inputs_of, leaves, postorder
-from pm_vae._q.offsets import least_offset
 from pm_vae._q.program import Program
 from pm_vae._runners.base import StepGraph
 from pm_vae._training.estimators import Estimate
@@ -86,8 +85,7 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
 
     factor = pt.dscalar("rate_factor")
     if settings.optimizer is None:
-        offset = least_offset(program.structure, program.scaling)
-        updates = default_updates(gradients, parameters, factor, offset)
+        updates = default_updates(dict(zip(parameters, gradients)), program, factor)
     else:
         updates = settings.optimizer(gradients, list(weights.values()))
     slots = _slots(updates, weights, set(gradients))

@@ -1,0 +1,204 @@
+"""From a fit to one whose global posterior has the local variables integrated out."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pm_vae._calibrated import Calibration
+from pm_vae._calibration import nuts, reweighting
+from pm_vae._calibration.layout import Layout
+from pm_vae._calibration.peak import Peak
+from pm_vae._calibration.progress import Progress
+from pm_vae._calibration.reweighting import Posterior
+from pm_vae._calibration.search import Search
+from pm_vae._fit import Fit
+from pm_vae._model.parameters import Parameter, first_weights
+from pm_vae._q.form import Form
+from pm_vae._q.precision import needed
+from pm_vae._q.program import Program
+from pm_vae._results import symbolic
+from pm_vae._training.history import History
+from pm_vae._training.state import EarlyStopping, TrainState
+from pm_vae._validate import warn
+
+# Below this many numbers in an evaluation, all draws are reweighted whatever the first few say.
+_CHEAP, _DEAR, _WORK = 2**16, 2**19, 2**26
+
+
+class Stage(NamedTuple):
+    """The best answer so far. `points` is the peak of the point estimates, if there are any."""
+
+    posterior: Posterior
+    points: Peak | None
+
+
+def stages(
+    search: Search, wanted: int, progress: Progress, may_sample: bool = True
+) -> Iterator[Stage]:
+    """Answers that get better. The last has failed, with the method "mode", only without NUTS."""
+    layout, rng, count = search.layout, search.rng, 4 * wanted
+    progress.stage("finding the mode")
+    peak, points = search.mode(), None
+    if not math.isfinite(peak.value):
+        raise ValueError(
+            "The marginal posterior is not finite at the fit's global values. Check "
+            "model.point_logps(), give the variables an initval, or fit for more steps first."
+        )
+    if peak.is_mode or not layout.n_variables:
+        peak = search.refined(peak)
+    if not layout.n_variables:
+        found = Calibration("mode", [], peak.value, 0.0)
+        yield Stage(Posterior(np.zeros((1, 0)), found), peak if layout.free else None)
+        return
+    if layout.free:
+        progress.stage("finding the point estimates")
+        points, peak = search.estimates(peak)
+    search.marginal.settle()
+    if peak.is_mode:
+        rough = Calibration("mode", [], peak.log_mass)
+        yield Stage(Posterior(reweighting.gaussian(peak, count, rng), rough), points)
+        progress.stage("reweighting")
+        pilot = reweighting.pilot(search.target, peak, reweighting.PILOT, rng)
+        peak, work, best = pilot.peak, search.marginal.work, None
+        if work > _CHEAP:
+            best = reweighting.if_gaussian(search.target, pilot, work > _DEAR, count, rng)
+        # More than was asked for, where that costs little.
+        size = int(np.clip(_WORK // work, wanted, count))
+        if best := best or reweighting.reweighted(search.value, peak, size, count, rng):
+            yield Stage(best, points)
+            return
+    if may_sample:
+        progress.stage("sampling the global variables with NUTS")
+        start = _start_of_chains(search, peak)
+        best = nuts.sampled(search.target, start.point, start.root, wanted, layout.names, rng)
+        yield Stage(best, points)
+
+
+def _start_of_chains(search: Search, peak: Peak) -> Peak:
+    """In a funnel the mode lies far from the mass, and a trained q is the better guess."""
+    fit, count = search.fit, search.layout.n_variables
+    if peak.is_mode and not (
+        fit.state.step and np.abs(peak.point - search.start[:count]).max() > 1
+    ):
+        return peak
+    root = np.linalg.cholesky(symbolic.cov(fit)) if fit.state.step else 0.1 * np.eye(count)
+    start = Peak(search.start[:count], math.nan, root, False)
+    search.marginal.restart()
+    search.target(start.point)
+    start = search.refined(start, search=False)
+    search.marginal.settle()
+    return start
+
+
+def _standard_error(parameter: Parameter, value: np.ndarray, root: np.ndarray) -> np.ndarray:
+    """On its own scale, by the delta method."""
+    moves = 1e-6 * root.T.reshape(-1, *value.shape) / max(1, np.abs(root).max())
+    changes = [parameter.constrained(value + x) - parameter.constrained(value - x) for x in moves]
+    return np.asarray(np.linalg.norm(changes, axis=0) / 2e-6 * max(1, np.abs(root).max()))
+
+
+def _report(search: Search, stage: Stage) -> Calibration:
+    layout, found, points = search.layout, stage.posterior.found, stage.points
+    warnings, errors, count = search.warnings + found.warnings, {}, layout.n_variables
+    if points is not None:
+        values = layout.split(np.r_[np.zeros(count), points.point])
+        places = layout.split(np.arange(len(layout.names)) - count)
+        for p in layout.free:
+            errors[p.name] = _standard_error(p, values[p.name], points.root[places[p.name].ravel()])
+        is_loose = (points.sd > 10) & layout.is_bounded[count:]
+        if not points.is_mode or is_loose.any():
+            is_loose = is_loose if is_loose.any() else points.sd > 0.1 * points.sd.max()
+            warnings.append(
+                f"The marginal likelihood has no clear maximum in "
+                f"{layout.named(np.r_[np.zeros(count, bool), is_loose])}, so those estimates and "
+                "their standard errors mean little. They may lie on a boundary, or not be "
+                "identified. Give them priors."
+            )
+    fixed = [p for p in search.fit.structure.used_parameters if p not in layout.free]
+    return replace(
+        found,
+        warnings=warnings,
+        standard_errors=errors,
+        log_marginal_likelihood_error=math.hypot(
+            found.log_marginal_likelihood_error, math.sqrt(search.variance)
+        ),
+        draws_per_row=search.marginal.rule.n_points,
+        row_error=search.row_error,
+        fixed_weights=sum(math.prod(p.shape) for p in fixed),
+    )
+
+
+def _program(fit: Fit, basis: np.ndarray, draws: np.ndarray) -> Program:
+    old, solved = fit.program, not fit.structure.has_deep_network
+    form = Form(False, old.form.correlated, solved, basis, None, draws)
+    try:
+        return Program.build(old.structure, old.choices, old.scaling, old.masked, form)
+    except ValueError:  # a hand-written q of a discrete variable reads a continuous one
+        form = replace(form, solved=False)
+        return Program.build(old.structure, old.choices, old.scaling, old.masked, form)
+
+
+def _calibrated(search: Search, stage: Stage, found: Calibration) -> Fit:
+    """The same fit with the posterior's moments as its q, and with the draws as q's noise."""
+    fit, draws = search.fit, search.rng.permutation(stage.posterior.draws)
+    mean, sd = draws.mean(axis=0), draws.std(axis=0) + 1e-300
+    scaled = (draws - mean) / sd
+    root = np.linalg.cholesky(scaled.T @ scaled / len(draws) + 1e-12 * np.eye(len(mean)))
+    program = _program(fit, sd[:, None] * root, np.linalg.solve(root, scaled.T).T)
+    weights, old = first_weights(program.parameters, fit.settings.seed), fit.weights
+    spreads = {x.name for gaussian in program.gaussians.values() for x in gaussian.spreads}
+    weights |= {
+        name: old[name]
+        for name, x in weights.items()
+        if name in old and name not in spreads and old[name].shape == x.shape
+    }
+    weights |= search.layout.split(np.r_[mean, stage.points.point if stage.points else []])
+    return Fit(
+        fit.model,
+        program,
+        fit.settings,
+        fit.origin,
+        fit.split,
+        fit.runner.at(needed(program, {})),
+        TrainState(fit.state.step, weights),
+        fit.cycle,
+        EarlyStopping(stopped=fit.stopping.stopped),
+        History(fit.history.statistics, fit.history.validation),
+        calibration=found,
+    )
+
+
+def require_within_limits(fit: Fit) -> None:
+    if why := Layout.of(fit).obstacle(fit):
+        raise ValueError(
+            f"This fit cannot be calibrated: {why}. Pass group= if those are the effects of "
+            "groups; otherwise use pv.fit alone, or pm.sample."
+        )
+
+
+def calibrate(fit: Fit, wanted: int, seed: int, progressbar: bool) -> Fit:
+    """After Ctrl-C, the best answer so far, which may be `fit` itself."""
+    require_within_limits(fit)
+    rows, stage, is_stopped = fit.train_rows("be calibrated"), None, False
+    with Progress(progressbar and fit.runner.process_index == 0) as progress:
+        try:
+            search = Search(fit, rows, Layout.of(fit), seed, progress.tick)
+            for stage in stages(search, wanted, progress):  # noqa: B007
+                pass
+        except KeyboardInterrupt:
+            is_stopped = True
+    if stage is None:
+        warn("Calibration was interrupted before it had an answer. This is the fit as it was.")
+        return fit
+    found = _report(search, stage)
+    if is_stopped:
+        found.warnings.append(
+            "Calibration was interrupted, so its posterior is a Gaussian at the mode, which no "
+            "weights have checked. Call calibrate on it again."
+        )
+    for message in found.warnings:
+        warn(message)
+    return _calibrated(search, stage, found)

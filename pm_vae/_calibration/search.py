@@ -1,0 +1,212 @@
+"""Finding the mode of the marginal posterior, with enough points for each row."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+from scipy import special
+
+from pm_vae import _noise
+from pm_vae._calibration.layout import Layout
+from pm_vae._calibration.marginal import Marginal, Rule, first_rule
+from pm_vae._calibration.peak import Peak, Target, find_peak
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
+
+# With at most this many values, other starts are tried, on about this many rows.
+FEW_VALUES, _FEW_ROWS, _OTHER_STARTS = 30, 500, 3
+# Of a global mean, in posterior standard deviations: what is aimed at, and what gets a warning.
+_ERROR, _LARGE_ERROR = 0.07, 0.15
+_MOST_POINTS, _MOST_WORK = 2**13, 2**27
+
+
+@dataclass
+class Search:
+    fit: Fit
+    rows: Rows
+    layout: Layout
+    seed: int
+    tick: Callable[[], None]
+    warnings: list[str] = field(default_factory=list)
+    # What the rows' points do to the mode, and to the log marginal likelihood.
+    row_error: float = 0.0
+    variance: float = 0.0
+
+    def __post_init__(self) -> None:
+        self._use(first_rule(self.fit))
+        self.rng = _noise.generator(self.seed, "calibrate")
+        # The point estimates stay here while the variables move.
+        self.start = self.layout.flatten(self.fit.weights).astype("float64")
+        self.points = self.start[self.layout.n_variables :]
+
+    def _use(self, rule: Rule) -> None:
+        self.marginal = Marginal(self.fit, self.rows, self.layout.free, rule, self.seed, self.tick)
+
+    def whole(self, theta: np.ndarray, most_rows: float = math.inf) -> tuple[float, np.ndarray]:
+        return self.marginal.evaluate(theta, most_rows=most_rows)[:2]
+
+    def target(self, x: np.ndarray) -> tuple[float, np.ndarray]:
+        """Of the variables alone."""
+        value, gradient = self.whole(np.r_[x, self.points])
+        return value, gradient[: len(x)]
+
+    def value(self, x: np.ndarray) -> float:
+        # Leaving out the gradient is worth compiling again only for many rows.
+        is_cheap = self.marginal.work < 2**16
+        return self.marginal.evaluate(np.r_[x, self.points], gradient=is_cheap).value
+
+    def _from(self, target: Target, start: np.ndarray, root: np.ndarray | None = None) -> Peak:
+        self.marginal.restart()
+        return find_peak(target, start, self.layout.is_bounded[: len(start)], root)
+
+    def _jittered(self, target: Target, start: np.ndarray, size: float) -> np.ndarray:
+        """Off any saddle at which the start may lie, and not where the density overflows."""
+        move, least = size * self.rng.uniform(-1, 1, len(start)), target(start)[0]
+        for _ in range(8):
+            if target(start + move)[0] > least - 5 * abs(least) - 100:
+                return start + move
+            move = move / 10
+        return start
+
+    def highest(self, start: np.ndarray) -> Peak:
+        """The best of the modes that a few searches find on some of the rows."""
+
+        def target(x: np.ndarray, most_rows: float = math.inf) -> tuple[float, np.ndarray]:
+            value, gradient = self.whole(np.r_[x, self.start[len(x) :]], most_rows)
+            return value, gradient[: len(x)]
+
+        if len(start) > FEW_VALUES:
+            return self._from(target, start)
+        rough, peaks = partial(target, most_rows=_FEW_ROWS), list[Peak]()
+        for size in (0.01, *[1.0] * _OTHER_STARTS):
+            peak = self._from(rough, self._jittered(rough, start, size))
+            if not any(_is_near(peak, other) for other in peaks):
+                peaks.append(peak)
+        modes = [peak for peak in peaks if peak.is_mode] or peaks[:1]
+        best = max(peak.value for peak in modes)
+        # On a part of the rows, values are off by about a root of the number of rows.
+        close = [peak for peak in modes if peak.value >= best - 10 - 0.1 * len(self.rows)]
+        peaks = [self._from(target, x.point, x.root if x.is_mode else None) for x in close]
+        peak = max(peaks, key=lambda x: (x.is_mode, round(x.log_mass, 1)))
+        for other in (x for x in peaks if x.is_mode and not _is_near(x, peak)):
+            if other.log_mass > peak.log_mass - 3 and not self.warnings:
+                apart = np.abs(other.point - peak.point) / peak.sd
+                self.warnings.append(
+                    f"The posterior has another mode of about the same mass, in "
+                    f"{self.layout.named(apart >= min(3, apart.max()))}, which the result may "
+                    "leave out. If the modes differ only in labels or signs, order or constrain "
+                    "those variables. Otherwise use pm.sample_smc."
+                )
+        return peak
+
+    def _errors(self, theta: np.ndarray, root: np.ndarray) -> tuple[float, float]:
+        """How far other points would move the mode, and that over what is tolerated."""
+        found = [self.marginal.evaluate(theta, variant=i) for i in range(3)]
+        pulls = np.array([x.gradient[: len(root)] @ root for x in found])
+        shifts = (pulls @ root.T).std(axis=0, ddof=1) / np.linalg.norm(root, axis=1)
+        self.variance = float(np.var([x.rows for x in found], axis=0, ddof=1).sum())
+        # The logarithm of a noisy mean is too low, by half its variance.
+        bias = self.variance / 2 / math.sqrt(max(len(self.rows), 25))
+        error = max(float(np.sqrt(np.mean(np.sort(shifts**2)[len(root) * 3 // 4 :]))), bias)
+        # Importance weights and NUTS feel all directions at once.
+        excess = max(error / _ERROR, math.sqrt(pulls.var(axis=0, ddof=1).sum()) / 0.6)
+        return (error, excess) if math.isfinite(error + excess) else (math.inf, 4.0)
+
+    def refined(self, peak: Peak, search: bool = True) -> Peak:
+        """Raise the points of each row until their error is small. The mode is found again."""
+        while self.marginal.model.size and len(peak.point) and not self.marginal.rule.exact:
+            theta = self._at(peak.point)
+            self.row_error, excess = self._errors(theta, peak.root)
+            count = self.marginal.rule.n_points
+            room = min(_MOST_POINTS // count, _MOST_WORK // self.marginal.work)
+            if excess <= 1 or room < 2:
+                break
+            self._use(
+                Rule(count << min(math.ceil(1.5 * math.log2(excess)), 3, room.bit_length() - 1))
+            )
+            if search:
+                target = self.whole if len(peak.point) == len(self.start) else self.target
+                peak = self._from(target, peak.point, peak.root)
+        if unsettled := self.marginal.evaluate(self._at(peak.point)).unsettled:
+            self.warnings.append(
+                f"In {unsettled:,} rows or groups the search for the local variables did not "
+                "settle, so their part of the posterior may be wrong. Use pm.sample."
+            )
+        if self.row_error > _LARGE_ERROR:
+            self.warnings.append(
+                f"With {self.marginal.rule.n_points:,} points for each row, integrating the local "
+                f"variables out still moves the global ones by {self.row_error:.2g} standard "
+                "deviations. Their posterior is far from a Gaussian in some rows. Use pm.sample."
+            )
+        return peak
+
+    def mode(self) -> Peak:
+        """Of all the values if they are all point estimates, and else of the variables."""
+        count, size = self.layout.n_variables, self.marginal.model.size
+        start = self.start[:count] if count else self.start
+        if size and self._is_linear(self.start):
+            self._use(Rule(2 * size, exact=True))
+        if count and len(self.points) and len(self.start) <= FEW_VALUES and not self.fit.state.step:
+            # Nothing has moved the point estimates yet.
+            self.start = self.highest(self.start).point
+            start, self.points = self.start[:count], self.start[count:]
+        peak = self.highest(start)
+        # A slope that began at zero may have hidden a curve.
+        if self.marginal.rule.exact and not self._is_linear(self._at(peak.point)):
+            self._use(first_rule(self.fit))
+            return self.highest(start)
+        return peak
+
+    def _at(self, x: np.ndarray) -> np.ndarray:
+        return np.r_[x, self.points][: len(self.start)]
+
+    def _is_linear(self, theta: np.ndarray) -> bool:
+        return self.marginal.evaluate(theta).is_gaussian
+
+    def estimates(self, peak: Peak) -> tuple[Peak, Peak]:
+        """The point estimates with the variables integrated out too, and the variables there.
+
+        Draws of the variables move with the point estimates, so the few that are used suffice.
+        """
+        count, root = len(peak.point), None
+        half = self.rng.normal(size=(int(np.clip(count, 8, 32)), count))
+        if count <= len(half):
+            half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
+        noise = np.r_[half, -half]
+        for _ in range(8):
+            origin, at = self.points, np.r_[peak.point, self.points]
+            steps = (
+                1e-5 * (1 + np.abs(origin)) if root is None else 0.1 * np.linalg.norm(root, axis=1)
+            )
+            moves, pull = np.c_[np.zeros((len(steps), count)), np.diag(steps)], self.whole(at)[1]
+            crossed = np.array([self.whole(at + x)[1] - pull for x in moves])[:, :count].T / steps
+            slopes, draws = peak.root @ peak.root.T @ crossed, peak.point + noise @ peak.root.T
+
+            def averaged(
+                points: np.ndarray,
+                draws: np.ndarray = draws,
+                slopes: np.ndarray = slopes,
+                origin: np.ndarray = origin,
+            ) -> tuple[float, np.ndarray]:
+                moved = draws + slopes @ (points - origin)
+                values, gradients = map(
+                    np.array, zip(*(self.whole(np.r_[x, points]) for x in moved))
+                )
+                log_weights = values + (noise**2).sum(axis=1) / 2
+                if not np.isfinite(values).any():
+                    return -math.inf, np.zeros(len(points))
+                mean = special.softmax(log_weights) @ np.nan_to_num(gradients)
+                return float(special.logsumexp(log_weights)), mean[count:] + mean[:count] @ slopes
+
+            found = find_peak(averaged, origin, self.layout.is_bounded[count:], root)
+            self.points, root = found.point, found.root
+            peak = self._from(self.target, peak.point + slopes @ (found.point - origin), peak.root)
+            if np.all(np.abs(found.point - origin) < 0.2 * found.sd):
+                return found, peak
+        return found._replace(is_mode=False), peak
+
+
+def _is_near(a: Peak, b: Peak) -> bool:
+    return bool(np.all(np.abs(a.point - b.point) < 2 * np.minimum(a.sd, b.sd)))
