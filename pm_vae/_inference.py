@@ -113,15 +113,16 @@ class AmortizedADVI(Inference):
         """The latest result, or the one in training. Before any, the fit as it would start."""
         if self._approx is None:
             try:
-                with double_precision():
-                    runner = make_runner(self._settings.backend, self._dtype, None)
-                    settings = replace(self._settings, dtype=runner.dtype.name)
-                    self._approx = AmortizedApproximation(
-                        assemble(self._request, settings, runner, None)
-                    )
+                self._approx = self._start()
             except ValueError as error:
                 raise AttributeError(f"There is no approximation before fit: {error}") from error
         return self._approx
+
+    @double_precision()
+    def _start(self) -> AmortizedApproximation:
+        runner = make_runner(self._settings.backend, self._dtype, None)
+        settings = replace(self._settings, dtype=runner.dtype.name)
+        return AmortizedApproximation(assemble(self._request, settings, runner, None))
 
     @property
     def hist(self) -> np.ndarray:
@@ -241,6 +242,11 @@ def _first_seed(seed: int, runner: Runner) -> int:
     """The first process's seed, since each has drawn its own where none was given."""
     halves = runner.gather(np.array([seed], "uint64").view("uint32"))[0]
     return int(np.ascontiguousarray(halves).view("uint64")[0])
+
+
+def untrained(options: Mapping[str, Any]) -> AmortizedApproximation:
+    """A fit with the options of `AmortizedADVI`, as it would start."""
+    return AmortizedADVI(**options)._start()
 
 
 def fit(

@@ -1,5 +1,6 @@
 """`sample`: a posterior to report, in one call."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,29 +12,32 @@ from pm_vae._calibration.calibrate import require_within_limits
 from pm_vae._calibration.layout import Layout
 from pm_vae._calibration.search import FEW_VALUES
 from pm_vae._fit import double_precision
-from pm_vae._inference import fit
+from pm_vae._inference import AmortizedADVI, fit, untrained
 from pm_vae._results.posterior import require_drawable
 from pm_vae._validate import quoted, warn
 
 # Enough to bring many global values near their mass, where calibration takes over.
 _STEPS = 2000
-_LONG = ("n", "epochs", "checkpoint", "callbacks", "patience")
 # Options of pm.sample that have no meaning here.
 _OF_MCMC = ("tune", "chains", "cores", "target_accept", "nuts_sampler", "init", "step")
 
 
-def _trained(options: dict[str, Any], draws: int, var_names: Any) -> AmortizedApproximation:
+def _trained(
+    options: dict[str, Any], draws: int, var_names: Sequence[str] | None, progressbar: bool
+) -> AmortizedApproximation:
     """Newton's method needs no training, but for networks and for many global values."""
-    untrained: dict[str, Any] = {name: x for name, x in options.items() if name not in _LONG}
-    untrained["progressbar"] = False
-    approx = fit(0, **untrained)
+    # Any option that says how to train asks for training.
+    basic = inspect.signature(AmortizedADVI).parameters.keys() - {"patience", "devices"}
+    is_asked = not options.keys() <= basic
+    approx = fit(progressbar=progressbar, **options) if is_asked else untrained(options)
     whole = fit_of(approx)
     require_within_limits(whole)
     require_drawable(whole, draws, var_names)
-    layout, is_asked = Layout.of(whole), any(options.get(name) is not None for name in _LONG)
-    if is_asked or len(layout.free) < len(whole.structure.used_parameters):
-        return fit(**options)
-    return fit(**options | {"n": _STEPS}) if len(layout.names) > FEW_VALUES else approx
+    layout = Layout.of(whole)
+    has_network = len(layout.free) < len(whole.structure.used_parameters)
+    if is_asked or not (has_network or len(layout.names) > FEW_VALUES):
+        return approx
+    return fit(None if has_network else _STEPS, progressbar=progressbar, **options)
 
 
 @double_precision()
@@ -88,8 +92,8 @@ def sample(
         warn(f"pv.sample has no use for {quoted(unused)}, since it tunes itself. Leave that out.")
     options = {name: x for name, x in fit_options.items() if name not in _OF_MCMC}
     options |= {"model": model, "group": group, "data": data}
-    options |= {"random_seed": random_seed, "progressbar": progressbar}
-    approx = _trained(options, draws, var_names).calibrate(
+    options |= {"random_seed": random_seed}
+    approx = _trained(options, draws, var_names, progressbar).calibrate(
         max(draws, 1000), progressbar=progressbar
     )
     if approx.calibration is None:

@@ -219,6 +219,18 @@ def test_the_result_goes_where_that_of_pm_sample_goes(tmp_path):
     idata.to_netcdf(tmp_path / "draws.nc", engine="h5netcdf")
 
 
+@pytest.mark.parametrize("count", [60, 6000])
+def test_local_draws_follow_each_global_draw(count):
+    """Each row's tie to the mean is slight, but that of their average is not."""
+    truth = Hierarchy(count)
+    draws = pv.sample(model=truth.model(), var_names=["mu", "z"], **QUIET).posterior
+    mu, z = draws["mu"].values[0], draws["z"].values[0]
+    errors = (z - (mu[:, None] + 4 * truth.y) / 5) * np.sqrt(5)
+    assert errors.std() == pytest.approx(1, abs=0.02)
+    assert errors.mean(axis=1).std() * np.sqrt(count) == pytest.approx(1, abs=0.1)
+    assert abs(np.corrcoef(mu, errors.mean(axis=1))[0, 1]) < 0.1
+
+
 def test_rows_on_disk(tmp_path):
     truth = Hierarchy(30_000)
     with h5py.File(tmp_path / "y.h5", "w") as file:
@@ -251,6 +263,14 @@ def test_a_second_mode_gets_a_warning():
     with pm.Model(), pytest.warns(UserWarning, match="another mode.*'root'"):
         pm.Normal("y", pm.Normal("root", 0, 3) ** 2, 1, observed=np.full(50, 4.0))
         pv.sample(**QUIET)
+
+
+def test_a_second_mode_in_the_rows_gets_a_warning():
+    y = np.random.default_rng(0).normal(2, 0.3, 60) ** 2
+    with pm.Model(), pytest.warns(UserWarning, match="the posterior of 'z' has a second mode"):
+        z = pm.Normal("z", 0.2, pm.HalfNormal("tau", 3), shape=60)
+        pm.Normal("y", z**2, 0.1, observed=y)
+        fit(0).calibrate(100, progressbar=False)
 
 
 def test_estimates_that_are_not_identified_get_a_warning():

@@ -19,8 +19,8 @@ from pm_vae._limits import require_memory
 from pm_vae._model.parameters import Parameter
 from pm_vae._q.integrand import Integrand, continuous, heavy_tailed, n_outcomes
 from pm_vae._q.joint import size_of
+from pm_vae._results.anchors import cold_anchors, first_means
 from pm_vae._results.chunks import Chunk, chunks, even_size
-from pm_vae._results.conditional import cold_anchors, first_means
 from pm_vae._runners.base import Function
 
 _NUMBERS_PER_CALL = 2**17
@@ -28,6 +28,8 @@ _NUMBERS_PER_CALL = 2**17
 _MOST_KEPT = 2**25
 # Below this, a row's posterior is a Gaussian but for rounding.
 _NO_MISFIT = 1e-6
+# In a row's own standard deviations, about how far its points go.
+_REACH = 4.0
 
 
 @cache
@@ -200,3 +202,31 @@ class Marginal:
         return Evaluation(
             value, total[1:], by_row, sums[:, 0].max() < _NO_MISFIT, int(sums[:, 1].sum())
         )
+
+    def rows_with_other_modes(self, theta: np.ndarray) -> tuple[int, int]:
+        """How many of some rows have a mode of real mass beyond their points, and how many."""
+        part, model = next(self._parts(0)), self.model
+        count, fixed = part.rows.stop, [theta, np.ones(2), *self._weights]
+
+        def search(anchors: list[np.ndarray]) -> list[np.ndarray]:
+            return [
+                np.asarray(x) for x in self._function(True)([*fixed, *anchors, *part.arrays])[1:]
+            ]
+
+        cold = cold_anchors(self._means[part.rows], self.n_rows, model.n_outcomes)
+        value, mean, chol = search(self._anchors.get(0) or cold)
+        centre, reach = mean.mean(axis=0), 2 * np.sqrt(mean.var(axis=0) + (chol**2).sum(2).mean(0))
+        found = np.zeros(self.n_rows, bool)
+        for start in (
+            -mean,
+            2 * centre - mean,
+            centre + reach + 0 * mean,
+            centre - reach + 0 * mean,
+        ):
+            other, elsewhere, _ = search([start, chol])
+            distance = np.linalg.norm(
+                np.linalg.solve(chol, (elsewhere - mean)[..., None]), axis=(1, 2)
+            )
+            is_far = distance.reshape(self.n_rows, -1).min(axis=1) > _REACH
+            found |= is_far & (other > value - 3)
+        return int(found[:count].sum()), count

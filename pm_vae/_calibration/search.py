@@ -14,6 +14,8 @@ from pm_vae._calibration.marginal import Marginal, Rule, first_rule
 from pm_vae._calibration.peak import Peak, Target, find_peak
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
+from pm_vae._q.integrand import continuous
+from pm_vae._validate import quoted
 
 # With at most this many values, other starts are tried, on about this many rows.
 FEW_VALUES, _FEW_ROWS, _OTHER_STARTS = 30, 500, 3
@@ -134,6 +136,14 @@ class Search:
                 f"In {unsettled:,} rows or groups the search for the local variables did not "
                 "settle, so their part of the posterior may be wrong. Use pm.sample."
             )
+        if self.marginal.model.size and not self.marginal.rule.exact:
+            count, tried = self.marginal.rows_with_other_modes(self._at(peak.point))
+            names = quoted([site.name for site in continuous(self.fit.program)])
+            self.warnings += [
+                f"In {count:,} of {tried:,} rows or groups that were tried, the posterior of "
+                f"{names} has a second mode, which the result may leave out. Constrain it, write a "
+                "mixture with a Categorical variable, or use pm.sample_smc."
+            ] * bool(count)
         if self.row_error > _LARGE_ERROR:
             self.warnings.append(
                 f"With {self.marginal.rule.n_points:,} points for each row, integrating the local "

@@ -32,7 +32,9 @@ def heavy_tailed(u: T, tail: float, width: float) -> tuple[T, T]:
     Its centre is like that of a normal distribution with the sd `width`. Its tails are like those
     of a Student-t with 1 / `tail` degrees of freedom.
     """
-    scale, low, high = 2.5 * width / 2 ** (2 + tail), u**-tail, (1 - u) ** -tail
+    library = np if isinstance(u, np.ndarray) else pt
+    low, high = (library.exp(-tail * library.log(x)) for x in (u, 1 - u))  # faster than a power
+    scale = 2.5 * width / 2 ** (2 + tail)
     return scale * (high - low) / tail, scale * (low / u + high / (1 - u))
 
 

@@ -98,9 +98,10 @@ class Joint:
     def density(self, scope: Scope, missing: Collection[Input], points: Value) -> Variable:
         """The joint log-density of each point with its row's data."""
         scope = scope.branch()
+        templates = scope.hoist(self.templates(missing))
         for q, columns in self.parts:
             bind(scope, q, Value(points.tensor[:, columns].reshape((-1, *q.shape)), points.copies))
-        terms = scope.fill(self.templates(missing), points.copies)
+        terms = scope.fill(templates, points.copies)
         return sum(term.tensor.sum(axis=list(range(1, term.tensor.ndim))) for term in terms)
 
     def solved(self, scope: Scope, missing: Collection[Input] | None) -> dict[Variable, Value]:

@@ -12,10 +12,13 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Apply, Variable
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.elemwise import DimShuffle, Elemwise
+from pytensor.tensor.math import Dot
 
 from pm_vae._graph import stable
-from pm_vae._graph.walk import leaves, op_of, substitute
+from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder, substitute
 
 
 class Value(NamedTuple):
@@ -74,6 +77,39 @@ class Scope:
             return stable.stabilizing(node, inputs)
 
         return [Value(tensor, copies) for tensor in substitute(templates, memo, build)]
+
+    def hoist(self, templates: Sequence[Variable]) -> list[Variable]:
+        """The templates with a placeholder for each part that needs computing only once per row.
+
+        Those are what elementwise functions and matrix products make of data and global values.
+        """
+        shared: set[Variable] = set()
+        by_row: set[Variable] = set()
+        for var in postorder(templates):
+            inputs, op, value = inputs_of(var), getattr(var.owner, "op", None), self.values.get(var)
+            if value is not None and value.copies == 1 and var not in self.indices:
+                by_row.add(var)
+            elif shared.issuperset(inputs) and var is not self.n_rows:
+                is_known = (
+                    value.copies == 0
+                    if value
+                    else var.owner or isinstance(var, Constant | SharedVariable)
+                )
+                shared |= {var} if is_known else set()
+            elif all(x in shared or x in by_row for x in inputs) and (
+                (isinstance(op, Elemwise) and var.type.shape[0] is None)
+                or (isinstance(op, DimShuffle) and op.new_order[:1] == (0,))
+                or (isinstance(op, Dot) and inputs[0].ndim == 2 and inputs[1] in shared)
+            ):
+                by_row.add(var)
+        used = {x for var in postorder(templates) if var not in by_row for x in inputs_of(var)}
+        memo = {
+            var: var.type()
+            for var in postorder(templates)
+            if var.owner and var in by_row and var in used
+        }
+        self.values |= {new: self.fill_one(old) for old, new in memo.items()}
+        return substitute(templates, memo)
 
     def fill_one(self, template: Variable, at_least: int = 0) -> Value:
         return self.fill([template], at_least)[0]

@@ -52,19 +52,32 @@ class Forward:
                 "or dist=."
             ) from error
 
-    def calibrated(self, count: int) -> np.ndarray:
-        """The first draws of a calibrated fit, flat and on the unconstrained scale."""
-        program = self.fit.program
-        table, basis = program.form.draws, program.form.basis
-        assert table is not None and basis is not None
-        chosen = table[program.global_keys(self.seed, np.arange(count)) % np.uint64(len(table))]
-        return symbolic.mean(self.fit) + chosen @ basis.T
+    def calibrated_noise(self, numbers: np.ndarray) -> np.ndarray:
+        """Some draws of a calibrated fit, in the units of its basis."""
+        table = self.fit.program.form.draws
+        assert table is not None
+        return table[self.fit.program.global_keys(self.seed, numbers) % np.uint64(len(table))]
+
+    def calibrated(self, numbers: np.ndarray) -> np.ndarray:
+        """The same draws, flat and on the unconstrained scale."""
+        basis = self.fit.program.form.basis
+        assert basis is not None
+        return symbolic.mean(self.fit) + self.calibrated_noise(numbers) @ basis.T
 
     def global_values(self, number: int) -> dict[Variable, np.ndarray]:
         """Draw `number` of the global variables: the one that the kernels use too."""
         draws = self.fit.compiled(Forward, lambda: draw(self.fit.program, Plan(2, solve=False)))
         key = self.fit.program.global_keys(self.seed, number)
         noise = {item.variable: item.draw(key) for item in draws.noise if not item.per_row}
+        if self.fit.calibration:
+            # Known already, which saves most of the work.
+            flat, gaussians = (
+                self.calibrated(np.array([number])),
+                self.fit.program.gaussians.values(),
+            )
+            noise = {
+                draws.base(x.q).tensor: flat[:, x.place].reshape(1, *x.q.shape) for x in gaussians
+            }
         interpreter = Interpreter({**self.weights, **noise})
         return {s.value: interpreter.value(draws.value(s).tensor) for s in self.structure.globals}
 
