@@ -33,6 +33,8 @@ class _Default(int):
 
 
 _BATCH_SIZE = _Default(128)
+# A shorter fit is a trial, for which finding a better start would take most of the time.
+_FEW_STEPS = 100
 
 
 def _name_of_group(group: str | Variable | None) -> str | None:
@@ -166,7 +168,7 @@ class AmortizedADVI(Inference):
             self._request,
             more_obj_params=more_obj_params,
             more_replacements=more_replacements,
-            will_train=n != 0,
+            is_long=n is None or n >= _FEW_STEPS,
         )
         earlier = self._fit
         runner = (

@@ -1,5 +1,6 @@
 """`calibrate` and `sample`, against closed forms and quadrature."""
 
+import itertools
 import pickle
 import warnings
 
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pm_vae as pv
-from pm_vae._calibration import progress
+from pm_vae._calibration import nuts, progress
 from pm_vae._calibration.peak import find_peak
 from tests.truth import Hierarchy, fit, small_vae
 
@@ -263,6 +264,44 @@ def test_a_second_mode_gets_a_warning():
     with pm.Model(), pytest.warns(UserWarning, match="another mode.*'root'"):
         pm.Normal("y", pm.Normal("root", 0, 3) ** 2, 1, observed=np.full(50, 4.0))
         pv.sample(**QUIET)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1, 2])
+def test_the_highest_of_many_modes_is_found(seed):
+    t, w = np.linspace(0, 20, 100), np.linspace(0, 4, 8001)
+    y = np.random.default_rng(0).normal(np.sin(2.7 * t), 0.7)
+    with pm.Model():
+        pm.Normal("y", pm.math.sin(pm.Uniform("w", 0, 4) * t), 0.7, observed=y)
+        draws = pv.sample(random_seed=seed, progressbar=False).posterior["w"]
+    weights = special.softmax(stats.norm.logpdf(y, np.sin(w[:, None] * t), 0.7).sum(axis=1))
+    assert_moments(draws, *moments(weights, w))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_long_tail_is_no_second_mode():
+    rng, a = np.random.default_rng(0), np.linspace(0.005, 1, 400)
+    y = rng.poisson(20 * rng.gamma(0.15, 1, 150))
+    with pm.Model():
+        pm.Poisson("y", 20 * pm.Gamma("rate", pm.Exponential("a", 1), 1, shape=150), observed=y)
+        draws = pv.sample(**QUIET).posterior["a"]
+    weights = special.softmax(stats.nbinom.logpmf(y, a[:, None], 1 / 21).sum(axis=1) - a)
+    assert_moments(draws, *moments(weights, a))
+
+
+@pytest.mark.parametrize("after", [20, 3000])
+def test_an_interrupt_ends_nuts(after):
+    calls = itertools.count()
+
+    def target(x):
+        if next(calls) == after:
+            raise KeyboardInterrupt
+        return -x @ x / 2, -x
+
+    with pytest.raises(KeyboardInterrupt):
+        nuts.sampled(target, np.zeros(2), np.eye(2), 1000, "ab", np.random.default_rng(0))
+    assert next(calls) < after + 1500
 
 
 def test_a_second_mode_in_the_rows_gets_a_warning():

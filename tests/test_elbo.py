@@ -102,7 +102,7 @@ def test_without_local_variables_it_agrees_with_advi(rng):
     with pm.Model():
         beta, sigma = pm.Normal("beta", 0, 3, shape=2), pm.HalfNormal("sigma", 2)
         pm.Normal("obs", pm.Data("x", x) @ beta, sigma, observed=y)
-        ours = fit(batch_size=20).sample(4000).posterior
+        ours = fit(batch_size=20, global_guide="meanfield").sample(4000).posterior
         advi = pm.fit(
             15_000, obj_optimizer=pm.adam(learning_rate=1e-3), random_seed=1, progressbar=False
         )

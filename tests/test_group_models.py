@@ -127,6 +127,25 @@ def test_one_model_in_many_forms(declare):
     assert np.isfinite(approx.hist).all()
 
 
+@pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_outcomes_that_pymc_would_impute(is_symbolic, tmp_path):
+    holed = FRAME.assign(y=np.where(T > 2, np.nan, Y))
+    with pm.Model(coords=COORDS) as model:
+        u = BETA + _standard()[IDX]
+        mean, options = u[:, 0] + u[:, 1] * T, {"observed": holed.y, "dims": "obs"}
+        if is_symbolic:
+            pm.Censored("y", pm.Normal.dist(mean, SIGMA), -100, 100, **options)
+        else:
+            pm.Normal("y", mean, SIGMA, **options)
+    fit(0, model=model, group="auto").save(tmp_path / "fit.npz")
+    approx = pv.load(tmp_path / "fit.npz", model)
+    found = approx.log_evidence(n_samples=10)["log_evidence"]
+    np.testing.assert_allclose(found, exact(holed)[2], atol=1e-5)
+    assert [rv.name for rv in model.free_RVs] == ["z", "y_unobserved"]
+    assert np.isfinite(approx.reconstruct(n_samples=10)["y"].sel(obs=list(COORDS["obs"]))).all()
+
+
 def _integrated(log_likelihood):
     """Over a standard normal effect. `log_likelihood` has the nodes on its last axis."""
     return special.logsumexp(log_likelihood, b=WEIGHTS / WEIGHTS.sum(), axis=-1)

@@ -60,7 +60,7 @@ def test_sample_node_of_a_local_variable(linear):
 
 
 def test_a_tracker_follows_the_first_fit_and_the_second():
-    method = pv.AmortizedADVI(model=regression(), random_seed=1)
+    method = pv.AmortizedADVI(model=regression(), random_seed=1, global_guide="meanfield")
     mean = method.approx.mean
     tracker = Tracker(mean=mean.get_value, std=lambda: method.approx.std.get_value())
     first = method.fit(600, callbacks=[tracker], progressbar=False)

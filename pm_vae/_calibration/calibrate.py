@@ -17,12 +17,13 @@ from pm_vae._calibration.search import Search
 from pm_vae._fit import Fit
 from pm_vae._model.parameters import Parameter, first_weights
 from pm_vae._q.form import Form
+from pm_vae._q.integrand import continuous
 from pm_vae._q.precision import needed
 from pm_vae._q.program import Program
 from pm_vae._results import symbolic
 from pm_vae._training.history import History
 from pm_vae._training.state import EarlyStopping, TrainState
-from pm_vae._validate import warn
+from pm_vae._validate import quoted, warn
 
 # Below this many numbers in an evaluation, all draws are reweighted whatever the first few say.
 _CHEAP, _DEAR, _WORK = 2**16, 2**19, 2**26
@@ -43,9 +44,12 @@ def stages(
     progress.stage("finding the mode")
     peak, points = search.mode(), None
     if not math.isfinite(peak.value):
+        local = quoted([site.name for site in continuous(search.fit.program)])
         raise ValueError(
-            "The marginal posterior is not finite at the fit's global values. Check "
-            "model.point_logps(), give the variables an initval, or fit for more steps first."
+            f"{quoted(dict.fromkeys(layout.names))}: the posterior is not finite at the start. "
+            "Check model.point_logps(), or give those variables an initval."
+            + f" If the data puts hard bounds on {local}, use pm.sample."
+            * bool(local)
         )
     if peak.is_mode or not layout.n_variables:
         peak = search.refined(peak)

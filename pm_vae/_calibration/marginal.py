@@ -138,7 +138,7 @@ class Marginal:
             pt.tensor(shape=(self.n_rows, count)),
         )
         counted, factors, anchors = pt.dvector(), pt.dvector(), model.anchors()
-        solution = model.solve(anchors) if model.joint else None
+        solution = model.solve(anchors, is_linear=self.rule.exact) if model.joint else None
         points = solution and model.points(solution, noise)
         by_row = logsumexp(model.log_joint(solution, points) + volume[:, None], axis=(1, 2))
         total = factors[0] * pt.switch(counted > 0, by_row, 0).sum() + factors[1] * model.once()
@@ -206,27 +206,28 @@ class Marginal:
     def rows_with_other_modes(self, theta: np.ndarray) -> tuple[int, int]:
         """How many of some rows have a mode of real mass beyond their points, and how many."""
         part, model = next(self._parts(0)), self.model
-        count, fixed = part.rows.stop, [theta, np.ones(2), *self._weights]
+        *data, noise, volume = part.arrays
+        fixed, rows = [theta, np.ones(2), *self._weights], np.arange(self.n_rows)
 
-        def search(anchors: list[np.ndarray]) -> list[np.ndarray]:
-            return [
-                np.asarray(x) for x in self._function(True)([*fixed, *anchors, *part.arrays])[1:]
-            ]
+        def search(anchors: list[np.ndarray], at: np.ndarray | None = None) -> list[np.ndarray]:
+            points = noise if at is None else np.broadcast_to(at[:, None], noise.shape)
+            found = self._function(True)([*fixed, *anchors, *data, points, volume])
+            return [np.asarray(x) for x in found[1:]]
 
         cold = cold_anchors(self._means[part.rows], self.n_rows, model.n_outcomes)
         value, mean, chol = search(self._anchors.get(0) or cold)
-        centre, reach = mean.mean(axis=0), 2 * np.sqrt(mean.var(axis=0) + (chol**2).sum(2).mean(0))
+        centre = np.broadcast_to(mean.mean(axis=0), mean.shape)
+        reach = 2 * np.sqrt(mean.var(axis=0) + (chol**2).sum(axis=2).mean(axis=0))
         found = np.zeros(self.n_rows, bool)
-        for start in (
-            -mean,
-            2 * centre - mean,
-            centre + reach + 0 * mean,
-            centre - reach + 0 * mean,
-        ):
+        for start in (-mean, 2 * centre - mean, centre + reach, centre - reach):
             other, elsewhere, _ = search([start, chol])
-            distance = np.linalg.norm(
-                np.linalg.solve(chol, (elsewhere - mean)[..., None]), axis=(1, 2)
-            )
-            is_far = distance.reshape(self.n_rows, -1).min(axis=1) > _REACH
-            found |= is_far & (other > value - 3)
-        return int(found[:count].sum()), count
+            moves = np.linalg.solve(chol, (elsewhere - mean)[..., None])
+            moves = moves.reshape(self.n_rows, -1, model.size)
+            move = moves[rows, np.linalg.norm(moves, axis=2).argmin(axis=1)]
+            is_far = (np.linalg.norm(move, axis=1) > _REACH) & (other > value - 3)
+            if is_far.any():
+                # A search can also stall in a long tail, but then no valley lies between.
+                heights = [search([mean, chol], x * move)[0] for x in (0, 0.3, 0.5, 0.7, 1)]
+                valley = np.min(heights[1:-1], axis=0)
+                found |= is_far & (valley < np.minimum(heights[0], heights[-1]) - 1)
+        return int(found[: part.rows.stop].sum()), part.rows.stop

@@ -19,8 +19,12 @@ from pm_vae._calibration.peak import Target
 from pm_vae._calibration.reweighting import Posterior
 from pm_vae._compat import PortableOp
 
-_CHAINS, _TUNE = 2, 300
-_FIX = "Write the variables that stay global in the non-centred form, or use pm.sample."
+_CHAINS, _TUNE = 2, 200
+_MOST_DIVERGENT = 0.005
+_FIX = (
+    "Write global effects in the non-centred form, take any jump or hard bound out of the density, "
+    "or use pm.sample."
+)
 
 
 class _Density(PortableOp):
@@ -56,6 +60,22 @@ def _quiet() -> Iterator[None]:
         log.setLevel(level)
 
 
+class _Interrupted(ValueError):
+    pass
+
+
+@contextmanager
+def _unless_cut_short(taken: np.ndarray, length: int) -> Iterator[None]:
+    """Raise again the Ctrl-C that has ended a chain early. PyMC may then lack draws, and raise."""
+    try:
+        yield
+    except ValueError as error:
+        if not isinstance(error, _Interrupted) and "enough samples" not in str(error):
+            raise
+    if np.any(taken < length):
+        raise KeyboardInterrupt
+
+
 def _chains(
     target: Target,
     centre: np.ndarray,
@@ -70,7 +90,15 @@ def _chains(
         value, gradient = target(centre + root @ x)
         return value, gradient @ root
 
-    with _quiet(), pm.Model(model=None):
+    taken = np.zeros(len(starts), int)
+
+    def count(draw: Any, **_: object) -> None:
+        # pm.sample catches Ctrl-C, and goes on to its next chain.
+        if np.any(taken[: draw.chain] < sum(counts)):
+            raise _Interrupted
+        taken[draw.chain] += 1
+
+    with _quiet(), pm.Model(model=None), _unless_cut_short(taken, sum(counts)):
         x = pm.Flat("x", shape=len(centre))
         pm.Potential("density", _Density(standardized)(x)[0])
         python = {"mode": "FAST_COMPILE"}
@@ -79,16 +107,15 @@ def _chains(
             tune=counts[0],
             chains=len(starts),
             cores=1,
-            step=pm.NUTS(target_accept=0.85, max_treedepth=8, compile_kwargs=python),
+            step=pm.NUTS(target_accept=0.85, max_treedepth=7, compile_kwargs=python),
             initvals=[{"x": np.linalg.solve(root, start - centre)} for start in starts],
             random_seed=rng,
             progressbar=False,
+            callback=count,
             compute_convergence_checks=False,
             compile_kwargs=python,
         )
     draws, stats = found.posterior["x"].to_numpy(), found.sample_stats
-    if draws.shape[:2] != (len(starts), counts[1]):
-        raise KeyboardInterrupt  # which pm.sample has caught
     return centre + draws @ root.T, stats["lp"].to_numpy(), int(stats["diverging"].sum())
 
 
@@ -143,13 +170,19 @@ def sampled(
     flat = draws.reshape(-1, len(start))
     centre, starts = flat.mean(axis=0), draws[:, -1]
     root = _root_of(flat, np.array([target(x)[1] for x in flat]))
-    for length in (wanted // _CHAINS + 100, 2 * wanted):
-        draws, values, divergences = _chains(target, centre, root, starts, (_TUNE, length), rng)
+    runs, length = [], wanted // _CHAINS + 100
+    for _ in range(2):
+        runs.append(_chains(target, centre, root, starts, (_TUNE, length), rng))
+        draws, values = (np.concatenate([run[i] for run in runs], axis=1) for i in (0, 1))
+        divergences, starts = sum(run[2] for run in runs), draws[:, -1]
         with _quiet():
             sizes = np.array([az.ess(x) for x in np.moveaxis(draws, -1, 0)], float)
             r_hats = np.array([az.rhat(x) for x in np.moveaxis(draws, -1, 0)], float)
-        if sizes.min() > 0.4 * wanted and r_hats.max() < 1.02:
+        # A longer run mends only a chain that is sound, and a little short.
+        is_lost = divergences > _MOST_DIVERGENT * values.size or not sizes.min() > 30
+        if is_lost or (sizes.min() > 0.4 * wanted and r_hats.max() < 1.02):
             break
+        length = int(length * np.clip(0.5 * wanted / sizes.min() - 1, 1, 4))
     size, r_hat, failed = float(sizes.min()), float(r_hats.max()), []
     if not (r_hat < 1.03 and size > 150):
         worst = names[int(np.argmin(np.nan_to_num(sizes)))]
@@ -158,7 +191,7 @@ def sampled(
             f"{r_hat:.2f} and the effective size {size:.0f}. See that the model is identified, "
             f"and has one mode. {_FIX}"
         )
-    if divergences > 0.005 * values.size:
+    if divergences > _MOST_DIVERGENT * values.size:
         failed.append(f"NUTS diverged {divergences} times, so the posterior may be off. {_FIX}")
     flat = draws.reshape(-1, len(start))
     total, error = (math.nan,) * 2 if failed else _bridge(target, flat, values.ravel(), size, rng)

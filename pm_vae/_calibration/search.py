@@ -18,7 +18,11 @@ from pm_vae._q.integrand import continuous
 from pm_vae._validate import quoted
 
 # With at most this many values, other starts are tried, on about this many rows.
-FEW_VALUES, _FEW_ROWS, _OTHER_STARTS = 30, 500, 3
+FEW_VALUES, _FEW_ROWS = 30, 500
+# Where those disagree there are more, of which half are the best of this many points.
+_MORE_STARTS, _SCREENED = 20, 200
+# So few values can be searched well, so that is always done.
+_FEWEST = 2
 # Of a global mean, in posterior standard deviations: what is aimed at, and what gets a warning.
 _ERROR, _LARGE_ERROR = 0.07, 0.15
 _MOST_POINTS, _MOST_WORK = 2**13, 2**27
@@ -72,6 +76,14 @@ class Search:
             move = move / 10
         return start
 
+    def _off_zero(self, target: Target, start: np.ndarray) -> np.ndarray:
+        """A start of 0 may be a saddle. Any other was chosen, and stays."""
+        return np.where(start == 0, self._jittered(target, start, 0.01), start)
+
+    def nearest(self, start: np.ndarray) -> Peak:
+        """The mode of all the values that a search from `start` reaches."""
+        return self._from(self.whole, self._off_zero(self.whole, start))
+
     def highest(self, start: np.ndarray) -> Peak:
         """The best of the modes that a few searches find on some of the rows."""
 
@@ -80,17 +92,31 @@ class Search:
             return value, gradient[: len(x)]
 
         if len(start) > FEW_VALUES:
-            return self._from(target, start)
-        rough, peaks = partial(target, most_rows=_FEW_ROWS), list[Peak]()
-        for size in (0.01, *[1.0] * _OTHER_STARTS):
-            peak = self._from(rough, self._jittered(rough, start, size))
-            if not any(_is_near(peak, other) for other in peaks):
-                peaks.append(peak)
-        modes = [peak for peak in peaks if peak.is_mode] or peaks[:1]
-        best = max(peak.value for peak in modes)
+            return self._from(target, self._off_zero(target, start))
+        rough = partial(target, most_rows=_FEW_ROWS)
+        starts = [
+            self._off_zero(rough, start),
+            *(self._jittered(rough, start, x) for x in (1, 2, 2)),
+        ]
+        peaks = [self._from(rough, x) for x in starts]
+        if len(start) <= _FEWEST or not all(x.is_mode and _is_near(x, peaks[0]) for x in peaks):
+            others = [self._jittered(rough, start, 3) for _ in range(_SCREENED)]
+            ranked = sorted(others, key=lambda x: -rough(x)[0])
+            peaks += [
+                self._from(rough, x)
+                for x in ranked[: _MORE_STARTS // 2] + others[: _MORE_STARTS // 2]
+            ]
+        modes = _distinct(peaks) or peaks[:1]
+        best = modes[0].value
+        if len(modes) > 2 and sum(_is_near(modes[0], peak) for peak in peaks) < 2:
+            self.warnings.append(
+                f"{len(peaks)} starts found {len(modes)} modes of the posterior, and only one "
+                "found the highest, so there may be a higher one. Give the variables an initval or "
+                "a narrower prior, or use pm.sample_smc."
+            )
         # On a part of the rows, values are off by about a root of the number of rows.
         close = [peak for peak in modes if peak.value >= best - 10 - 0.1 * len(self.rows)]
-        peaks = [self._from(target, x.point, x.root if x.is_mode else None) for x in close]
+        peaks = [self._from(target, x.point, x.root if x.is_mode else None) for x in close[:4]]
         peak = max(peaks, key=lambda x: (x.is_mode, round(x.log_mass, 1)))
         for other in (x for x in peaks if x.is_mode and not _is_near(x, peak)):
             if other.log_mass > peak.log_mass - 3 and not self.warnings:
@@ -216,6 +242,14 @@ class Search:
             if np.all(np.abs(found.point - origin) < 0.2 * found.sd):
                 return found, peak
         return found._replace(is_mode=False), peak
+
+
+def _distinct(peaks: list[Peak]) -> list[Peak]:
+    """The modes among them, the highest first."""
+    found: list[Peak] = []
+    for peak in sorted((x for x in peaks if x.is_mode), key=lambda x: -x.value):
+        found += [] if any(_is_near(peak, other) for other in found) else [peak]
+    return found
 
 
 def _is_near(a: Peak, b: Peak) -> bool:

@@ -24,6 +24,7 @@ from pm_vae._model.declared import Declared
 from pm_vae._model.grouping import read_model
 from pm_vae._model.parameters import Fixed, Parameters, first_weights
 from pm_vae._model.recipe import recipe_of
+from pm_vae._model.rejoin import rejoined
 from pm_vae._model.structure import Factor, Structure
 from pm_vae._q.check import check_independence
 from pm_vae._q.draws import Plan, draw
@@ -63,7 +64,8 @@ class Request:
     has_batch_size: bool = False
     # For `load`: the file supplies the guides, and the model need not hold the training rows.
     is_load: bool = False
-    will_train: bool = False
+    # Whether the fit is meant to converge.
+    is_long: bool = False
 
 
 def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved | None) -> Fit:
@@ -116,7 +118,7 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     origin = Origin(len(rows.train), recipe_of(request.model), given, initial, extents)
     runner = runner.at(needed(program, examples))
     fit = Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
-    is_ours = request.will_train and settings.optimizer is None and settings.backend == "jax"
+    is_ours = request.is_long and settings.optimizer is None and settings.backend == "jax"
     return _at_the_mode(fit, examples) if is_ours and has_raw_scales(structure, examples) else fit
 
 
@@ -154,6 +156,8 @@ def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure,
         given = {getattr(key, "name", key): values for key, values in data.items()}
         return next((np.shape(given[name]) for name in names if name in given), None)
 
+    # Long data often lacks outcomes, and cannot simply be passed as one array instead.
+    model = rejoined(model) if request.group is not None or request.is_load else model
     choices = sort_choices(model, request.local_rv, saved_guides)
     parameters = Parameters([listed] if isinstance(listed, Variable) else listed or ())
     replacements = request.more_replacements or {}

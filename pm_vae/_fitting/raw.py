@@ -50,7 +50,7 @@ def from_curvature(fit: Fit) -> tuple[dict[str, np.ndarray], Form] | None:
     rows = fit.train_rows("be fitted")
     some = rows.spread(max(200, _MOST_WORK // cost(fit, first_rule(fit))))
     search = Search(fit, some, layout, fit.settings.seed, lambda: None)
-    peak = search.highest(search.start)
+    peak = search.nearest(search.start)
     if not peak.is_mode:
         return None
     count = layout.n_variables

@@ -101,13 +101,19 @@ class Integrand:
         """
         return [pt.tensor(shape=(None, *[self.size] * n)) for n in (1, 2)] if self.joint else []
 
-    def solve(self, anchors: Sequence[Variable], skip: Variable | int = 0) -> newton.Solution:
+    def solve(
+        self, anchors: Sequence[Variable], skip: Variable | int = 0, is_linear: bool = False
+    ) -> newton.Solution:
         assert self.joint is not None
         solved, many = self.joint, self.n_outcomes * newton.n_points(self.size)
         first = solved.start(self.scope, self.n_outcomes)
         mean, chol = (pt.switch(pt.isnan(x), usual, x) for x, usual in zip(anchors, first))
         return newton.solve(
-            lambda x: solved.density(self.scope, self.missing, Value(x, many)), mean, chol, skip
+            lambda x: solved.density(self.scope, self.missing, Value(x, many)),
+            mean,
+            chol,
+            skip,
+            is_linear,
         )
 
     def points(self, solution: newton.Solution, noise: Variable) -> Variable:

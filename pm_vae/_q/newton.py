@@ -110,10 +110,12 @@ def solve(
     mean: Variable,
     chol: Variable,
     skip: Variable | int = 0,
+    is_linear: bool = False,
 ) -> Solution:
     """From a start, which a `skip` above 0 leaves as it is. No gradient passes through the result.
 
-    `density` takes `n_points` consecutive points for each row, and gives a value for each.
+    `density` takes `n_points` consecutive points for each row, and gives a value for each. If it
+    `is_linear`, the first step is taken on trust.
     """
     size, zeros = mean.type.shape[1], pt.zeros_like(mean)
     # The best Gaussian so far, what its points showed, and how much of that step to try next.
@@ -138,7 +140,7 @@ def solve(
     new_rate = pt.switch(is_better | is_lost, pt.minimum(3 * rate, 1), rate / 4)
     new_rate = pt.switch(done, rate, new_rate)
     length = _Look(*kept[2:]).length * pt.switch(is_better, 1, new_rate)
-    is_done = done | (~is_lost & (length < _TOLERANCE))
+    is_done = done | (~is_lost & (length < (np.inf if is_linear else _TOLERANCE)))
     start = dict(zip(state, first)) | {pt.scalar(dtype="bool"): pt.gt(skip, 0)}
     last = until(start, [*kept, new_rate, is_done, is_done.all()], _MOST_STEPS)
     mean, chol, *seen, rate, done, _ = map(disconnected_grad, last)

@@ -45,7 +45,7 @@ def check_latents(structure: Structure, choices: Choices) -> None:
             raise ValueError(
                 f"{site.name!r} is a discrete {'local' if site.per_row else 'global'} variable "
                 f"({site.distribution}). Only local Bernoulli and Categorical variables can be "
-                "fitted; marginalize it, for example with pm.Mixture."
+                "fitted; marginalize it, for example with pm.Mixture, or use pm.sample."
             )
         if getattr(site.transform, "name", None) == "circular":
             raise ValueError(
