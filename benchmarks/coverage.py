@@ -5,7 +5,6 @@ Each data set is drawn from the model's prior, under which a right posterior cov
 
 import argparse
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
@@ -39,8 +38,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sets", type=int, default=200)
     # Compiled code piles up in a process, so each takes only some.
-    with ProcessPoolExecutor(2, get_context("spawn"), max_tasks_per_child=25) as pool:
-        print(pd.DataFrame(pool.map(once, range(parser.parse_args().sets))).mean().round(3))
+    with get_context("spawn").Pool(2, maxtasksperchild=25) as pool:
+        found = pool.map(once, range(parser.parse_args().sets), chunksize=1)
+    print(pd.DataFrame(found).mean().round(3))
 
 
 if __name__ == "__main__":
