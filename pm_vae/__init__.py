@@ -1,6 +1,6 @@
 """Amortized variational inference and variational autoencoders for PyMC models."""
 
-from pm_vae import datasets, distributions, extend, guides, models, nets, plots, priors
+from pm_vae import cells, datasets, distributions, extend, guides, models, nets, plots, priors
 from pm_vae._approximation import AmortizedApproximation
 from pm_vae._calibrated import Calibration
 from pm_vae._compare import compare
@@ -13,12 +13,14 @@ from pm_vae._model.parameters import param
 from pm_vae._q.kl import kl_divergence, register_kl
 from pm_vae._sampling import sample
 from pm_vae._training.objectives import ELBO, IWAE, Warmup
+from pm_vae._training.optimizer import Adam
 from pm_vae._training.trainer import NonFiniteError
 from pm_vae._version import __version__
 
 __all__ = [
     "ELBO",
     "IWAE",
+    "Adam",
     "AmortizedADVI",
     "AmortizedApproximation",
     "Binarized",
@@ -28,6 +30,7 @@ __all__ = [
     "Report",
     "Warmup",
     "__version__",
+    "cells",
     "compare",
     "datasets",
     "distributions",

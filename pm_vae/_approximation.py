@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, final
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor
 import xarray as xr
@@ -22,10 +23,12 @@ from pm_vae._diagnosis.variance import estimator_variance
 from pm_vae._fit import Fit, double_precision
 from pm_vae._fitting.conditions import require_valid, require_valid_on
 from pm_vae._fitting.train import Watchers, plan, train
+from pm_vae._fitting.widening import widened
 from pm_vae._results import (
     bounds,
     completion,
     decoding,
+    frames,
     generation,
     latents,
     posterior,
@@ -67,8 +70,9 @@ class AmortizedApproximation:
 
     def _ask(self, data: Any, n_samples: int, random_seed: Any) -> tuple[Fit, Rows, int, int]:
         fit, n_draws = self._fit, _limits.draws("n_samples", n_samples)
-        rows = fit.rows(data)
+        rows = fit.rows(data, will_widen=True)
         if data is not None:
+            fit = widened(fit, rows)
             require_valid_on(fit, rows)
         return fit, rows, n_draws, fit.seed(random_seed)
 
@@ -247,29 +251,47 @@ class AmortizedApproximation:
         *,
         draws: int | None = None,
         random_seed: Any = None,
-    ) -> xr.Dataset:
+        as_frame: bool = False,
+    ) -> xr.Dataset | pd.DataFrame | list[pd.DataFrame]:
         """The observed variables with each missing cell filled by its importance-weighted mean.
 
         With `draws`, that many completed data sets along a `draw` dimension, for multiple
         imputation. Cells are assumed to be missing at random.
+
+        With `as_frame`, a pandas DataFrame with the data's columns, dtypes and labels, or a list of
+        them for `draws`. Means are then rounded in columns of whole numbers.
         """
         fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        if as_frame:
+            frames.require_table(fit)
         if draws is None:
-            return completion.impute(fit, rows, n_draws, seed)
-        return completion.imputations(fit, rows, n_draws, _limits.draws("draws", draws), seed)
+            found = completion.impute(fit, rows, n_draws, seed)
+            return frames.imputed(fit, found, rows.dataset, data) if as_frame else found
+        found = completion.imputations(fit, rows, n_draws, _limits.draws("draws", draws), seed)
+        each = (frames.imputed(fit, found.isel(draw=i), rows.dataset, data) for i in range(draws))
+        return list(each) if as_frame else found
 
     @double_precision()
     def generate(
-        self, n: int, data: Any = None, *, mean: bool = False, random_seed: Any = None
-    ) -> xr.Dataset:
+        self,
+        n: int,
+        data: Any = None,
+        *,
+        mean: bool = False,
+        random_seed: Any = None,
+        as_frame: bool = False,
+    ) -> xr.Dataset | pd.DataFrame:
         """Draw `n` new rows, with local variables from their prior. Potentials play no part.
 
         `data` gives covariates, as one row or `n`; by default they come from random training rows.
         With `mean`, each row is the likelihood's mean rather than a draw from it. A decoder that
         reads other observed variables, or the earlier cells of its own, gets the generated ones.
+        With `as_frame`, a pandas DataFrame with the training data's columns, dtypes and labels.
         """
         fit = self._fit
-        return generation.generate(fit, whole_number("n", n), data, mean, fit.seed(random_seed))
+        n, seed = whole_number("n", n), fit.seed(random_seed)
+        found, covariates = generation.generate(fit, n, data, mean, seed)
+        return frames.generated(fit, found, covariates) if as_frame else found
 
     @double_precision()
     def sample(
@@ -301,7 +323,7 @@ class AmortizedApproximation:
             fit.seed(random_seed),
             {"elbo_trace": self.elbo_trace} if fit.state.step else {},
         )
-        rows = None if data is None else self._ask(data, 1, None)[1]
+        fit, rows = (fit, None) if data is None else self._ask(data, 1, None)[:2]
         return posterior.sample(fit, rows, count, var_names, n_inner, seed, extra)
 
     @double_precision()

@@ -17,6 +17,7 @@ from pm_vae._data.checks import check
 from pm_vae._data.extent import Extent
 from pm_vae._data.rows import Rows, Split
 from pm_vae._model.structure import Input, Structure
+from pm_vae._model.twins import completable
 from pm_vae._q.program import Program
 from pm_vae._runners.base import Runner
 from pm_vae._runners.choose import make_runner
@@ -71,11 +72,28 @@ class Fit:
     history: History = field(default_factory=lambda: History({}, {}))
 
     calibration: Calibration | None = None
+    # What the model's containers held when the fit was made.
+    held: dict[str, np.ndarray] = field(default_factory=dict)
     # Shared variables that users hold, each under the function that gives its value.
     mirrors: dict[Callable[["Fit"], np.ndarray], SharedVariable] = field(default_factory=dict)
     _kernels: dict[Hashable, Any] = field(default_factory=dict)
     _trainer: Trainer | None = None
     _placed: tuple[TrainState, dict[np.dtype, list[Any]]] | None = None
+
+    def __post_init__(self) -> None:
+        self.held = self.held or self._contents()
+
+    def _contents(self) -> dict[str, np.ndarray]:
+        containers = (x for x in self.model.data_vars if isinstance(x, SharedVariable))
+        return {x.name: x.get_value(borrow=True) for x in containers}
+
+    def replaced_data(self) -> list[str]:
+        now = self._contents()
+        return [
+            name
+            for name, old in self.held.items()
+            if not (now[name] is old or np.array_equal(now[name], old, equal_nan=True))
+        ]
 
     @property
     def structure(self) -> Structure:
@@ -151,7 +169,16 @@ class Fit:
     def seed(self, random_seed: Any) -> int:
         return self.settings.seed if random_seed is None else _noise.seed_from(random_seed)
 
-    def rows(self, data: Any, needed: Sequence[Input] | None = None) -> Rows:
+    def require_twins(self, rows: Rows) -> None:
+        for item in completable(self.structure, rows.missing):
+            raise ValueError(
+                f"{item.name!r} is missing in some of these rows, but never was in training, and "
+                "other variables depend on it. Fill it in here, for example from approx.impute."
+            )
+
+    def rows(
+        self, data: Any, needed: Sequence[Input] | None = None, will_widen: bool = False
+    ) -> Rows:
         """`data`, checked. None means all the rows that the fit was given."""
         if isinstance(data, Rows):
             return data
@@ -159,7 +186,10 @@ class Fit:
         if data is not None:
             self.require_rows()
             dataset = bind_new(structure, data, structure.fit_inputs if needed is None else needed)
-            return Rows(dataset, check(structure, dataset, dataset.chunks()))
+            rows = Rows(dataset, check(structure, dataset, dataset.chunks()))
+            if not will_widen:
+                self.require_twins(rows)
+            return rows
         if self.split is None:
             raise ValueError(
                 "This fit was loaded without its training data. Pass data= here or to pv.load."

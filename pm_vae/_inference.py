@@ -24,8 +24,11 @@ from pm_vae._runners.choose import make_runner
 from pm_vae._saving import verify
 from pm_vae._training.objective import Objective
 from pm_vae._training.objectives import ELBO
+from pm_vae._training.optimizer import Adam
+from pm_vae._training.preferences import preferences_of
 from pm_vae._training.settings import Optimizer, Settings
 from pm_vae._validate import non_negative, one_of, whole_number
+from pm_vae.guides import Guide
 
 
 class _Default(int):
@@ -45,6 +48,18 @@ def _name_of_group(group: str | Variable | None) -> str | None:
             f"not {type(group).__name__}. Pass one of those."
         )
     return name
+
+
+def _patterns(freeze: Sequence[str | Variable] | str | bool | None) -> list[str]:
+    if isinstance(freeze, bool | None):
+        return ["*"] * bool(freeze)
+    listed = [freeze] if isinstance(freeze, str | Variable) else freeze
+    return [str(getattr(name, "name", name)) for name in listed]
+
+
+def _guides_of(fit: Fit, model: pm.Model) -> dict[str, Guide]:
+    names = getattr(model, "named_vars", ())
+    return {name: x for name, x in fit.program.chosen.items() if x is not None and name in names}
 
 
 class AmortizedADVI(Inference):
@@ -74,12 +89,25 @@ class AmortizedADVI(Inference):
         random_seed: Any = None,
         patience: int | None = None,
         global_guide: str = "auto",
-        start: Mapping[Any, Any] | None = None,
+        start: Mapping[Any, Any] | AmortizedApproximation | None = None,
         dtype: str | None = None,
         devices: int | str | Sequence[Any] | None = None,
         group: str | Variable | None = None,
+        freeze: Sequence[str | Variable] | str | bool = (),
+        classifier_weight: float | None = None,
     ) -> None:
         model = pm.Model.get_context(error_if_none=False) if model is None else model
+        earlier = fit_of(start) if isinstance(start, AmortizedApproximation) else None
+        if not (earlier or isinstance(start, Mapping | None)):
+            raise ValueError(
+                f"start must be a dict of values or the result of a fit, not "
+                f"{type(start).__name__}. Open a file with pv.load."
+            )
+        if earlier:
+            model = earlier.model if model is None else model
+            # The old weights belong to the old guides.
+            if local_rv is None:
+                local_rv = _guides_of(earlier, model)
         if model is None:
             raise ValueError("There is no model. Pass model=, or call this inside `with model:`.")
         if patience is not None and validation is None:
@@ -89,14 +117,17 @@ class AmortizedADVI(Inference):
             local_rv,
             data,
             validation,
-            start=start,
-            group=_name_of_group(group),
+            start=start if isinstance(start, Mapping) else None,
+            earlier=earlier,
+            group=_name_of_group(group) or (earlier.structure.factor if earlier else None),
             has_batch_size=batch_size is not _BATCH_SIZE,
         )
         self._objective, self._dtype, self._devices = objective, dtype, devices
         self._is_seeded = random_seed is not None
         self._settings = Settings(
-            objective=ELBO() if objective is None else objective,
+            objective=(preferences_of(model).objective or ELBO())
+            if objective is None
+            else objective,
             optimizer=None,
             batch_size=whole_number("batch_size", batch_size),
             seed=_noise.seed_from(random_seed),
@@ -106,6 +137,10 @@ class AmortizedADVI(Inference):
             total_grad_norm_constraint=None,
             patience=None if patience is None else whole_number("patience", patience),
             validation_fraction=fraction_of(validation),
+            freeze=_patterns(freeze),
+            classifier_weight=None
+            if classifier_weight is None
+            else non_negative("classifier_weight", classifier_weight),
         )
         self._fit: Fit | None = None
         self._approx: AmortizedApproximation | None = None
@@ -142,7 +177,7 @@ class AmortizedADVI(Inference):
         *,
         epochs: int | None = None,
         obj_n_mc: int | None = None,
-        obj_optimizer: Optimizer | None = None,
+        obj_optimizer: Optimizer | Adam | None = None,
         more_obj_params: Any = None,
         more_replacements: Mapping[Any, Any] | None = None,
         total_grad_norm_constraint: float | None = None,
@@ -261,7 +296,7 @@ def fit(
     batch_size: int = _BATCH_SIZE,
     objective: Objective | None = None,
     obj_n_mc: int | None = None,
-    obj_optimizer: Optimizer | None = None,
+    obj_optimizer: Optimizer | Adam | None = None,
     more_obj_params: Any = None,
     more_replacements: Mapping[Any, Any] | None = None,
     validation: Any = None,
@@ -272,11 +307,13 @@ def fit(
     progressbar: bool = True,
     patience: int | None = None,
     global_guide: str = "auto",
-    start: Mapping[Any, Any] | None = None,
+    start: Mapping[Any, Any] | AmortizedApproximation | None = None,
     total_grad_norm_constraint: float | None = None,
     dtype: str | None = None,
     devices: int | str | Sequence[Any] | None = None,
     group: str | Variable | None = None,
+    freeze: Sequence[str | Variable] | str | bool = (),
+    classifier_weight: float | None = None,
 ) -> AmortizedApproximation:
     """Fit a PyMC model by amortized variational inference.
 
@@ -295,18 +332,19 @@ def fit(
         From local variables, or their names, to their q: a PyMC ``.dist()`` built from the data;
         ``(mu, rho)`` for a Gaussian on the unconstrained scale with sigma = softplus(rho); or a
         guide from `pm_vae.guides`. Variables without one get an automatic encoder.
+        It may also name an observed variable that others depend on, for its missing cells.
     data : array_like or dict, optional
         Rows in place of the model's own. A dict is keyed by the names of ``pm.Data`` containers
         or observed variables. It may be sparse, on disk, or hold NaN for missing cells.
     batch_size : int
         Rows in each step. A ``pm.Minibatch`` in the model brings its own.
     objective : ELBO, IWAE or extend.Objective, optional
-        By default ``ELBO()``.
+        By default ``ELBO()``, unless a builder says otherwise.
     obj_n_mc : int, optional
         Short for ``objective=ELBO(n_samples=obj_n_mc)``.
-    obj_optimizer : callable, optional
-        One of PyMC's, such as ``pm.adam(learning_rate=1e-4)``. The default is Adam with a warm-up
-        and a cosine decay over the fit.
+    obj_optimizer : Adam or callable, optional
+        `Adam`, or one of PyMC's such as ``pm.adam(learning_rate=1e-4)``. The default is ``Adam()``,
+        which has a warm-up and a cosine decay over the fit.
     more_obj_params : list of shared variables, optional
         Further point estimates. Those of `param` and `pm_vae.nets` need no listing.
     more_replacements : dict, optional
@@ -327,8 +365,10 @@ def fit(
     global_guide : {"auto", "meanfield", "fullrank"}
         Whether the global variables' Gaussian has correlations. By default it has, for up to 32
         values.
-    start : dict, optional
-        Starting values of global variables, on their own scale.
+    start : dict or AmortizedApproximation, optional
+        Starting values of global variables, on their own scale. Or another fit, whose weights are
+        taken where names and shapes match, or where categories were added; a warning names the
+        others. Its model, guides and `group` are then the defaults.
     total_grad_norm_constraint : float, optional
         Clip the norm of the gradient, as in ``pm.fit``.
     dtype : {"float32", "float64"}, optional
@@ -340,6 +380,13 @@ def fit(
         For long data, as in ``u[idx]``: the name of the index's ``pm.Data``, the dim that it
         indexes, or "auto" for the factor with the most levels whose groups are independent. Each
         group is then one row. Naming an indexed variable in `local_rv` implies it.
+    freeze : list of str or True, optional
+        What training leaves as it starts: point estimates, global variables, networks such as
+        "decoder" or "z_encoder", single weights, or patterns with ``*``. True is all that came from
+        `start`. The rows of a weight that belong to a new category are always trained.
+    classifier_weight : float, optional
+        For a partly observed label: the weight of log q(label) in each labelled row, beside its
+        ELBO. By default 0, or with a deep network the number of rows for each labelled one.
 
     Returns
     -------
@@ -375,6 +422,8 @@ def fit(
         dtype=dtype,
         devices=devices,
         group=group,
+        freeze=freeze,
+        classifier_weight=classifier_weight,
     )
     return inference.fit(
         n,

@@ -10,23 +10,30 @@ from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae import _limits
 from pm_vae._graph.convolution import Convolution
+from pm_vae._graph.dropout import Dropped, with_dropout
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import leaves
 from pm_vae._model.parameters import Fixed, declare
-from pm_vae._validate import one_of, warn_if_channels_first
+from pm_vae._validate import non_negative, one_of, warn_if_channels_first
 
-__all__ = ["MLP", "Conv2D", "ConvTranspose2D", "Dense", "Sequential"]
+__all__ = ["MLP", "Conv2D", "ConvTranspose2D", "Dense", "Dropout", "LayerNorm", "Sequential"]
 
 _Function = Callable[[Variable], Variable]
+_SELU = (1.0507009873554805, 1.6732632423543772)
 _ACTIVATIONS: dict[str | None, _Function] = {
     None: lambda x: x,
     "relu": lambda x: pt.switch(x > 0, x, 0),
     "elu": lambda x: pt.switch(x > 0, x, pt.expm1(pt.minimum(x, 0))),
+    "leaky_relu": lambda x: pt.switch(x > 0, x, 0.01 * x),
+    "selu": lambda x: _SELU[0] * pt.switch(x > 0, x, _SELU[1] * pt.expm1(pt.minimum(x, 0))),
+    "gelu": lambda x: 0.5 * x * (1 + pt.erf(x * math.sqrt(0.5))),
+    "mish": lambda x: x * pt.tanh(pt.softplus(x)),
     "silu": lambda x: x * pt.sigmoid(x),
     "tanh": pt.tanh,
     "sigmoid": pt.sigmoid,
@@ -105,7 +112,9 @@ class Dense(_Layer):
     ----------
     size : int
         The number of outputs.
-    activation : {"relu", "elu", "silu", "tanh", "sigmoid", "softplus"} or callable, optional
+    activation : str or callable, optional
+        "relu", "leaky_relu", "elu", "selu", "gelu", "silu", "mish", "tanh", "sigmoid" or
+        "softplus".
     init : {"auto", "glorot"}
         "auto" draws weights of variance 1 / fan-in, and starts a bias that feeds a likelihood at
         the data's mean. "glorot" starts as Keras does, with variance 2 / (fan-in + fan-out) and
@@ -243,6 +252,64 @@ class ConvTranspose2D(_Convolutional):
         return self._op(0, image, shape)(weight, x) + bias
 
 
+@final
+class Dropout:
+    """In training steps, sets each entry to zero with probability `rate`, and scales up the rest.
+
+    Everywhere else it does nothing: in validation, in the methods of a result, and in PyMC's own
+    functions. Its input has the rows first.
+
+    Parameters
+    ----------
+    rate : float
+        From 0 to below 1.
+    """
+
+    def __init__(self, rate: float = 0.1) -> None:
+        self._rate = non_negative("The dropout rate", rate)
+        if self._rate >= 1:
+            raise ValueError(f"The dropout rate must be below 1, not {rate!r}.")
+
+    def __call__(self, x: Any) -> Variable:
+        x = pt.as_tensor(x)
+        x = x if "float" in x.dtype else x.astype(pytensor.config.floatX)
+        shape = _lengths("Dropout", x, x.ndim - 1) if x.ndim > 1 else ()
+        return with_dropout(x, Dropped(self._rate, tuple(shape))) if self._rate else x
+
+
+@final
+class LayerNorm:
+    """Standardizes along the last axis, and then applies a learned gain and bias.
+
+    Unlike batch normalization it keeps the rows independent, as a model must.
+
+    Parameters
+    ----------
+    name : str
+        The prefix of its weights in ``approx.point_estimates``.
+    """
+
+    def __init__(self, *, name: str = "layer_norm") -> None:
+        self._name = name
+        self._weights: list[Variable] = []
+
+    @property
+    def params(self) -> list[Variable]:
+        """The gain and the bias, as shared variables, once the layer has been called."""
+        return list(self._weights)
+
+    def __call__(self, x: Any) -> Variable:
+        x = pt.as_tensor(x)
+        (size,) = _lengths(self._name, x, 1)
+        self._weights = self._weights or [
+            declare(f"{self._name}.{part}", Fixed(np.full(size, start)), "bias")
+            for part, start in (("gain", 1.0), ("bias", 0.0))
+        ]
+        centred = x - x.sum(axis=-1, keepdims=True) / size
+        variance = (centred**2).sum(axis=-1, keepdims=True) / size
+        return centred / pt.sqrt(variance + 1e-5) * self._weights[0] + self._weights[1]
+
+
 class Sequential:
     """Functions applied one after another.
 
@@ -288,6 +355,10 @@ class MLP(Sequential):
         As for `Dense`.
     name : str
         The prefix of its weights in ``approx.point_estimates``, as in ``"mlp.0.weight"``.
+    layer_norm : bool
+        A `LayerNorm` before each activation.
+    dropout : float
+        The rate of a `Dropout` after each activation.
 
     Examples
     --------
@@ -301,9 +372,16 @@ class MLP(Sequential):
         *,
         init: str = "auto",
         name: str = "mlp",
+        layer_norm: bool = False,
+        dropout: float = 0.0,
     ) -> None:
         if np.ndim(sizes) != 1 or not len(sizes):
             raise ValueError(f"sizes must be a list such as [400, 784], not {sizes!r}.")
-        activations = [_activation(activation)] * (len(sizes) - 1) + [None]
-        layers = enumerate(zip(sizes, activations))
-        super().__init__([Dense(n, f, init=init, name=f"{name}.{i}") for i, (n, f) in layers])
+        function, dropped = _activation(activation), Dropout(dropout)
+        layers: list[_Function] = []
+        for i, size in enumerate(sizes[:-1]):
+            norm = [LayerNorm(name=f"{name}.{i}.norm")] * layer_norm
+            # Any activation tells the layer that its bias feeds no likelihood.
+            layers += [Dense(size, _ACTIVATIONS[None], init=init, name=f"{name}.{i}")]
+            layers += [*norm, function, dropped]
+        super().__init__(*layers, Dense(sizes[-1], init=init, name=f"{name}.{len(sizes) - 1}"))

@@ -111,11 +111,3 @@ def test_images_that_look_channels_first():
         pv.models.conv_vae(np.ones((2, 3, 8, 8)))
     with pytest.warns(UserWarning, match="channels-first"):
         pv.nets.Conv2D(4, 3, padding="same")(np.ones((2, 1, 8, 8)))
-
-
-def test_an_anndata_is_refused_at_once():
-    class AnnData:
-        shape = (20, 5)
-
-    with pytest.raises(ValueError, match=r"AnnData.*adata\.X"):
-        pv.models.count_vae(AnnData())

@@ -79,11 +79,13 @@ def test_a_missing_covariate_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_nan_given_straight_to_pymc_gets_the_fix():
-    with pm.Model():
-        pm.Normal("obs", pm.Normal("z", shape=(300, 5)), observed=HOLED)
-        with pytest.raises(ValueError, match="pass data=x"):
-            fit(1)
+def test_nan_given_straight_to_pymc_gives_the_same_fit():
+    def fitted(values, **options):
+        with pm.Model():
+            pm.Normal("obs", pm.Normal("z", shape=(300, 5)), observed=values)
+            return fit(5, **options)
+
+    assert_same_fit(fitted(HOLED), fitted(TRUTH.x, data=HOLED), 1e-6)
 
 
 @pytest.mark.slow

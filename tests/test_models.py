@@ -164,3 +164,15 @@ def test_count_vae_separates_types_from_batch_and_depth(rng, tmp_path):
     assert_loads_alone(approx, {"x": x[:5], "batch": labels[:5]}, tmp_path)
     with pytest.raises(ValueError, match="'batch' has 'day 3' in row 0"):
         approx.encode({"x": x[:1], "batch": ["day 3"]})
+
+
+@pytest.mark.slow
+def test_conv_vae_draws_the_image_that_its_covariates_ask_for(rng, tmp_path):
+    side = rng.choice(["left", "right"], 300)
+    chance = np.where((side == "left")[:, None, None] == (np.arange(6) < 3), 0.9, 0.1)
+    images = np.where(rng.random((300, 6, 6)) < 0.05, np.nan, rng.random((300, 6, 6)) < chance)
+    covariates = pd.DataFrame({"side": side, "age": rng.normal(50, 9, 300)})
+    approx = fit(400, model=pv.models.conv_vae(images, 2, channels=[4], covariates=covariates))
+    drawn = approx.generate(300, {"covariates": covariates[side == "left"][:1]})["obs"]
+    np.testing.assert_allclose(drawn.mean(["row", "height"]), [0.9] * 3 + [0.1] * 3, atol=0.06)
+    assert_loads_alone(approx, {"x": images[:5], "covariates": covariates[:5]}, tmp_path)

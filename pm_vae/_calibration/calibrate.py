@@ -137,7 +137,7 @@ def _report(search: Search, stage: Stage) -> Calibration:
 
 def _program(fit: Fit, basis: np.ndarray, draws: np.ndarray) -> Program:
     old, solved = fit.program, not fit.structure.has_deep_network
-    form = Form(False, old.form.correlated, solved, basis, None, draws)
+    form = Form(False, old.form.correlated, solved, basis, None, draws, old.form.frozen)
     try:
         return Program.build(old.structure, old.choices, old.scaling, old.masked, form)
     except ValueError:  # a hand-written q of a discrete variable reads a continuous one
@@ -172,6 +172,7 @@ def _calibrated(search: Search, stage: Stage, found: Calibration) -> Fit:
         EarlyStopping(stopped=fit.stopping.stopped),
         History(fit.history.statistics, fit.history.validation),
         calibration=found,
+        held=fit.held,
     )
 
 

@@ -26,7 +26,8 @@ class Layout:
 
     @classmethod
     def of(cls, fit: Fit, with_points: bool = True) -> "Layout":
-        free = fit.structure.plain_parameters if with_points else []
+        plain = fit.structure.plain_parameters if with_points else []
+        free = [p for p in plain if p.name not in fit.program.form.frozen]
         parts = [(x.mean, site.name, site.transform) for site, x in fit.program.gaussians.items()]
         parts += [(p, p.name, p.declaration.transform) for p in free]
         sizes = [math.prod(p.shape) for p, _, _ in parts]

@@ -1,72 +1,27 @@
 """Matching data, in any form that `data=` takes, to a model's inputs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pm_vae._data import annotated
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.long import declared_groups, labelled_groups
 from pm_vae._data.members import Members
+from pm_vae._data.naming import by_input
 from pm_vae._data.table import Table, as_pandas, can_match, coded, has_labels
 from pm_vae._model.structure import Input, Structure
 from pm_vae._validate import quoted, warn
 
 
-def _columns(frame: pd.DataFrame, structure: Structure, needed: Sequence[Input]) -> dict[str, Any]:
-    """Long data has an input in the column of its name, or in those that its coords name."""
-    found: dict[str, Any] = {}
-    for item in (item for item in structure.inputs if item.keys):
-        labels = structure.coords.get(item.dims[0]) if len(item.dims) == 1 else None
-        if not item.shape and (keys := [key for key in item.keys if key in frame.columns]):
-            found[keys[0]] = frame[keys[0]]
-        elif labels is not None and set(labels) <= set(frame.columns):
-            found[item.keys[0]] = frame[list(labels)]
-        elif item in needed:
-            raise ValueError(
-                f"The frame has no column for {item.name!r}. Name one {quoted(item.keys)}, or pass "
-                "a dict. A matrix takes the columns that the coords of its second dim name."
-            )
-    return found
-
-
-def _by_name(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[Input, Any]:
-    keys = {key: item for item in structure.inputs for key in item.keys}
-    frame = as_pandas(data)
-    if isinstance(frame, pd.DataFrame) and structure.observations:
-        data = _columns(frame, structure, needed)
-    elif isinstance(frame, pd.DataFrame) and all(
-        not item.shape and set(item.keys) & set(frame.columns) for item in needed
-    ):
-        data = {key: frame[key] for key in frame.columns if key in keys}
-    if not isinstance(data, Mapping):
-        named = [item for item in needed if item.keys]
-        if len(named) != 1:
-            raise ValueError(
-                f"The model has the per-row inputs {quoted([item.name for item in named])}, so "
-                "one array is ambiguous. Pass a dict with an array for each."
-            )
-        return {named[0]: data}
-    found: dict[Input, Any] = {}
-    for key, values in data.items():
-        name = getattr(key, "name", key)
-        if name not in keys:
-            if isinstance(data, xr.Dataset):
-                continue
-            raise ValueError(
-                f"{name!r} is not a per-row input of the model. Use {quoted(keys)}; data that is "
-                "not per row is fixed when the fit starts."
-            )
-        if found.setdefault(keys[name], values) is not values:
-            raise ValueError(
-                f"{quoted(keys[name].keys)} name the same data. Pass only one of them."
-            )
-    return found
-
-
 def _table(item: Input, values: Any, structure: Structure) -> Table:
+    values = (
+        annotated.matrix(item.name, values, item.source) if annotated.is_anndata(values) else values
+    )
     if item.categories is not None:
         values = coded(item.name, values, item.categories)
     if isinstance(values, xr.DataArray) and set(item.dims) < set(values.dims):
@@ -124,7 +79,7 @@ def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
     if data is None:
         given = {item: item.values for item in structure.inputs if item.values is not None}
     else:
-        given = _by_name(data, structure, needed)
+        given = by_input(data, structure, needed)
     tables = {i: _table(i, values, structure) for i, values in given.items() if not i.is_index}
     for item in needed:
         if item in given:
@@ -150,8 +105,18 @@ def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
         for item, table in tables.items()
     }
     if structure.observations:
-        return _grouped(structure, data, given, tables)
-    return Dataset(tables, n_rows, index if index is not None and len(index) == n_rows else None)
+        dataset = _grouped(structure, data, given, tables)
+    else:
+        dataset = Dataset(tables, n_rows, None if index is None or len(index) != n_rows else index)
+    empties = {
+        item: x.iloc[:0].to_frame(item.source or item.name if x.name is None else x.name).copy()
+        if isinstance(x, pd.Series)
+        else x.iloc[:0].copy()
+        for item, x in given.items()
+        if isinstance(x, pd.Series | pd.DataFrame)
+    }
+    columns = list(data.columns) if isinstance(data, pd.DataFrame) else []
+    return replace(dataset, columns=columns, empties=empties)
 
 
 def column_labels(dataset: Dataset, structure: Structure) -> dict[str, np.ndarray]:

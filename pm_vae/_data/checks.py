@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 import pymc as pm
-import pytensor.scalar as ps
 from pytensor.graph.basic import Constant, Variable
-from pytensor.scan.op import Scan
 
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
-from pm_vae._graph.orient import Transposed
 from pm_vae._graph.walk import leaves, op_of, postorder
+from pm_vae._model import twins
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._model.support import Support, support_of
 from pm_vae._validate import warn
@@ -51,11 +49,15 @@ def _refuser(dataset: Dataset, first_row: int | None) -> Refuse:
 
 def check(structure: Structure, dataset: Dataset, chunks: Iterable[slice]) -> frozenset[Input]:
     """Raise for data that the model cannot have produced. Return the inputs with missing cells."""
+    structure = structure.as_declared or structure
     supports = {site: support_of(site.rv) for site in structure.observed}
     for site in structure.observed:
         if not site.per_row:
             values = np.asarray(Interpreter({}).value(site.observed))
-            _check_support(site, supports[site], values, _refuser(dataset, None))
+            refuse = _refuser(dataset, None)
+            _check_support(site, supports[site], values, refuse)
+            problem = f"{site.name!r} has no rows, so it cannot be missing"
+            refuse(np.isnan(values), values, problem, "Leave those cells out.")
     for item, table in dataset.tables.items():
         if item.has_twin and not (
             table.shape == np.shape(item.values) and np.array_equal(table.values, item.values)
@@ -113,38 +115,18 @@ def _check_input(
     return has_nan
 
 
-def _is_joint(site: Site) -> bool:
-    """Whether a `CustomDist` may tie cells together, though its signature does not say so."""
-    op = site.rv.owner.op
-    if not (random.has_own_logp(op) or random.is_derived(op) or isinstance(op, Transposed)):
-        return False
-    has_scan = any(isinstance(op_of(var), Scan) for var in postorder([site.log_density]))
-    return has_scan or site.log_density.ndim < site.value.ndim
-
-
 def _check_missing(structure: Structure, item: Input, values: np.ndarray, refuse: Refuse) -> None:
-    """Missing cells can only drop out of a likelihood, and only of one that factorizes."""
-    observers = structure.observers(item)
+    """Missing cells drop out of a likelihood that factorizes, and are latent if they are read."""
     nan = np.isnan(values)
-    for site in observers:
-        if site.rv.owner.op.ndim_supp or _is_joint(site):
-            problem = (
-                f"The {site.distribution} likelihood of {site.name!r} cannot be marginalized cell "
-                "by cell and needs complete rows"
-            )
-            refuse(nan, values, problem, "Drop such rows, or use an elementwise likelihood.")
-    graphs = [site.rv for site in structure.sites] + [p.value for p in structure.potentials]
-    graphs += [site.observed for site in structure.observed if site not in observers]
-    variables = list(postorder(graphs))
-    expected = any(
-        isinstance(op_of(var), ps.IsNan) and var.owner.inputs[0] is item.variable
-        for var in variables
-    )
-    if (item.variable in variables and not expected) or any(
-        s.value in variables for s in observers
-    ):
+    for site in filter(twins.is_joint, structure.observers(item)):
+        problem = (
+            f"The {site.distribution} likelihood of {site.name!r} cannot be marginalized cell "
+            "by cell and needs complete rows"
+        )
+        refuse(nan, values, problem, "Drop such rows, or use an elementwise likelihood.")
+    if twins.is_read(structure, item) and (fix := twins.obstacle(structure, item)):
         problem = f"{item.name!r} is a covariate, or is transformed, so it cannot be missing"
-        refuse(nan, values, problem, "Drop those rows or fill them in.")
+        refuse(nan, values, problem, fix)
 
 
 def _check_support(site: Site, support: Support, values: np.ndarray, refuse: Refuse) -> None:
@@ -172,8 +154,10 @@ def _check_graphs(
 
     for index, length in structure.indices:
         if is_known(index):
-            values = interpreter.value(index)
-            name = structure.inputs_of([index])[0].name
+            read = structure.inputs_of([index])
+            filled = {item.variable: np.nan_to_num(batch[item]) for item in read}
+            values = Interpreter({**filled, structure.n_rows: np.int64(n_rows)}).value(index)
+            name = read[0].name
             problem = f"{name!r} indexes {length} entries and must be from 0 to {length - 1}"
             fix = "Use the group codes of the fit; pandas codes a missing or unknown group as -1."
             refuse((values < 0) | (values >= length), values, problem, fix)

@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
+from pm_vae._data import annotated
 from pm_vae._data.table import Table, coded, has_labels, plain_labels
 
 _MOST_CELLS_TO_EXPAND = 2**22
@@ -20,6 +22,7 @@ def Data(
     dims: str | Sequence[str] | None = None,
     *,
     categories: Sequence[Any] | Mapping[str, Any] | None = None,
+    source: str | None = None,
 ) -> Variable:
     """A ``pm.Data`` for per-row data in any form that ``fit(data=...)`` takes.
 
@@ -36,6 +39,9 @@ def Data(
     categories : sequence or dict, optional
         The labels that `values`, and new data for it, may hold. The model sees their positions,
         and NaN for a missing one. For a table, a dict has them by column, or None for numbers.
+    source : str, optional
+        Where new data holds it: a column of a frame or of an AnnData's ``obs``, by default the name
+        of a Series; or for a matrix, the layer of an AnnData.
 
     Examples
     --------
@@ -43,7 +49,13 @@ def Data(
     >>> x = pv.Data("x", frame[["height", "weight"]], ("row", "measure"))
     """
     model, dims = pm.modelcontext(None), (dims,) if isinstance(dims, str) else tuple(dims or ())
+    if annotated.is_anndata(values):
+        values = annotated.matrix(name, values, source)
+    elif source is None and isinstance(values, pd.Series) and values.name is not None:
+        source = str(values.name)
     table = Table(name, values if categories is None else coded(name, values, categories))
+    if isinstance(categories, Mapping):
+        categories = {str(label): categories.get(str(label)) for label in table.labels[1]}
     if dims and len(dims) != len(table.shape):
         raise ValueError(f"{name!r} has shape {table.shape}. Give one name in dims for each axis.")
     is_dense = isinstance(table.values, np.ndarray) and not table.on_disk
@@ -64,5 +76,5 @@ def Data(
     if shown.dtype.kind == "f":
         container.set_value(shown.astype(container.dtype), borrow=True)
     container.tag.pm_vae_data = (container.get_value(borrow=True), values)
-    container.tag.pm_vae_categories = categories
+    container.tag.pm_vae_categories, container.tag.pm_vae_source = categories, source
     return container

@@ -1,11 +1,12 @@
 """The rows that a model is fitted on or asked about: one table for each of its inputs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from pm_vae import _noise
 from pm_vae._data.batch import Batch
@@ -23,6 +24,10 @@ class Dataset:
     subset: np.ndarray | None = None
     # Where the rows are groups. These stand in for the tables of the indices.
     members: Mapping[Observations, Members] = field(default_factory=dict)
+    # For results as a frame: the columns of one that was passed whole, and each input's own as a
+    # frame without rows.
+    columns: Sequence[Any] = ()
+    empties: Mapping[Input, pd.DataFrame] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return self.n_rows

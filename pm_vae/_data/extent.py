@@ -34,6 +34,18 @@ class Extent(NamedTuple):
         most = int(missing.reshape(len(values), -1).sum(axis=1).max())
         return cls(np.asarray(low - span), np.asarray(high + span), np.asarray(often), most)
 
+    def joined(self, other: "Extent") -> "Extent":
+        """Of both sets of rows, each of which lies in the middle third of its range."""
+        with np.errstate(invalid="ignore"):  # a cell that was never observed has no range
+            low = np.fmin(*((2 * x.low + x.high) / 3 for x in (self, other)))
+            high = np.fmax(*((x.low + 2 * x.high) / 3 for x in (self, other)))
+        return Extent(
+            np.where(np.isnan(low), np.inf, 2 * low - high),
+            np.where(np.isnan(low), -np.inf, 2 * high - low),
+            np.asarray(self.often_missing | other.often_missing),
+            max(self.most_missing, other.most_missing),
+        )
+
     def has_new_holes(self, values: np.ndarray) -> np.ndarray:
         missing = np.isnan(values).reshape(len(values), -1)
         is_rare = (missing & ~self.often_missing.ravel()).any(axis=1)

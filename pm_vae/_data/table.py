@@ -13,6 +13,7 @@ import scipy.sparse
 import xarray as xr
 
 from pm_vae import _noise
+from pm_vae._data import annotated
 from pm_vae._validate import quoted
 
 _MOST_BYTES_TO_COPY = 2**28
@@ -103,11 +104,7 @@ class Table:
         self.name = name
         self.binarize = isinstance(data, Binarized)
         data = data.images if self.binarize else data
-        if type(data).__name__ == "AnnData":
-            raise ValueError(
-                f"The data for {name!r} is an AnnData. Pass its matrix, such as adata.X or "
-                "adata.layers['counts'], or adata.to_df() to keep the labels."
-            )
+        data = annotated.matrix(name, data, None) if annotated.is_anndata(data) else data
         has_index, data = isinstance(data, pd.DataFrame | pd.Series), as_pandas(data)
         self.index: pd.Index | None = None
         # Labels along the other axes, by their position.
@@ -123,6 +120,8 @@ class Table:
             if isinstance(data, pd.DataFrame):
                 self.labels[1] = data.columns
             data = values if data.ndim == 2 else values[:, 0]
+        elif isinstance(data, annotated.Labelled):
+            self.index, self.labels[1], data = data.index, data.columns, data.values
         elif isinstance(data, xr.DataArray):
             self.dims = data.dims
             self.labels = {i: data.indexes[d] for i, d in enumerate(data.dims) if d in data.indexes}
@@ -231,6 +230,8 @@ class Table:
         unique, inverse = np.unique(rows, return_inverse=True)
         runs = np.split(unique, np.flatnonzero(np.diff(unique) > 1) + 1)
         parts = [self.values[int(run[0]) : int(run[-1]) + 1] for run in runs]
+        if scipy.sparse.issparse(parts[0]):
+            return scipy.sparse.vstack(parts).toarray()[inverse]
         # One call, so that dask reads a chunk once for all the slices in it.
         return np.asarray(np.concatenate(parts))[inverse]
 
@@ -266,16 +267,27 @@ def coded(name: str, labels: Any, categories: Sequence[Any] | Mapping[str, Any])
             if (own := categories.get(str(column))) is not None:
                 frame[column] = coded(f"{name}[{column}]", frame[column], own)
         return frame
+    if isinstance(labels, pd.DataFrame):
+        parts = [coded(f"{name}[{key}]", column, categories) for key, column in labels.items()]
+        return pd.concat(parts, axis=1).set_axis(labels.columns, axis=1)
+    if isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype):
+        # Intervals, for one, are known by their text.
+        own = pd.Categorical(labels)
+        is_known = pd.Index(list(categories)).isin(own.categories).any()
+        labels = own if is_known else own.rename_categories(plain_labels(own.categories))
     values = np.asarray(labels, object)
     codes = pd.Index(list(categories)).get_indexer(pd.Index(values.ravel())).reshape(values.shape)
-    if (unknown := (codes < 0) & pd.notna(values)).any():
+    # Labels of mixed types are known by their text too.
+    lost = (codes < 0) & pd.notna(values)
+    codes[lost] = pd.Index(list(categories)).get_indexer(
+        pd.Index([*map(str, values[lost])], object)
+    )
+    if (unknown := lost & (codes < 0)).any():
         raise ValueError(
             f"{name!r} has {values[unknown][0]!r} in row {np.argwhere(unknown)[0, 0]}, which the "
             f"model does not know. Use {quoted(list(categories))}, or drop those rows."
         )
     found = np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
-    if isinstance(labels, pd.DataFrame):
-        return pd.DataFrame(found, labels.index, labels.columns)
     return found if index is None else pd.Series(found, index)
 
 

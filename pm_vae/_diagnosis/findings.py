@@ -89,7 +89,7 @@ def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Fi
     if abs(gain) > max(3 * error, limit):
         return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
     # The default rate decays to zero, which flattens the end of even the shortest trace.
-    is_short = fit.state.step < _SHORT and fit.settings.optimizer is None
+    is_short = fit.state.step < _SHORT and fit.settings.default_optimizer is not None
     if is_short and fit.split and not fit.settings.lacking and fit.calibration is None:
         if (gain := _gain_from_more_steps(fit, rows, seed)) > limit:
             return (
@@ -108,7 +108,7 @@ def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Fi
 
 def _collapse(fit: Fit, rows: Rows, seed: int) -> Finding:
     usage = latents.usage(fit, rows.spread(_MOST_ROWS), 10, seed)
-    sites = fit.structure.locals
+    sites = fit.structure.declared_locals
     counts = {site.name: int(usage[f"{site.name}_active"].sum()) for site in sites}
     if unused := [name for name, count in counts.items() if not count]:
         return True, (
@@ -180,8 +180,9 @@ def diagnose(fit: Fit, data: Any, seed: int) -> Report:
             False,
             "More steps would only fit the training rows more closely.",
         )
-    if fit.structure.locals:
+    if fit.structure.declared_locals:
         found["collapsed"] = _collapse(fit, fit.split.train if fit.split else rows, seed)
+    if fit.structure.locals:
         found["unreliable_evidence"] = _evidence(fit, rows, seed)
     if count := len(fit.history.skipped):
         found["skipped_steps"] = (

@@ -1,7 +1,7 @@
 """From what the user passed, and perhaps a file, to a fit. `fit` and `load` both come this way."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from pm_vae._data.extent import Extent, warn_of_empty_columns
 from pm_vae._data.rows import Split
 from pm_vae._data.sample import sample
 from pm_vae._fit import Fit, Origin
+from pm_vae._fitting import redeclare, warm
 from pm_vae._fitting.choices import sort_choices
 from pm_vae._fitting.raw import from_curvature, has_raw_scales
 from pm_vae._fitting.split import held_out_count, split
@@ -26,6 +27,7 @@ from pm_vae._model.parameters import Fixed, Parameters, first_weights
 from pm_vae._model.recipe import recipe_of
 from pm_vae._model.rejoin import rejoined
 from pm_vae._model.structure import Factor, Structure
+from pm_vae._model.twins import completable, completed
 from pm_vae._q.check import check_independence
 from pm_vae._q.draws import Plan, draw
 from pm_vae._q.features import measure
@@ -40,6 +42,7 @@ from pm_vae._runners.base import Runner
 from pm_vae._saving import verify
 from pm_vae._saving.contents import Saved
 from pm_vae._saving.probe import digest
+from pm_vae._training.preferences import preferences_of
 from pm_vae._training.settings import Settings
 from pm_vae._training.state import TrainState
 from pm_vae._validate import quoted
@@ -59,6 +62,8 @@ class Request:
     more_obj_params: Any = None
     more_replacements: Mapping[Variable, Any] | None = None
     start: Mapping[Any, Any] | None = None
+    # The fit that `start` named in place of values.
+    earlier: Fit | None = None
     group: str | Factor | None = None
     # Whether batch_size was passed, so that pm.Minibatch may not overrule it.
     has_batch_size: bool = False
@@ -69,19 +74,32 @@ class Request:
 
 
 def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved | None) -> Fit:
+    request, old = _redeclared(request, saved), request.earlier
     structure, choices = _read(request, saved.guides if saved and request.is_load else {})
     if saved:
+        structure = _with_twins(structure, choices, saved.masked)
         verify.require_same_variables(structure, saved)
         structure = replace(structure, coords=structure.coords | saved.coords)
     if saved and request.is_load:
         rows = _saved_rows(request, structure, runner, saved)
     else:
+        if old:
+            structure = replace(structure, coords=warm.coords_from(old, structure))
         dataset = _dataset(request, structure)
         structure = replace(structure, coords=structure.coords | column_labels(dataset, structure))
         rows = split(structure, dataset, request.validation, settings.seed, runner)
-        settings = replace(settings, batch_size=_batch_size(request, structure, settings, rows))
+        if not saved:
+            holed = rows.given.missing | (rows.validation or rows.given).missing
+            holed |= old.program.masked if old else set()
+            structure = _with_twins(structure, choices, [item.name for item in holed])
+        settings = replace(
+            settings,
+            batch_size=_batch_size(request, structure, settings, rows),
+            optimizer=settings.optimizer
+            or preferences_of(request.model).optimizer(len(rows.train)),
+        )
 
-    if settings.global_guide == "auto":
+    if not (is_chosen := settings.global_guide != "auto"):
         is_few = sum(math.prod(unconstrained_shape(x)) for x in structure.globals) <= _FEW_GLOBALS
         guide = "fullrank" if is_few else "meanfield"
         settings = replace(settings, global_guide=saved.settings.global_guide if saved else guide)
@@ -94,6 +112,8 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
         runner = runner.at(needed(program, sample(rows.train.dataset) if rows else {}))
         fit = Fit(request.model, program, settings, saved.origin, rows, runner, saved.state)
         verify.restore(fit, saved)
+        if rows and rows.validation:
+            fit.require_twins(rows.validation)
         return fit
 
     assert rows is not None
@@ -103,8 +123,19 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     scaling = measure(structure, examples) | locate(structure, examples, weights, start)
     scaling = centred_on_data(structure, examples, weights, scaling, start)
     form = Form(settings.global_guide == "fullrank", correlated=True)
-    program = Program.build(structure, choices, scaling, rows.given.missing, form)
+    masked = [*rows.given.missing, *structure.twins]
+    if old:
+        warm.require_same_columns(old, structure)
+        scaling, form = (
+            warm.scaling_from(old, structure, scaling),
+            warm.form_from(old, structure, form, is_chosen),
+        )
+        masked += [x for x in structure.inputs if x.name in [y.name for y in old.program.masked]]
+    program = Program.build(structure, choices, scaling, masked, form)
     weights |= first_weights([p for p in program.parameters if p.internal], settings.seed)
+    carried, kept = warm.weights_from(old, program) if old else ({}, None)
+    form = replace(form, frozen=warm.frozen(program, settings.freeze, kept))
+    program, weights = replace(program, form=form), weights | carried
     if not weights and not structure.latents:
         raise ValueError(
             "The model has nothing to fit. Give it a free variable, or a point estimate made with "
@@ -114,12 +145,23 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     warn_of_empty_columns(structure, rows.train, examples)
     described = with_sizes(examples, count(examples))
     extents = {item.name: Extent.of(described[item]) for item in structure.fit_inputs}
-    given, initial = start_digests(structure, start)
+    extents = warm.extents_from(old, extents) if old else extents
+    given, initial = start_digests(structure, request)
     origin = Origin(len(rows.train), recipe_of(request.model), given, initial, extents)
     runner = runner.at(needed(program, examples))
     fit = Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
-    is_ours = request.is_long and settings.optimizer is None and settings.backend == "jax"
+    is_ours = request.is_long and settings.default_optimizer and settings.backend == "jax"
+    is_ours = is_ours and not (old or settings.freeze)
     return _at_the_mode(fit, examples) if is_ours and has_raw_scales(structure, examples) else fit
+
+
+def _redeclared(request: Request, saved: Saved | None) -> Request:
+    model, data = request.model, request.data
+    if request.earlier:
+        model, data = redeclare.for_start(model, data, request.earlier)
+    elif saved and not request.is_load:
+        model, data = redeclare.for_resuming(model, data, saved)
+    return replace(request, model=model, data=data)
 
 
 def _at_the_mode(fit: Fit, examples: Batch) -> Fit:
@@ -156,8 +198,7 @@ def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure,
         given = {getattr(key, "name", key): values for key, values in data.items()}
         return next((np.shape(given[name]) for name in names if name in given), None)
 
-    # Long data often lacks outcomes, and cannot simply be passed as one array instead.
-    model = rejoined(model) if request.group is not None or request.is_load else model
+    model = rejoined(model)
     choices = sort_choices(model, request.local_rv, saved_guides)
     parameters = Parameters([listed] if isinstance(listed, Variable) else listed or ())
     replacements = request.more_replacements or {}
@@ -165,6 +206,21 @@ def _read(request: Request, saved_guides: Mapping[str, Any]) -> tuple[Structure,
     structure = read_model(declared, parameters, request.group, choices.names, not request.is_load)
     check_latents(structure, choices)
     return structure, choices
+
+
+def _with_twins(structure: Structure, choices: Choices, holed: Collection[str]) -> Structure:
+    """For the inputs with missing cells, and for the observed variables that were given a q."""
+    inputs = [item for item in structure.inputs if item.name in holed]
+    for site in structure.observed:
+        if site.name in (*choices.names, *choices.with_default):
+            own = [item for item in structure.inputs if item.variable is site.observed]
+            if not completable(structure, own):
+                raise ValueError(
+                    f"{site.name!r} in local_rv is not a free variable of the model, nor an "
+                    "observed one that others depend on and that could be missing. Leave it out."
+                )
+            inputs += own
+    return completed(structure, completable(structure, inputs))
 
 
 def _dataset(request: Request, structure: Structure) -> Dataset:
@@ -230,8 +286,9 @@ def named_start(structure: Structure, start: Mapping[Any, Any] | None) -> dict[s
     return given
 
 
-def start_digests(structure: Structure, start: Mapping[str, Any]) -> list[dict[str, np.ndarray]]:
+def start_digests(structure: Structure, request: Request) -> list[dict[str, np.ndarray]]:
     """Of `start`, and of the initial values that are written in the model."""
+    start = request.earlier.weights if request.earlier else named_start(structure, request.start)
     initial = {site.name: site.initval for site in structure.globals}
     for p in structure.parameters:
         # A listed shared variable starts at its present value, which a finished fit has changed.

@@ -9,7 +9,7 @@ import filelock
 import numpy as np
 
 from pm_vae._fit import Fit
-from pm_vae._fitting.assemble import Request, named_start, start_digests
+from pm_vae._fitting.assemble import Request, start_digests
 from pm_vae._runners.base import Runner
 from pm_vae._saving import archive, contents, verify
 from pm_vae._saving.options import describe_settings
@@ -43,7 +43,7 @@ class Checkpoint:
         saved, split = self.saved, fit.split
         assert saved is not None and split is not None
         was, now = describe_settings(saved.settings), describe_settings(fit.settings)
-        start, initial = start_digests(fit.structure, named_start(fit.structure, request.start))
+        start, initial = start_digests(fit.structure, request)
         is_same = {name: was[name] == now[name] for name in was} | {
             "data": split.train.fingerprint == saved.origin.train_fingerprint,
             "validation rows": saved.origin.validation_fingerprint

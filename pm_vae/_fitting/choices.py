@@ -20,12 +20,12 @@ def sort_choices(model: pm.Model, local_rv: Any, saved: Mapping[str, Guide | Non
         raise ValueError("local_rv must say which variable a guide is for: local_rv={'z': guide}.")
     pairs = local_rv if isinstance(local_rv, Mapping) else dict.fromkeys(local_rv or ())
     free = [rv.name for rv in model.free_RVs]
-    defaults = {rv.name: getattr(rv.tag, "pm_vae_guide", None) for rv in model.free_RVs}
+    defaults = {rv.name: getattr(rv.tag, "pm_vae_guide", None) for rv in model.basic_RVs}
     pairs = {getattr(key, "name", key): q for key, q in pairs.items()}
     pairs |= {n: q for n, q in defaults.items() if isinstance(q, Variable) and pairs.get(n) is None}
     graphs, chosen = {}, {}
     for name, q in pairs.items():
-        if name not in free:
+        if name not in defaults:
             raise ValueError(
                 f"{name!r} in local_rv is not a free variable of the model. Use {quoted(free)}."
             )
@@ -52,7 +52,7 @@ def sort_choices(model: pm.Model, local_rv: Any, saved: Mapping[str, Guide | Non
                     "same local_rv to pv.load."
                 )
             chosen[name] = guide
-    plain = {rv.name: Diagonal() if "float" in rv.dtype else Discrete() for rv in model.free_RVs}
+    plain = {rv.name: Diagonal() if "float" in rv.dtype else Discrete() for rv in model.basic_RVs}
     others = {name: x if isinstance(x, Guide) else plain[name] for name, x in defaults.items()}
     with_default = [name for name, x in defaults.items() if x is not None]
     return Choices(graphs, chosen, others, list(pairs), with_default, FullRank())

@@ -18,10 +18,11 @@ from pm_vae._fitting.conditions import broken_condition, require_valid
 from pm_vae._results import bounds
 from pm_vae._training.history import Series
 from pm_vae._training.optimizer import Cycle
+from pm_vae._training.preferences import preferences_of
 from pm_vae._training.progress import progress_bar
 from pm_vae._training.state import EarlyStopping
 from pm_vae._training.trainer import NonFiniteError, Trainer
-from pm_vae._validate import warn
+from pm_vae._validate import quoted, warn
 
 _log = logging.getLogger("pymc")
 
@@ -50,7 +51,7 @@ def default_steps(fit: Fit) -> int:
     """PyMC's 10,000, but at least 10 epochs, and fewer where a network could memorize the rows."""
     epoch, steps = fit.steps_per_epoch, 10_000
     if fit.structure.has_deep_network:
-        steps = int(np.clip(200 * epoch, 1_000, steps))
+        steps = int(np.clip(preferences_of(fit.model).epochs * epoch, 1_000, steps))
     return max(steps, 10 * epoch)
 
 
@@ -77,6 +78,11 @@ def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
         fit.trainer()  # a refusal must come before anything changes
         warn("Training on undoes the calibration. Call calibrate again afterwards.")
         fit.forget_calibration()
+    if names := fit.replaced_data():
+        warn(
+            f"pm.set_data has changed {quoted(names)} since this fit began, and it trains on with "
+            "the old data. To train on the new, use pv.fit(start=approx)."
+        )
     trainer, before = fit.trainer(), (fit.state, fit.cycle, fit.stopping)
     skipped = len(fit.history.skipped)
     fit.state = trainer.step.started(fit.state)

@@ -14,7 +14,7 @@ from pytensor.tensor.basic import AllocEmpty, ARange
 from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 
-from pm_vae._graph import random, scan
+from pm_vae._graph import dropout, random, scan
 from pm_vae._graph.axes import Axes, Axis, data_inputs, size_position
 from pm_vae._graph.interpret import PASS_THROUGH, ShapeReader
 from pm_vae._graph.walk import inputs_of, op_of, postorder, remake, substitute, wrap
@@ -124,7 +124,12 @@ class Resizer:
         if var not in self._constant_cache:
             self._constant_cache[var] = self.is_fixed(var) and (
                 isinstance(var, Constant)
-                or np.array_equal(self.reader.value(var), self.longer.value(var), equal_nan=True)
+                or (
+                    dropout.marker(var) is None
+                    and np.array_equal(
+                        self.reader.value(var), self.longer.value(var), equal_nan=True
+                    )
+                )
             )
         return self._constant_cache[var]
 

@@ -25,6 +25,7 @@ from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, s
 from pm_vae._model.labelled import as_distribution, is_labelled, lower, with_dims
 from pm_vae._model.parameters import Parameters
 from pm_vae._model.refusals import Refusal, blaming
+from pm_vae._model.rejoin import aliases
 
 
 @dataclass(eq=False)
@@ -35,6 +36,7 @@ class Container:
     values: Any
     batch_size: int | None = None
     categories: Any = None
+    source: str | None = None
 
 
 def _stand_in(var: Variable) -> tuple[Variable, Variable]:
@@ -67,7 +69,7 @@ def _container(source: Any) -> Container:
     name = source.name if isinstance(source, SharedVariable) else None
     if stored is not values:  # pm.set_data has put other rows there
         return Container(name, values)
-    return Container(name, original, categories=source.tag.pm_vae_categories)
+    return Container(name, original, None, source.tag.pm_vae_categories, source.tag.pm_vae_source)
 
 
 class Declared:
@@ -91,8 +93,12 @@ class Declared:
         self.total_sizes: dict[str, int] = {}
         self._memo: dict[Variable, Variable] = {}
 
-        named = set(model.basic_RVs)
-        rvs = [var for var in postorder(model.basic_RVs) if var in named]
+        named, whole = set(model.basic_RVs), aliases(model)
+
+        def parents(var: Variable) -> Sequence[Variable]:
+            return [whole[var]] if var in whole else inputs_of(var)
+
+        rvs = [var for var in postorder(model.basic_RVs, parents) if var in named]
         observations = {rv.name: _uncast(model.rvs_to_values[rv]) for rv in model.observed_RVs}
         # With total_size, PyMC's ordered distributions leave one that is no array.
         deterministics = [var for var in model.deterministics if hasattr(var.type, "ndim")]
@@ -102,7 +108,7 @@ class Declared:
         def is_source(var: Variable) -> bool:
             return var.owner is None or var in replacements or isinstance(op_of(var), MinibatchOp)
 
-        everything = postorder([*rvs, *others], lambda v: () if is_source(v) else inputs_of(v))
+        everything = postorder([*rvs, *others], lambda v: () if is_source(v) else parents(v))
         sources = [var for var in everything if is_source(var)]
         parameters.find(sources)
         for var in (*replacements, *parameters.listed):
@@ -119,6 +125,7 @@ class Declared:
         self.values: dict[str, Variable] = {}
         for rv in rvs:
             self.values[rv.name], self._memo[rv] = _stand_in(rv)
+        self._memo |= {joined: self._memo[rv] for joined, rv in whole.items()}
         graphs = lower([*map(self._distribution, rvs), *self._copy(others)])
         first = len(rvs) + len(observations)
         for i in range(first, first + len(model.potentials)):

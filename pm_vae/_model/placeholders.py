@@ -152,6 +152,7 @@ class Placeholders:
         variable = pt.TensorType("float64", (None, *shape))(name)
         item = Input(name, variable, shape, dims, container.values, keys, order[0])
         item.categories, item.within = container.categories, self.within(var)
+        item.source = container.source
         self.structure.inputs.append(item)
         self.structure.batch_size = self.structure.batch_size or container.batch_size
         self.resize.memo[var] = self._as_declared(var, item)

@@ -171,8 +171,7 @@ class _Reader:
         if name.endswith("_unobserved") and f"{name[:-11]}_observed" in declared.rvs:
             raise Refusal(
                 f"{name[:-11]!r} holds NaN, so PyMC has flattened it. Declare the "
-                "model on complete rows, such as np.nan_to_num(x), and pass data=x to the fit. For "
-                "long data, pass group= instead."
+                "model on complete rows, such as np.nan_to_num(x), and pass data=x to the fit."
             )
         if name in declared.observations:
             graphs = (declared.rvs[name], declared.observations[name])

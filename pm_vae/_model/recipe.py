@@ -1,19 +1,30 @@
 """How a builder made a model, so that a saved fit can make it again without the data."""
 
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import pymc as pm
 
-_RECIPES: weakref.WeakKeyDictionary[pm.Model, tuple[dict[str, Any], list[str]]]
-_RECIPES = weakref.WeakKeyDictionary()
+
+class Built(NamedTuple):
+    recipe: dict[str, Any]
+    # What the builder was given, as `data=` would take it. None for a model on stand-in rows.
+    data: Any
+    names: list[str]
 
 
-def remember(model: pm.Model, recipe: dict[str, Any]) -> None:
-    _RECIPES[model] = (recipe, list(model.named_vars))
+_BUILT: weakref.WeakKeyDictionary[pm.Model, Built] = weakref.WeakKeyDictionary()
+
+
+def remember(model: pm.Model, recipe: dict[str, Any], data: Any) -> None:
+    _BUILT[model] = Built(recipe, data, list(model.named_vars))
+
+
+def built(model: pm.Model) -> Built | None:
+    """None for a hand-written model, and for a builder's to which the user has added."""
+    found = _BUILT.get(model) if isinstance(model, pm.Model) else None
+    return found if found and found.names == list(model.named_vars) else None
 
 
 def recipe_of(model: pm.Model) -> dict[str, Any] | None:
-    """None for a hand-written model, and for a builder's to which the user has added."""
-    recipe, names = _RECIPES.get(model, (None, None))
-    return recipe if names == list(model.named_vars) else None
+    return found.recipe if (found := built(model)) else None

@@ -13,7 +13,7 @@ from pytensor.tensor.random.op import RandomVariable
 
 from pm_vae import _compat
 from pm_vae._graph.interpret import ShapeReader
-from pm_vae._graph.walk import leaves, op_of, postorder
+from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder
 
 
 def _cells(var: Variable, shape: tuple[int, ...], reader: ShapeReader) -> np.ndarray | None:
@@ -59,7 +59,8 @@ def _rejoin(model: pm.Model, joined: Variable) -> None:
         for x in (*model.basic_RVs, *model.potentials, *model.deterministics)
         if x is not joined and x is not rest
     ]
-    if part not in model.observed_RVs or rest is None or rest in postorder(others):
+    read = postorder(others, lambda var: () if var is joined else inputs_of(var))
+    if part not in model.observed_RVs or rest is None or rest in read:
         return
     setter = next(
         x for x in reversed(list(postorder([joined]))) if isinstance(op_of(x), _compat.SET_ITEM)
@@ -75,12 +76,18 @@ def _rejoin(model: pm.Model, joined: Variable) -> None:
     model.observed_RVs = [rv if x is part else x for x in model.observed_RVs]
     model.rvs_to_values = {**model.rvs_to_values, rv: pt.constant(values)}
     model.named_vars = {**model.named_vars, name: rv}
+    aliases(model)[joined] = rv
+
+
+def aliases(model: pm.Model) -> dict[Variable, Variable]:
+    """For a view: what the model's graphs read in place of each variable that is whole again."""
+    return vars(model).get("pm_vae_aliases", {})
 
 
 def rejoined(model: pm.Model) -> pm.Model:
-    """A view of the model with such variables whole again, where no other variable reads them."""
+    """A view of the model with such variables whole again."""
     view = object.__new__(type(model))
-    vars(view).update(vars(model))
+    vars(view).update(vars(model), pm_vae_aliases={})
     for joined in model.deterministics:
         _rejoin(view, joined)
     return view

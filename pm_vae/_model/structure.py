@@ -41,6 +41,8 @@ class Input:
     has_twin: bool = False
     # Where it has one entry per observation of a group, rather than per row.
     within: "Observations | None" = None
+    # The column of a frame, or the layer of an AnnData, that holds it in new data.
+    source: str | None = None
 
     @property
     def is_index(self) -> bool:
@@ -106,6 +108,11 @@ class Quantity:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def label(self) -> str:
+        """Its name in options and results."""
+        return self.name
+
 
 @dataclass(eq=False)
 class Deterministic(Quantity):
@@ -126,6 +133,13 @@ class Site(Quantity):
     ruled_out: Variable | None = None
     # The user's logp, where it has to be taken apart to hold for any number of rows.
     own_density: Variable | None = None
+    # For a twin: the name of the observed variable that it completes, and the input of that.
+    completes: str | None = None
+    data: Variable = None
+
+    @property
+    def label(self) -> str:
+        return self.completes or self.name
 
     @property
     def discrete(self) -> bool:
@@ -177,6 +191,10 @@ class Structure:
     factor: Factor | None = None
     group: str | None = None
     observations: list[Observations] = field(default_factory=list)
+    # The local variables that complete partly observed inputs, in the order in which q draws them.
+    twins: dict[Input, Site] = field(default_factory=dict)
+    # The structure without them, where there are any.
+    as_declared: "Structure | None" = None
 
     @property
     def latents(self) -> list[Site]:
@@ -185,6 +203,18 @@ class Structure:
     @property
     def locals(self) -> list[Site]:
         return [site for site in self.latents if site.per_row]
+
+    @property
+    def declared_locals(self) -> list[Site]:
+        return [site for site in self.locals if not site.completes]
+
+    def local_parents(self, site: Site) -> list[Site]:
+        """What a q is given by default. A twin is drawn first, and encoders read it as data."""
+        parents = [] if site.completes else self.sites_of([site.rv])
+        return [x for x in parents if x in self.declared_locals]
+
+    def twin_of(self, site: Site) -> Site | None:
+        return next((x for x in self.twins.values() if x.completes == site.name), None)
 
     @property
     def globals(self) -> list[Site]:

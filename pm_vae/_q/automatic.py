@@ -15,6 +15,7 @@ from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
 from pm_vae._q import families
 from pm_vae._q.encoder import Encoder, hidden_layers, side_by_side, trunk
+from pm_vae._q.features import Features, read_by
 from pm_vae._q.gaussians import Gaussian
 from pm_vae._q.guide import Guide
 from pm_vae._q.handwritten import for_each_row
@@ -27,15 +28,18 @@ def automatic(
     parameters: Parameters,
     site: Site,
     guide: Guide,
-    features: Sequence[Variable],
+    features: Features,
+    solved: Sequence[Site],
     scaling: Mapping[str, Scale],
     gaussians: Mapping[Site, Gaussian],
 ) -> Q:
     if site.discrete != guide.discrete:
         fix = "pv.guides.Discrete" if site.discrete else "a continuous guide such as Diagonal"
         raise ValueError(f"{type(guide).__name__} does not fit {site.name!r}. Use {fix}.")
-    name = f"{site.name}_encoder"
-    of_row, is_linear = trunk(name, structure, features, guide.hidden, guide.network)
+    name, parents = f"{site.label}_encoder", _parents(structure, site, guide)
+    inputs = read_by(structure, site, features, parents, solved)
+    width = int(scaling[key].unit) if (key := f"width of {name}") in scaling else None
+    of_row, is_linear = trunk(name, structure, inputs, guide.hidden, guide.network, width)
     hidden = pt.tensor(dtype="float64", shape=(None, of_row.type.shape[1]))
     hoisted = {hidden: parameters.adopt([of_row])[0]}
 
@@ -45,7 +49,7 @@ def automatic(
         deviation = gaussians[parent].deviation
         return pt.broadcast_to(deviation, (structure.n_rows, deviation.type.shape[1]))
 
-    if parents := _parents(structure, site, guide):
+    if parents:
         both = [hidden, side_by_side(list(map(as_feature, parents)))]
         mixed = [] if is_linear else [hidden_layers(f"{name}.given", side_by_side(both), [64])]
         hidden = side_by_side([*both, *mixed])
@@ -100,12 +104,13 @@ def _checked(
 
 def _parents(structure: Structure, site: Site, guide: Guide) -> list[Site]:
     if guide.given is None:
-        return [parent for parent in structure.sites_of([site.rv]) if parent in structure.locals]
-    others = {other.name: other for other in structure.latents if other is not site}
+        return structure.local_parents(site)
+    labels = [x for x in structure.observed if x.discrete and x.per_row and not x.within]
+    others = {x.label: x for x in (*labels, *structure.latents) if x.label != site.label}
     if unknown := [name for name in guide.given if name not in others]:
         raise ValueError(
             f"The guide of {site.name!r} is given {quoted(unknown)}, which is not another free "
-            f"variable. Use {quoted(others) or 'no given'}."
+            f"variable or an observed label. Use {quoted(others) or 'no given'}."
         )
     return [others[name] for name in guide.given]
 

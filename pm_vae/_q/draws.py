@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 import pytensor.tensor as pt
@@ -60,6 +61,7 @@ class Plan:
     enumerate: bool = True
     # Whether a joint q is solved for, rather than left at its start.
     solve: bool = True
+    dropout: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,11 +108,19 @@ class Draws:
         """The same values, of which the continuous local ones pass no gradient on."""
         copy = unbound(self.program, self.plan, self.inputs, self.offsets)
         copy = replace(copy, noise=self.noise, solution=self.solution)
+        copy.scope.dropout = self.scope.dropout
         for q in self.program.qs:
             base, copies = self.base(q)
             copy._bind_parameters(q)
             copy._bind(q, Value(disconnected_grad(base) if q.has_path else base, copies))
         return copy
+
+    def _dropout_mask(self, marker: Variable) -> Variable:
+        """One for each row, which all of its draws share."""
+        rate, shape = marker.tag.pm_vae_dropout
+        variable, name = pt.tensor(shape=(None, *shape)), f"dropout/{len(self.noise)}"
+        self.noise.append(NoiseInput(variable, "uniform", shape, True, name, False, None))
+        return (variable[:: self.plan.n_draws] >= rate) / (1 - rate)
 
     def _bind_parameters(self, q: Q) -> None:
         scope, params, joint = self.scope, q.params, self.program.joint
@@ -189,6 +199,7 @@ def outcomes(enumerated: list[Q], plan: Plan) -> dict[Q, Value]:
 def draw(program: Program, plan: Plan, offsets: Offsets | None = None) -> Draws:
     """Draws from q, as functions of the weights, the data and the noise."""
     draws = unbound(program, plan, None, offsets)
+    draws.scope.dropout = cache(draws._dropout_mask) if plan.dropout else None
     listed = outcomes(draws.enumerated, plan)
     for q in program.qs:
         draws._bind_parameters(q)

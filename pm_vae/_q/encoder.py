@@ -39,9 +39,8 @@ def hidden_layers(name: str, x: Variable, sizes: Sequence[int]) -> Variable:
     return x
 
 
-def _damped(structure: Structure, inputs: Variable) -> Variable:
+def _damped(structure: Structure, inputs: Variable, width: int) -> Variable:
     """Wide rows of pixels, scaled down: Adam moves a unit in proportion to its summed inputs."""
-    width = inputs.type.shape[1]
     supports = [support_of(site.rv) for site in structure.sites if site.observed is not None]
     if width <= 256 or not supports or any(s.low < 0 or s.high > 1 for s in supports):
         return inputs
@@ -63,16 +62,20 @@ def trunk(
     features: Sequence[Variable],
     sizes: Sequence[int] | None,
     network: Callable[[Variable], Variable] | None,
+    first_width: int | None,
 ) -> tuple[Variable, bool]:
-    """The last hidden layer for each row, and whether that is just the features."""
+    """The last hidden layer for each row, and whether that is just the features.
+
+    An encoder that has gained inputs since its `first_width` keeps the layout that it had.
+    """
     inputs = side_by_side(features)
-    width = inputs.type.shape[1]
+    width = first_width or inputs.type.shape[1]
     if network is not None:
         hidden = _flat(network(features[0] if len(features) == 1 else inputs))
     else:
         if sizes is None:
             sizes = (400,) if width > 256 else (128, 128) if width > 16 else (64, 64)
-        hidden = hidden_layers(name, _damped(structure, inputs) if sizes else inputs, sizes)
+        hidden = hidden_layers(name, _damped(structure, inputs, width) if sizes else inputs, sizes)
     is_linear = hidden is inputs
     return side_by_side(
         [hidden, inputs]

@@ -1,6 +1,7 @@
-"""The choices that shape the q of the variables for which the user made none."""
+"""The choices that shape the q of the variables for which the user made none, and its training."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,3 +20,5 @@ class Form:
     steps: np.ndarray | None = None
     # A calibrated posterior: draws in the units of `basis`, which stand in for normal noise.
     draws: np.ndarray | None = None
+    # By weight, the rows that training leaves as they are.
+    frozen: Mapping[str, np.ndarray] = field(default_factory=dict)

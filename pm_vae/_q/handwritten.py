@@ -55,7 +55,7 @@ def for_each_row(
 
 
 def handwritten(structure: Structure, site: Site) -> Q:
-    graphs = structure.written_q[site.name]
+    graphs = structure.written_q[site.label]
     support = support_of(site.rv)
     if len(graphs) == 2:
         if site.discrete:

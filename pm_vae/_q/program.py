@@ -23,6 +23,7 @@ from pm_vae._q.guide import Guide, with_given
 from pm_vae._q.handwritten import Choices, handwritten
 from pm_vae._q.joint import MOST_VALUES, Joint, joint, size_of
 from pm_vae._q.newton import n_points
+from pm_vae._q.pinning import pinned
 from pm_vae._q.q import Q
 from pm_vae._validate import quoted
 
@@ -59,7 +60,7 @@ def _to_solve(structure: Structure, choices: Choices, form: Form) -> list[Site]:
     if not (structure.observations or form.solved) or structure.has_deep_network:
         return []
     chosen = () if form.solved else {*choices.graphs, *choices.guides, *choices.with_default}
-    sites = [site for site in structure.locals if not (site.discrete or site.name in chosen)]
+    sites = [site for site in structure.locals if not (site.discrete or site.label in chosen)]
     return sites if size_of(sites) <= MOST_VALUES else []
 
 
@@ -67,20 +68,19 @@ def _guide(
     structure: Structure, choices: Choices, form: Form, site: Site, solved: Sequence[Site]
 ) -> Guide:
     """The guide of a variable that has an automatic encoder."""
-    guide = choices.guides.get(site.name) or choices.defaults[site.name]
+    guide = choices.guides.get(site.label) or choices.defaults[site.label]
     if solved and (guide.given is None or form.solved):
-        read = [x for x in structure.sites_of([site.rv]) if x in structure.locals]
+        read = structure.local_parents(site)
         names = [x.name for x in read] if guide.given is None else guide.given
-        return with_given(guide, [name for name in names if name not in [x.name for x in solved]])
-    continuous = [x for x in structure.locals if not x.discrete]
+        return with_given(guide, [name for name in names if name not in [x.label for x in solved]])
+    continuous = [x for x in structure.declared_locals if not x.discrete]
     is_ours = not (choices.graphs or choices.guides or choices.with_default or site.discrete)
     if not (is_ours and form.correlated and not structure.has_deep_network):
         return guide
-    if size_of(continuous) > _FEW_LOCAL_VALUES:
+    if site.completes or size_of(continuous) > _FEW_LOCAL_VALUES:
         return guide
     # Each is given all before it, which makes one q of them.
-    read = [x for x in structure.sites_of([site.rv]) if x in structure.locals]
-    before = dict.fromkeys([*read, *continuous[: continuous.index(site)]])
+    before = dict.fromkeys([*structure.local_parents(site), *continuous[: continuous.index(site)]])
     return with_given(choices.correlated, [x.name for x in before])
 
 
@@ -128,11 +128,12 @@ class Program:
         solved = joint(structure, parameters, sites, scaling) if sites else None
         qs += solved.qs if solved else []
         for site in (site for site in structure.locals if site not in sites):
-            if site.name in choices.graphs:
-                qs.append(handwritten(structure, site))
+            if site.label in choices.graphs:
+                q = handwritten(structure, site)
             else:
                 guide = _guide(structure, choices, form, site, sites)
-                qs.append(automatic(structure, parameters, site, guide, inputs, scaling, shared))
+                q = automatic(structure, parameters, site, guide, inputs, sites, scaling, shared)
+            qs.append(pinned(q) if site.completes else q)
         parents = _parents(qs, solved)
         try:
             ordered = tuple(graphlib.TopologicalSorter(parents).static_order())

@@ -40,6 +40,8 @@ class Q:
     hoisted: Mapping[Variable, Variable] = field(default_factory=dict)
     # Our variable for each weight that the family holds itself.
     weights: Mapping[Variable, Variable] = field(default_factory=dict)
+    # For a twin: `params` as they would be if nothing were observed.
+    unpinned: Sequence[Variable] = field(default=(), kw_only=True)
 
     @classmethod
     def on_unconstrained_scale(
@@ -50,7 +52,8 @@ class Q:
         shape: tuple[int, ...],
         *parts: Mapping[Variable, Variable],
     ) -> "Q":
-        if isinstance(site.transform, LogTransform) and isinstance(family, families.Normal):
+        is_log = isinstance(site.transform, LogTransform) and not site.completes
+        if is_log and isinstance(family, families.Normal):
             # The same q, in a form that has closed-form moments and KL rules.
             return cls(site, families.LogNormal(), params, shape, False, *parts)
         return cls(site, family, params, shape, site.transform is not None, *parts)
@@ -79,9 +82,12 @@ class Q:
     @cached_property
     def value(self) -> Variable:
         """The variable's value, from `base`."""
-        if not self.unconstrained:
-            return self._linked
-        return deterministic(self.site.transform.backward(self._linked, *self.site.rv.owner.inputs))
+        site, value = self.site, self._linked
+        if self.unconstrained:
+            value = deterministic(site.transform.backward(value, *site.rv.owner.inputs))
+        if site.completes and not site.discrete:
+            return pt.switch(pt.isnan(site.data), value, site.data)
+        return value
 
     @cached_property
     def base_of_value(self) -> Variable:
@@ -94,13 +100,16 @@ class Q:
     @cached_property
     def log_prior(self) -> Variable:
         """The prior density on the scale that the family describes."""
-        site = self.site
-        if not self.unconstrained:
-            return site.log_density
-        jacobian = deterministic(site.transform.log_jac_det(self._linked, *site.rv.owner.inputs))
-        density = site.log_density
-        ndim = min(density.ndim, jacobian.ndim)
-        return sum(x.sum(axis=list(range(ndim, x.ndim))) for x in (density, jacobian))
+        site, density, base = self.site, self.site.log_density, self._linked
+        if self.unconstrained:
+            jacobian = deterministic(site.transform.log_jac_det(base, *site.rv.owner.inputs))
+            ndim = min(density.ndim, jacobian.ndim)
+            density = sum(x.sum(axis=list(range(ndim, x.ndim))) for x in (density, jacobian))
+        if site.completes and not site.discrete:
+            # Nothing reads the base of an observed cell, so any density integrates it out.
+            unused = families.Normal().log_density(base, [pt.zeros_like(base), pt.ones_like(base)])
+            return pt.switch(pt.isnan(site.data), density, unused)
+        return density
 
     @cached_property
     def slots(self) -> list[Variable]:
@@ -116,7 +125,7 @@ class Q:
     @cached_property
     def closed_form_kl(self) -> Variable | None:
         """KL from the prior given both one's parents, if a rule gives it."""
-        if self.unconstrained or self.shape != self.site.shape:
+        if self.unconstrained or self.shape != self.site.shape or self.site.completes:
             return None
         q = self.family.rv(self.slots)
         if q is None or not kl.has_rule(q, self.site.rv):

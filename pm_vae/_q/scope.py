@@ -6,7 +6,7 @@ two-dimensional. Each value is computed with as few copies as it needs and repea
 which is why an encoder runs once per row.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Dot
 
-from pm_vae._graph import stable
+from pm_vae._graph import dropout, stable
 from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder, substitute
 
 
@@ -44,6 +44,8 @@ class Scope:
         self.values: dict[Variable, Value] = {}
         # For each input's placeholder, that of its missing cells, or None if it has none.
         self.missing: dict[Variable, Variable | None] = {}
+        # In training, from a marker of dropout to its mask.
+        self.dropout: Callable[[Variable], Variable] | None = None
         self._memos: dict[int, dict[Variable, Variable]] = {}
 
     def branch(self) -> "Scope":
@@ -74,9 +76,24 @@ class Scope:
             if isinstance(op_of(node.outputs[0]), ps.IsNan) and node.inputs[0] in masks:
                 mask = masks[node.inputs[0]]
                 return [pt.zeros_like(inputs[0], dtype="bool") if mask is None else memo[mask]]
+            if (
+                self.dropout
+                and isinstance(op_of(node.outputs[0]), ps.Mul)
+                and (mark := dropout.marker(node.inputs[-1])) is not None
+            ):
+                return [inputs[0] * self._mask(node.inputs[0], self.dropout(mark), copies)]
             return stable.stabilizing(node, inputs)
 
         return [Value(tensor, copies) for tensor in substitute(templates, memo, build)]
+
+    def _mask(self, x: Variable, mask: Variable, copies: int) -> Variable:
+        read = [var for var in leaves([x]) if var in self.values and self.values[var].copies]
+        if self.indices or not read:
+            raise ValueError(
+                "Dropout acts on a tensor with the model's rows first, in a fit without groups. "
+                "Leave it out here."
+            )
+        return repeat(mask, copies)
 
     def hoist(self, templates: Sequence[Variable]) -> list[Variable]:
         """The templates with a placeholder for each part that needs computing only once per row.

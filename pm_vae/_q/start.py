@@ -8,6 +8,7 @@ import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.distributions.distribution import support_point
+from pymc.logprob.transforms import LogTransform
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import Reshape, SpecifyShape
@@ -42,6 +43,10 @@ def locate(
 
     Raises if, around there, the joint density is not PyMC's.
     """
+    if structure.as_declared:
+        filled = sample | {item: _filled(sample[item]) for item in structure.twins}
+        found = locate(structure.as_declared, filled, weights, start)
+        return found | twin_scales(structure, sample, {})
     at_start = _on_rows(structure, sample, weights, _PROBE_ROWS)
     finite = (np.where(np.isinf(x), np.nan, x) for i, x in sample.items() if not i.is_index)
     data_scale = max([1.0, *(float(moments(x)[1].max()) for x in finite)])
@@ -56,6 +61,27 @@ def locate(
     require_rows(structure, at_start.values)
     require_agreement(structure, _varied(structure, sample, weights, scaling))
     return scaling
+
+
+def _filled(values: np.ndarray) -> np.ndarray:
+    """With each column's first observed value in its missing cells."""
+    missing = np.isnan(values)
+    return np.where(missing, np.take_along_axis(values, missing.argmin(axis=0)[None], 0), values)
+
+
+def twin_scales(
+    structure: Structure, sample: Batch, of_inputs: Mapping[str, Scale]
+) -> dict[str, Scale]:
+    """A twin starts where its observed cells lie. Without a `sample`, their scale tells that."""
+    found = {}
+    for item, site in structure.twins.items():
+        centre, unit = np.zeros(site.shape), np.ones(site.shape)
+        if item in sample and isinstance(site.transform, LogTransform):
+            centre, unit = moments(np.log(np.where(sample[item] > 0, sample[item], np.nan)))
+        elif site.transform is None and not site.discrete:
+            centre, unit = moments(sample[item]) if item in sample else of_inputs[item.name]
+        found[site.name] = Scale(np.asarray(centre), np.where(unit > 0, unit, 1.0))
+    return found
 
 
 def _on_rows(

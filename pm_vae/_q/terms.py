@@ -117,11 +117,16 @@ class Terms:
     def log_q_of_outcomes(self) -> Variable:
         return self.log_q_of(self.draws.enumerated)
 
-    def expectation(self, term: Variable, within: Observations | None = None) -> Variable:
+    def expectation(
+        self, term: Variable, within: Observations | None = None, reweighted: bool = False
+    ) -> Variable:
         # Summing over the outcomes, with their probabilities, drops that axis.
         if not self.draws.enumerated:
             return term[:, :, 0]
         weights = pt.exp(self.log_q_of_outcomes)
+        if reweighted:
+            joint = self.log_weights_by_outcome + self.log_q_of_outcomes
+            weights = pt.special.softmax(joint, axis=2)
         if within is not None:
             weights = weights[self.scope.fill_one(within.owners).tensor]
         return (pt.shape_padright(weights, term.ndim - 3) * term).sum(axis=2)

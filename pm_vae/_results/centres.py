@@ -22,7 +22,7 @@ from pm_vae._graph.walk import inline, leaves, op_of, postorder, substitute
 from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
-from pm_vae._results.collect import Outputs, dims_of, label
+from pm_vae._results.collect import Outputs, dims_of, label, with_categories
 from pm_vae._results.forward import Forward
 from pm_vae._validate import warn
 
@@ -127,6 +127,18 @@ def template(structure: Structure, site: Site) -> Variable | None:
     return None if found is None else deterministic(found).astype("float64")
 
 
+def of_twins(structure: Structure) -> dict[Site, Variable]:
+    """Each twin's value in the form of a centre: for one with classes, a flag for each."""
+    return {
+        twin: (
+            pt.eq(twin.value[..., None], np.arange(support_of(twin.rv).high + 1))
+            if has_classes(twin)
+            else twin.value
+        ).astype("float64")
+        for twin in structure.twins.values()
+    }
+
+
 class Centres:
     """The centre of each observed variable with rows. Those in `medians` have no finite mean."""
 
@@ -185,13 +197,10 @@ def summarize(
     if lacking := [s for s, x in found.items() if not s.discrete and not np.isfinite(x).all()]:
         medians = compute(Centres(fit, lacking))
         found |= {s: np.where(np.isfinite(found[s]), found[s], medians[s]) for s in lacking}
-    variables, coords = {}, {}
+    variables = {}
     for site in row_likelihoods(fit):
         dims, values = dims_of(structure, site), found[site]
         variables[site.name] = (dims, values.argmax(axis=-1) if has_classes(site) else values)
         if has_classes(site):
             variables[f"{site.name}_probs"] = ((*dims, f"{site.name}_category"), values)
-            for item in structure.inputs_of([site.observed]):
-                if item.categories is not None and len(item.categories) == values.shape[-1]:
-                    coords[f"{site.name}_category"] = list(item.categories)
-    return label(structure, variables, data).assign_coords(coords)
+    return with_categories(structure, label(structure, variables, data))

@@ -31,6 +31,18 @@ def label(
     )
 
 
+def with_categories(structure: Structure, dataset: xr.Dataset) -> xr.Dataset:
+    """With the labels of each observed variable's classes, where its data has any."""
+    coords = {
+        f"{site.name}_category": list(item.categories)
+        for item in structure.inputs
+        if not isinstance(item.categories, Mapping | None)
+        for site in structure.observers(item)
+        if dataset.sizes.get(f"{site.name}_category") == len(item.categories)
+    }
+    return dataset.assign_coords(coords)
+
+
 def dims_of(structure: Structure, quantity: Quantity | Input) -> tuple[str, ...]:
     per_row = isinstance(quantity, Input) or quantity.per_row
     return (

@@ -15,7 +15,14 @@ from pm_vae._limits import require_memory
 from pm_vae._model.structure import Site
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
-from pm_vae._results.centres import Centres, has_classes, row_likelihoods, summarize, template
+from pm_vae._results.centres import (
+    Centres,
+    has_classes,
+    of_twins,
+    row_likelihoods,
+    summarize,
+    template,
+)
 from pm_vae._results.chunks import Chunk, chunks
 from pm_vae._results.collect import (
     Collector,
@@ -31,15 +38,16 @@ from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
 
 
-def _means(terms: Terms) -> dict[Any, Variable]:
-    sites = [site for site in terms.structure.observed if site.per_row]
-    values = [terms.scope.fill_one(template(terms.structure, site), 1) for site in sites]
-    arranged = {site: terms.draws.arrange(x, site.within) for site, x in zip(sites, values)}
-    return {site: terms.expectation(x, site.within) for site, x in arranged.items()}
+def _means(terms: Terms, reweighted: bool = False) -> dict[Any, Variable]:
+    structure = terms.structure
+    templates = {site: template(structure, site) for site in structure.observed if site.per_row}
+    values = {s: terms.scope.fill_one(x, 1) for s, x in (templates | of_twins(structure)).items()}
+    arranged = {site: terms.draws.arrange(x, site.within) for site, x in values.items()}
+    return {site: terms.expectation(x, site.within, reweighted) for site, x in arranged.items()}
 
 
 def _weighted_means(terms: Terms) -> dict[Any, Variable]:
-    return {None: terms.log_weights, **_means(terms)}
+    return {None: terms.log_weights, **_means(terms, reweighted=True)}
 
 
 def _weighted_latents(terms: Terms) -> dict[Any, Variable]:
@@ -83,14 +91,16 @@ def _centres_by_draw(
     require_memory(shapes, "Pass fewer rows.")
     if not centres.drawn:
         return kernels.run(fit, query, rows, n_draws, seed)
-    forward, sites = Forward(fit, seed), fit.structure.locals
+    forward, sites, twins = Forward(fit, seed), fit.structure.locals, of_twins(fit.structure)
 
     def each(part: slice, batches: Iterator[Outputs]) -> Iterator[Outputs]:
         inputs = rows.dataset.read(part)
         draws = ((found, i) for found in batches for i in range(found[None].shape[1]))
         for number, (found, i) in enumerate(draws):
             values = forward.global_values(number) | {s.value: found[s][:, i] for s in sites}
-            at = centres.at(forward, forward.interpreter(len(found[None]), inputs, values), n_draws)
+            interpreter = forward.interpreter(len(found[None]), inputs, values)
+            at = centres.at(forward, interpreter, n_draws)
+            at |= {twin: interpreter.value(graph) for twin, graph in twins.items()}
             yield {key: x[:, None] for key, x in {None: found[None][:, i], **at}.items()}
 
     latents = kernels.run(fit, Query(_weighted_latents, enumerate=False), rows, n_draws, seed)
@@ -108,20 +118,21 @@ def reconstruct(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
 
 
 def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
-    forward, query = Forward(fit, seed), Query(_weighted_means, enumerate=False)
+    has_labels = any(twin.discrete for twin in fit.structure.twins.values())
+    forward, query = Forward(fit, seed), Query(_weighted_means, enumerate=has_labels)
 
     def compute(centres: Centres) -> Outputs:
         result = Collector(rows.dataset)
         for part, draws in _centres_by_draw(fit, centres, query, rows, n_draws, seed):
             guesses = _self_normalized(draws, rows.dataset.read(part))
             for site, x in _observations(forward, centres.sites, rows, part).items():
-                missing = np.isnan(x)
+                missing, guess = np.isnan(x), guesses[fit.structure.twin_of(site) or site]
                 if has_classes(site):
                     x, missing = (
-                        x[..., None] == np.arange(guesses[site].shape[-1]),
+                        x[..., None] == np.arange(guess.shape[-1]),
                         missing[..., None],
                     )
-                result[part] = {site: np.where(missing, guesses[site], x)}
+                result[part] = {site: np.where(missing, guess, x)}
         return result.arrays
 
     return summarize(fit, compute, rows.dataset)
@@ -153,7 +164,7 @@ def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr
             draws = kernel.draws(fit, chunk, n_draws, seed, group=number)
             values = forward.global_values(number) | _resample(all_of(draws), chunk, number)
             interpreter = forward.interpreter(len(chunk), inputs, values)
-            guesses = {site: forward.draw(site, interpreter) for site in sites}
+            guesses = {site: forward.observe(site, interpreter) for site in sites}
             for site, x in observations.items():
                 places = rows.dataset.places(chunk.rows, site.within)
                 result[site.name][number, places] = np.where(np.isnan(x), guesses[site], x)

@@ -97,7 +97,7 @@ def local_draws(
     program, sites, forward = fit.program, continuous(fit.program), Forward(fit, seed)
     means, noise = first_means(fit, rows, seed), forward.calibrated_noise(np.arange(n_draws))
     thetas = forward.calibrated(np.arange(n_draws))
-    is_plain = n_outcomes(program) == 1 and all(site.transform is None for site in sites)
+    is_plain = n_outcomes(program) == 1 and not any(x.transform or x.completes for x in sites)
     if not (
         is_plain and 0 < noise.shape[1] <= _MOST_VALUES and fit.n_train * program.row_width > _MANY
     ):

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from pm_vae._data.dataset import Dataset
-from pm_vae._data.table import Table
+from pm_vae._data.table import Table, coded
 from pm_vae._fit import Fit
 from pm_vae._model.structure import Site
 from pm_vae._model.support import support_of
@@ -23,16 +23,18 @@ _GLOBAL_DRAWS = 100
 def _given_values(fit: Fit, values: Any) -> dict[Site, np.ndarray]:
     structure = fit.structure
     if not isinstance(values, Mapping):
-        if len(structure.locals) != 1:
+        if len(structure.declared_locals) != 1:
             raise ValueError("Pass decode a dict from the names of local variables to values.")
-        values = {structure.locals[0].name: values}
-    sites = {site.name: site for site in structure.latents}
+        values = {structure.declared_locals[0].name: values}
+    sites = {site.label: site for site in structure.latents}
     given = {}
     for key, value in values.items():
         name = getattr(key, "name", key)
         if name not in sites:
             raise ValueError(f"{name!r} is not a free variable of the model. Use {quoted(sites)}.")
         site = sites[name]
+        for item in structure.inputs_of([site.data] if site.completes else []):
+            value = value if item.categories is None else coded(name, value, item.categories)
         table = Table(name, value if site.per_row else np.asarray(value)[None])
         array = table.conform(site.shape, site.dims, structure.coords).raw(slice(None))
         outside = support_of(site.rv).excludes(array)
@@ -45,7 +47,11 @@ def _given_values(fit: Fit, values: Any) -> dict[Site, np.ndarray]:
 def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
     structure, means, given = fit.structure, Centres(fit).graphs, _given_values(fit, values)
     parents = structure.sites_of(means)
-    if lacking := [s.name for s in parents if s in structure.locals and s not in given]:
+    for item, twin in structure.twins.items() if data is not None else ():
+        if twin in parents and twin not in given:
+            found = fit.rows(data, [item]).dataset.whole()[item]
+            given |= {} if np.isnan(found).any() else {twin: found.astype(twin.value.dtype)}
+    if lacking := [s.label for s in parents if s in structure.locals and s not in given]:
         raise ValueError(f"decode needs values for {quoted(lacking)} too. Add them to the dict.")
     needed = structure.inputs_of([*means, *(s.observed for s in parents if s.observed is not None)])
     if needed and data is None:

@@ -52,6 +52,11 @@ class Forward:
                 "or dist=."
             ) from error
 
+    def observe(self, site: Site, interpreter: Interpreter) -> np.ndarray:
+        """A draw of a variable, which is that of its twin if it has one."""
+        twin = self.structure.twin_of(site)
+        return self.draw(site, interpreter) if twin is None else interpreter.value(twin.value)
+
     def calibrated_noise(self, numbers: np.ndarray) -> np.ndarray:
         """Some draws of a calibrated fit, in the units of its basis."""
         table = self.fit.program.form.draws

@@ -96,7 +96,7 @@ class _Generator:
             how = self.reading.get(site)
             if stale := [i for i in read if i in pending and not (i is item and how != "other")]:
                 self.stale[site.name] = [i.name for i in stale]
-            x = self.forward.draw(site, at({}))
+            x = self.forward.observe(site, at({}))
             if item is not None and how == "earlier":
                 flat = x.reshape(len(x), -1)
                 for j in range(1, site.size):
@@ -112,7 +112,8 @@ class _Generator:
         return at({})
 
 
-def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> xr.Dataset:
+def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> tuple[xr.Dataset, Batch]:
+    """New rows, and the inputs that they are given."""
     structure, observed = fit.structure, row_likelihoods(fit)
     shapes = {site.name: (n, *site.shape) for site in observed}
     require_memory(shapes, "Ask for fewer rows in n.", copies=2)
@@ -155,14 +156,10 @@ def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> xr.Dataset:
         found = label(
             structure, {s.name: (dims_of(structure, s), x) for s, x in compute(None).items()}
         )
-    if not structure.observations:
-        return found
     # Long data means nothing without its index and its covariates.
-    design = sources(Forward(fit, seed)).whole().items()
-    return found.assign_coords(
-        {
-            i.name: (dims_of(structure, i), x)
-            for i, x in design
-            if i.is_index or (i in needed and i.keys and not structure.observers(i))
-        }
-    )
+    wanted = [i for i in needed if i.keys and not structure.observers(i)]
+    wanted += [axis.index for axis in structure.observations]
+    design = sources(Forward(fit, seed)).whole() if wanted else {}
+    design = {item: x for item, x in design.items() if item in wanted}
+    coords = {item.name: (dims_of(structure, item), x) for item, x in design.items()}
+    return found.assign_coords(coords) if structure.observations else found, design

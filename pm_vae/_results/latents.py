@@ -16,7 +16,7 @@ from pm_vae._q import families
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
 from pm_vae._results import conditional, kernels
-from pm_vae._results.collect import Collector, Outputs, dims_of, label
+from pm_vae._results.collect import Collector, Outputs, dims_of, label, with_categories
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
 from pm_vae._validate import quoted
@@ -27,7 +27,8 @@ _ACTIVE_VARIANCE = 0.01
 
 
 def _exact_moments(q: Q) -> tuple[Variable, Variable] | None:
-    moments = None if q.unconstrained else q.family.moments(q.slots)
+    is_merged = q.site.completes and not q.site.discrete
+    moments = None if q.unconstrained or is_merged else q.family.moments(q.slots)
     if moments is None or q.shape == q.site.shape:
         return moments
     mean, variance = (x.reshape((-1, *q.site.shape)) for x in moments)
@@ -63,7 +64,7 @@ def _derived(fit: Fit, rows: Rows, names: Sequence[str]) -> tuple[Deterministic,
         if set(structure.inputs_of([x.value])) <= set(rows.dataset.inputs)
     }
     names = [getattr(name, "name", name) for name in ([names] if isinstance(names, str) else names)]
-    known = [*(site.name for site in structure.locals), *available]
+    known = [*(site.label for site in structure.locals), *available]
     if unknown := [name for name in names if name not in known]:
         raise ValueError(
             f"var_names has {quoted(unknown)}, which is not a local variable or a Deterministic "
@@ -146,14 +147,14 @@ def encode(
 
     variables = {}
     for quantity, family in [*((q.site, q.family) for q in qs), *((x, None) for x in derived)]:
-        name, dims = quantity.name, dims_of(fit.structure, quantity)
+        name, dims = quantity.label, dims_of(fit.structure, quantity)
         if isinstance(family, families.Categorical):
             dims = (*dims, f"{name}_category")
         if isinstance(family, families.Discrete):
             variables[f"{name}_probs"] = (dims, result.arrays[quantity, "mean"])
         else:
             variables |= {f"{name}_{x}": (dims, result.arrays[quantity, x]) for x in ("mean", "sd")}
-    return label(fit.structure, variables, rows.dataset)
+    return with_categories(fit.structure, label(fit.structure, variables, rows.dataset))
 
 
 def _kl_by_dimension(terms: Terms) -> dict[Any, Variable]:
@@ -168,7 +169,7 @@ def usage(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
     query = Query(_kl_by_dimension, frozenset(filter(program.has_closed_form, elementwise)))
     kls = kernels.means(fit, query, rows, n_draws, seed)
     variables: dict[str, Any] = {}
-    for site in fit.structure.locals:
+    for site in fit.structure.declared_locals:
         name, kl = site.name, kls[site.name].mean(axis=0)
         centres = encoded[f"{name}_probs" if site.discrete else f"{name}_mean"].to_numpy()
         between = centres.var(axis=0).reshape(*site.shape, -1).sum(axis=-1)

@@ -41,7 +41,7 @@ def _local_draws(terms: Terms) -> dict[Any, Variable]:
 
 def _choose(fit: Fit, rows: Rows, is_new: bool, names: Sequence[str] | None) -> list[Quantity]:
     structure = fit.structure
-    available: dict[str, Quantity] = {site.name: site for site in structure.latents}
+    available: dict[str, Quantity] = {site.label: site for site in structure.latents}
     for derived in structure.deterministics:
         has_inputs = set(structure.inputs_of([derived.value])) <= set(rows.dataset.inputs)
         # One that combines rows was declared on the model's own rows, and means nothing for others.
@@ -118,6 +118,11 @@ def _draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int)
     return {quantity: draws[quantity] for quantity in wanted}
 
 
+def local_values(fit: Fit, rows: Rows, n_draws: int, seed: int) -> dict[str, np.ndarray]:
+    """Each local variable by (draw, row)."""
+    return {x.label: v for x, v in _draw(fit, rows, [*fit.structure.locals], n_draws, seed).items()}
+
+
 def _log_likelihood(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
     """log p(row | global variables), by (draw, row), with the local variables integrated out."""
     structure = fit.structure
@@ -163,13 +168,13 @@ def _data_groups(fit: Fit, rows: Rows, seed: int) -> tuple[xr.Dataset, xr.Datase
 
 
 def _in_user_order(dataset: xr.Dataset, quantities: Sequence[Quantity | Site]) -> xr.Dataset:
-    ordered = {q.name: dataset[q.name].transpose(..., *q.user_dims) for q in quantities}
+    ordered = {q.label: dataset[q.label].transpose(..., *q.user_dims) for q in quantities}
     return dataset.assign(ordered)
 
 
 def _checks(fit: Fit, found: Calibration) -> xr.Dataset:
     variables: dict[str, Any] = {k: x for k, x in vars(found).items() if isinstance(x, int | float)}
-    for p in fit.structure.plain_parameters:
+    for p in (p for p in fit.structure.plain_parameters if p.name in found.standard_errors):
         value = p.constrained(fit.weights[p.name])
         dims = [f"{p.name}_dim_{axis}" for axis in range(value.ndim)]
         variables[f"{p.name}_estimate"] = (dims, value)
@@ -198,7 +203,7 @@ def sample(
 
     def group(quantities: list[Quantity]) -> xr.Dataset:
         variables = {
-            q.name: (("chain", "draw", *dims_of(structure, q)), draws[q][None]) for q in quantities
+            q.label: (("chain", "draw", *dims_of(structure, q)), draws[q][None]) for q in quantities
         }
         dataset = _in_user_order(label(structure, variables, rows.dataset), quantities)
         return dataset.assign_coords(chain=[0], draw=np.arange(n_draws))

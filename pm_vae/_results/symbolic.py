@@ -74,7 +74,7 @@ def sample_node(
             transform = model.rvs_to_transforms[rv]
             values[value] = rv if transform is None else transform.forward(rv, *rv.owner.inputs)
     nodes = substitute(nodes, values)
-    free = {model[site.name]: site for site in structure.latents if model[site.name] not in memo}
+    free = {model[x.label]: x for x in structure.latents if model[x.label] not in memo}
     reached = set(
         postorder(nodes, lambda var: () if var in free or var in memo else inputs_of(var))
     )

@@ -44,7 +44,7 @@ def _from_1(old: Document, stored: list[np.ndarray]) -> Document:
             "optimizer": [{"parameter": None, "number": i, "value": x} for i, x in slots],
         }
 
-    settings = dict(old["settings"])
+    settings: Document = dict(old["settings"], freeze=[], classifier_weight=None)
     settings["validation_fraction"] = settings.pop("validation_share")
     settings.update((name, _option_from_1(settings[name])) for name in ("objective", "optimizer"))
     scaling = _section(arrays, "scaling/")
@@ -63,6 +63,7 @@ def _from_1(old: Document, stored: list[np.ndarray]) -> Document:
             "full_rank": settings["global_guide"] == "fullrank",
             **dict.fromkeys(["correlated", "solved"], False),
             **dict.fromkeys(["basis", "steps", "draws"]),
+            "frozen": {},
         },
         "calibration": None,
         "extents": {},

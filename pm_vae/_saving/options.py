@@ -13,6 +13,7 @@ from pm_vae._q.terms import Terms
 from pm_vae._saving.archive import Document
 from pm_vae._training.objective import Objective, Sampling
 from pm_vae._training.objectives import ELBO, IWAE, Warmup
+from pm_vae._training.optimizer import Adam
 from pm_vae._training.settings import Optimizer, Settings
 
 _OBJECTIVES = {"ELBO": ELBO, "IWAE": IWAE}
@@ -29,6 +30,7 @@ _OPTIMIZERS = {
 _PLAIN_SETTINGS = (
     *("batch_size", "seed", "backend", "dtype", "global_guide"),
     *("total_grad_norm_constraint", "patience", "validation_fraction"),
+    *("freeze", "classifier_weight"),
 )
 
 
@@ -62,9 +64,11 @@ def _describe_objective(objective: Objective) -> Document:
     return described
 
 
-def describe_optimizer(optimizer: Optimizer | None) -> Document | None:
+def describe_optimizer(optimizer: Optimizer | Adam | None) -> Document | None:
     if optimizer is None:
         return None
+    if isinstance(optimizer, Adam):
+        return _describe(optimizer, {"Adam": Adam})
     function, keywords = getattr(optimizer, "func", optimizer), getattr(optimizer, "keywords", {})
     name = getattr(function, "__name__", "")
     if _OPTIMIZERS.get(name) is function and all(
@@ -85,18 +89,24 @@ def describe_guide(guide: guides.Guide | None) -> Document | None:
     return None if guide is None else _describe(guide, _GUIDES)
 
 
+def _with_absent(described: Document) -> Document:
+    return {key: absent if x == CODE else x for key, x in described["options"].items()}
+
+
 def _restore_objective(described: Document) -> Objective:
     if not described["built_in"]:
         return type(described["name"], (_Absent,), {})(described)
-    options: Document = {key: absent if x == CODE else x for key, x in described["options"].items()}
+    options = _with_absent(described)
     if isinstance(options.get("beta"), dict):
         options["beta"] = Warmup(**options["beta"])
     return _OBJECTIVES[described["name"]](**options)
 
 
-def _restore_optimizer(described: Document | None) -> Optimizer | None:
+def _restore_optimizer(described: Document | None) -> Optimizer | Adam | None:
     if described is None or not described["built_in"]:
         return absent if described else None
+    if described["name"] == "Adam":
+        return Adam(**_with_absent(described))
     function, options = _OPTIMIZERS[described["name"]], described["options"]
     inspect.signature(function).bind(**options)
     if not all(isinstance(value, int | float) for value in options.values()):

@@ -46,11 +46,14 @@ SCHEMA = {
         "total_grad_norm_constraint": (None, *_NUMBER),
         "patience": (None, _COUNT),
         "validation_fraction": (None, float),
+        "freeze": [str],
+        "classifier_weight": (None, *_NUMBER),
     },
     "group": (None, {"variable": str, "axis": range(64)}),
     "form": {
         **dict.fromkeys(["full_rank", "correlated", "solved"], bool),
         **dict.fromkeys(["basis", "steps", "draws"], (None, _REALS)),
+        "frozen": {str: np.bool_},
     },
     "calibration": (
         None,
@@ -138,6 +141,11 @@ def _demands(document: Document) -> Iterator[tuple[str, object]]:
     form = document["form"]
     matrices = [form[name] for name in ("basis", "steps", "draws") if form[name] is not None]
     yield "form", all(x.ndim == 2 and np.isfinite(x).all() for x in matrices)
+    for name, mask in form["frozen"].items():
+        yield (
+            "form",
+            np.broadcast_shapes(mask.shape, shape := state["weights"][name].shape) == shape,
+        )
     yield "calibration", (document["calibration"] is None) == (form["draws"] is None)
     if form["draws"] is not None:
         yield "form", len(form["draws"]) and np.shape(form["basis"]) == form["draws"].shape[1:] * 2

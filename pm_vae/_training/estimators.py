@@ -1,5 +1,6 @@
 """One batch's estimate of an objective and of its gradient."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import pytensor
@@ -14,7 +15,9 @@ from pm_vae._graph.walk import substitute
 from pm_vae._model.structure import Input
 from pm_vae._q.draws import Draws, NoiseInput, Plan, draw
 from pm_vae._q.program import Program
+from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms, total
+from pm_vae._training.classifier import classifier_term
 from pm_vae._training.history import LOSS, Statistic
 from pm_vae._training.objective import Bound, Objective, closed_forms
 from pm_vae._validate import quoted
@@ -102,8 +105,14 @@ def _gradients(loss: Variable, terms: Terms, live: Draws, bound: Bound) -> list[
 
 
 def estimate(
-    program: Program, objective: Objective, batch_size: int, n_rows: int, missing: frozenset[Input]
+    program: Program,
+    objective: Objective,
+    batch_size: int,
+    n_rows: int,
+    missing: frozenset[Input],
+    supervised: Mapping[Q, float] | None = None,
 ) -> Estimate:
+    """With `supervised`, the weight of each classifier term, it is for training and has dropout."""
     sampling, n_passes = objective.sampling(), 1
     n_draws = _limits.draws("n_samples", getattr(objective, "n_samples", None))
     shapes = {"rows by draws by values": (batch_size, n_draws, program.width)}
@@ -116,13 +125,16 @@ def estimate(
         # A solved q passes no gradient on, so a pair of opposite draws has to cancel its noise.
         n_draws += n_draws % 2 if program.joint else 0
     method = _method(program, sampling.gradient)
-    live = draw(program, Plan(batch_size, n_draws, missing))
+    live = draw(program, Plan(batch_size, n_draws, missing, dropout=supervised is not None))
     draws = live.detached() if method == "dreg" else live
     terms = Terms(draws, closed_forms(program, sampling), path_only=method != "total")
 
     bound, weights = _bound(objective, terms, method), terms.row_weights
     once = (total(terms.global_likelihood.values()) - total(terms.global_kl.values())) / n_rows
-    gradients = _gradients(-(weights * bound.surrogate).sum() - once, terms, live, bound)
+    surrogate = (
+        bound.surrogate + classifier_term(terms, supervised) if supervised else bound.surrogate
+    )
+    gradients = _gradients(-(weights * surrogate).sum() - once, terms, live, bound)
 
     def average(term: Variable) -> Variable:
         return (weights * terms.expectation(term).mean(axis=1)).sum()

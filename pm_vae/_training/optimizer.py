@@ -1,8 +1,9 @@
 """The default optimizer: Adam with a warm-up, a cosine decay and a rate for each parameter."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import final
 
 import numpy as np
 import pymc as pm
@@ -11,8 +12,10 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._model.parameters import Fixed, Parameter
+from pm_vae._options import Described
 from pm_vae._q.offsets import least_offset
 from pm_vae._q.program import Program
+from pm_vae._validate import non_negative, positive
 
 _NETWORK_RATE = 3e-3
 _FREE_RATE = 3e-2
@@ -30,6 +33,43 @@ class Cycle:
         length, done = max(self.stop - self.start, 1), steps - self.start
         warm = np.minimum(1, (done + 1) / np.clip(length / 20, 1, 200))
         return self.peak * warm * 0.5 * (1 + np.cos(np.pi * np.minimum(done / length, 1)))
+
+
+@final
+@dataclass(frozen=True)
+class Adam(Described):
+    """The default optimizer, with another rate or with weight decay, for `obj_optimizer`.
+
+    Parameters
+    ----------
+    learning_rate : float or callable
+        That of a network's weights; other parameters move in proportion. A number is the peak of a
+        warm-up and a cosine decay. A function of the step, such as `Warmup` or an Optax schedule,
+        gives the rate itself, and unlike a callback does not slow the steps down.
+    weight_decay : float
+        Each step shrinks a network's weights, but not its biases, by this times the rate
+        (Loshchilov and Hutter 2019).
+
+    Examples
+    --------
+    >>> pv.fit(obj_optimizer=pv.Adam(lambda step: 1e-3 * 0.5 ** (step // 2000), weight_decay=0.1))
+    """
+
+    learning_rate: float | Callable[[int], float] = _NETWORK_RATE
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight_decay", non_negative("weight_decay", self.weight_decay))
+        if not callable(self.learning_rate):
+            object.__setattr__(self, "learning_rate", positive("learning_rate", self.learning_rate))
+
+
+def rate_factors(adam: Adam | None, cycle: Cycle, steps: np.ndarray) -> np.ndarray:
+    rate = adam.learning_rate if adam else _NETWORK_RATE
+    if not callable(rate):
+        return cycle.factors(steps) * (rate / _NETWORK_RATE)
+    rates = [non_negative(f"learning_rate({step})", float(rate(step))) for step in steps.tolist()]
+    return np.array(rates) / _NETWORK_RATE
 
 
 def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
@@ -62,7 +102,7 @@ def _along(
 
 
 def default_updates(
-    gradients: Mapping[Parameter, Variable], program: Program, factor: Variable
+    gradients: Mapping[Parameter, Variable], program: Program, factor: Variable, decay: float
 ) -> dict[Variable, Variable]:
     updates, offset = dict[Variable, Variable](), least_offset(program.structure, program.scaling)
     if program.form.steps is not None:
@@ -75,4 +115,6 @@ def default_updates(
         if parameter.variable not in updates:
             rate = factor * _rate(parameter, offset)
             updates |= pm.adam([gradient], [parameter.variable], learning_rate=rate, beta2=0.99)
+            if decay and parameter.declaration.role == "weight":
+                updates[parameter.variable] -= rate * decay * parameter.variable
     return updates

@@ -1,12 +1,13 @@
 """The options that decide a fit's result."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from pytensor.graph.basic import Variable
 
 from pm_vae._options import absent
 from pm_vae._training.objective import Objective
+from pm_vae._training.optimizer import Adam
 
 # One of PyMC's: from gradients and their variables to the new value of each shared variable.
 Optimizer = Callable[[list[Variable], list[Variable]], dict[Variable, Variable]]
@@ -16,7 +17,7 @@ Optimizer = Callable[[list[Variable], list[Variable]], dict[Variable, Variable]]
 class Settings:
     objective: Objective
     # None is the default optimizer.
-    optimizer: Optimizer | None
+    optimizer: Optimizer | Adam | None
     batch_size: int
     seed: int
     backend: str
@@ -26,6 +27,8 @@ class Settings:
     patience: int | None
     # The fraction of the rows that is held out, where validation is given that way.
     validation_fraction: float | None
+    freeze: list[str] = field(default_factory=list)
+    classifier_weight: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.objective, Objective):
@@ -33,16 +36,24 @@ class Settings:
                 "objective must be pv.ELBO(...), pv.IWAE(...) or a pv.extend.Objective, not "
                 f"{self.objective!r}."
             )
-        if not (self.optimizer is None or callable(self.optimizer)):
+        if not (self.default_optimizer or callable(self.optimizer)) or self.optimizer is Adam:
             raise ValueError(
-                f"obj_optimizer must be like pm.adam(learning_rate=1e-3), not {self.optimizer!r}."
+                "obj_optimizer must be like pv.Adam() or pm.adam(learning_rate=1e-3), not "
+                f"{self.optimizer!r}."
             )
+
+    @property
+    def default_optimizer(self) -> Adam | None:
+        """None where the optimizer is one of PyMC's."""
+        found = self.optimizer or Adam()
+        return found if isinstance(found, Adam) else None
 
     @property
     def lacking(self) -> list[str]:
         """The options of a loaded fit that held code, and have not been passed again."""
         is_absent = {
             "objective": any(x is absent for x in getattr(self.objective, "__dict__", {}).values()),
-            "obj_optimizer": self.optimizer is absent,
+            "obj_optimizer": absent
+            in (self.optimizer, getattr(self.optimizer, "learning_rate", 0)),
         }
         return [name for name, flag in is_absent.items() if flag]

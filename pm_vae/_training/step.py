@@ -15,7 +15,7 @@ from pm_vae._graph.walk import inputs_of, leaves, postorder
 from pm_vae._q.program import Program
 from pm_vae._runners.base import StepGraph
 from pm_vae._training.estimators import Estimate
-from pm_vae._training.optimizer import default_updates
+from pm_vae._training.optimizer import Adam, default_updates
 from pm_vae._training.settings import Settings
 from pm_vae._training.state import Slot, TrainState
 
@@ -80,14 +80,26 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
     weights = {parameter.name: parameter.variable for parameter in parameters}
     # PyMC's scale, so that learning rates and clipping norms mean what they do in pm.fit.
     gradients = [found.gradients[name] * float(settings.batch_size) for name in names]
+    frozen = program.form.frozen
+    gradients = [
+        pt.switch(frozen[name], 0.0, x) if name in frozen else x
+        for name, x in zip(names, gradients)
+    ]
     if settings.total_grad_norm_constraint is not None:
         gradients = pm.total_norm_constraint(gradients, settings.total_grad_norm_constraint)
 
     factor = pt.dscalar("rate_factor")
-    if settings.optimizer is None:
-        updates = default_updates(dict(zip(parameters, gradients)), program, factor)
-    else:
+    if callable(settings.optimizer):
         updates = settings.optimizer(gradients, list(weights.values()))
+    else:
+        decay = (settings.optimizer or Adam()).weight_decay
+        updates = default_updates(dict(zip(parameters, gradients)), program, factor, decay)
+    # A gradient of zero is not enough, since weight decay would still move them.
+    updates |= {
+        weights[n]: pt.switch(x, weights[n], updates[weights[n]])
+        for n, x in frozen.items()
+        if n in weights
+    }
     slots = _slots(updates, weights, set(gradients))
     state = [*weights.values(), *slots.values()]
     new_state = [updates[var].astype(var.dtype) for var in state]

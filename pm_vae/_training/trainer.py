@@ -11,10 +11,11 @@ import numpy as np
 from pm_vae._data.rows import Rows
 from pm_vae._q.program import Program
 from pm_vae._runners.base import Runner
+from pm_vae._training.classifier import classifier_weights
 from pm_vae._training.estimators import estimate
 from pm_vae._training.feed import Feed, padded_size
 from pm_vae._training.history import History
-from pm_vae._training.optimizer import Cycle
+from pm_vae._training.optimizer import Cycle, rate_factors
 from pm_vae._training.settings import Settings
 from pm_vae._training.state import TrainState
 from pm_vae._training.step import build_step
@@ -55,7 +56,9 @@ class Trainer:
     ) -> None:
         self.runner, size, dataset = runner, settings.batch_size, rows.dataset
         padded = padded_size(size, runner)
-        found = estimate(program, settings.objective, padded, len(rows), rows.missing)
+        supervised = classifier_weights(program, rows, settings.classifier_weight)
+        found = estimate(program, settings.objective, padded, len(rows), rows.missing, supervised)
+        self._adam = settings.default_optimizer
         self.step = build_step(program, settings, found, names)
         self.feed = Feed(found, settings.objective, dataset, size, settings.seed, runner)
         self.loop = runner.loop(self.step.graph)
@@ -76,7 +79,8 @@ class Trainer:
 
     def _staged(self, steps: np.ndarray, cycle: Cycle, length: int) -> list[Any]:
         arrays = self.feed(steps)
-        arrays[self.step.rate_factor] = cycle.factors(steps).astype(self.runner.dtype)
+        factors = rate_factors(self._adam, cycle, steps)
+        arrays[self.step.rate_factor] = factors.astype(self.runner.dtype)
         block = [arrays[var] for var in self.step.graph.feed]
         # One length, so that the loop compiles once.
         if spare := length - len(steps):

@@ -12,11 +12,11 @@ from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, guides, nets
 from pm_vae._data.container import Data
-from pm_vae._data.table import coded
 from pm_vae._model.parameters import param
+from pm_vae._q.encoder import side_by_side
 from pm_vae._validate import positive, warn_if_channels_first
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
-from pm_vae.models._covariates import as_predictors, levels_of
+from pm_vae.models._covariates import classes_of, describe_covariates, predictors
 from pm_vae.models._likelihoods import describe, observe
 from pm_vae.models._rebuild import build, declarer
 
@@ -66,18 +66,25 @@ def _vae(
     hidden: list[int],
     likelihood: dict[str, Any],
     weight_sigma: float | None,
-    covariate_scales: dict[str, Any] | None,
+    covariate_scales: dict[str, Any] | None = None,
     covariates: Any = None,
     covariates_levels: Any = None,
+    labels: Any = None,
+    labels_levels: Any = None,
 ) -> None:
     x, shape = _rows_and_latents(x, dims, latent)
-    h, width = pm.Normal("z", 0, 1, dims=(dims[0], "latent")), latent
+    h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
+    width = latent
     if covariate_scales is not None:
-        centre, unit = np.asarray(covariate_scales["centre"]), np.asarray(covariate_scales["unit"])
-        axes = (dims[0], "covariate")[: 1 + centre.ndim]
-        given = Data("covariates", covariates, axes, categories=covariates_levels)
-        given, count = as_predictors(given, centre, unit, covariates_levels)
+        given, count = predictors(covariates, dims[0], covariate_scales, covariates_levels)
         h, width = pt.concatenate([h, given], axis=1), width + count
+    if labels_levels is not None:
+        count, known = len(labels_levels), Data("labels", labels, dims[0], categories=labels_levels)
+        weights = param("label_weights", np.full(count, 1 / count), Softmax())
+        label = pm.Categorical("label", weights, observed=known, dims=dims[0])
+        h, width = pt.concatenate([h, pt.eye(count)[label]], axis=1), width + count
+        guides.set_default(z, guides.Diagonal(given=["label"]))
+        guides.set_default(label, guides.Discrete())
     if weight_sigma is None:
         output = _decode(h, hidden, shape)
     else:
@@ -95,6 +102,7 @@ def vae(
     sigma: float | None = None,
     covariates: Any = None,
     weight_sigma: float | None = None,
+    labels: Any = None,
 ) -> pm.Model:
     """A variational autoencoder: ``z ~ Normal(0, 1)`` and a dense ReLU decoder.
 
@@ -119,24 +127,26 @@ def vae(
     weight_sigma : float, optional
         Makes the decoder's weights global variables, with Normal priors of this scale over the
         root of the layer's input size, and ten times this scale for biases.
+    labels : array_like, optional
+        A class for some of the rows, and None or NaN for the others. The decoder reads it as
+        ``label``, which makes the semi-supervised model M2 of Kingma and others (2014).
+        ``approx.encode(rows)["label_probs"]`` classifies rows.
 
     Examples
     --------
     >>> approx = pv.fit(model=pv.models.vae(pv.Binarized(images), latent=20))
     """
     options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
-    scales = None
-    if covariates is not None:
-        if (levels := levels_of(covariates)) is not None:
-            options["covariates_levels"] = levels
-        given = Columns(
-            "covariates", covariates if levels is None else coded("covariates", covariates, levels)
-        )
-        given.dims(("row",), ("row", "covariate"))
-        scales = given.scales()
+    options |= {"covariate_scales": None} | describe_covariates(covariates)
+    if labels is not None:
+        options["labels_levels"] = levels = classes_of("labels", labels)
+        if len(levels) < 2:
+            raise ValueError(
+                f"labels has the classes {levels}. Label some rows of each of two or more."
+            )
     prior = None if weight_sigma is None else positive("weight_sigma", weight_sigma)
-    inputs = {"x": data, "covariates": covariates}
-    return build(_vae, inputs, weight_sigma=prior, covariate_scales=scales, **options)
+    inputs = {"x": data, "covariates": covariates, "labels": labels}
+    return build(_vae, inputs, weight_sigma=prior, **options)
 
 
 @declarer
@@ -184,12 +194,25 @@ def mixture_vae(
 
 
 @declarer
-def _conv_vae(x: Any, dims: list[str], latent: int, channels: list[int], likelihood: Any) -> None:
+def _conv_vae(
+    x: Any,
+    dims: list[str],
+    latent: int,
+    channels: list[int],
+    likelihood: Any,
+    covariate_scales: dict[str, Any] | None = None,
+    covariates: Any = None,
+    covariates_levels: Any = None,
+) -> None:
     x, shape = _rows_and_latents(x, dims, latent)
     height, width, depth = (*shape, 1)[:3]
     small = (*(math.ceil(n / 2 ** len(channels)) for n in (height, width)), channels[-1])
-    z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
-    h = nets.Dense(math.prod(small), "relu", name="decoder.0")(z).reshape((z.shape[0], *small))
+    h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
+    count = 0
+    if covariate_scales is not None:
+        given, count = predictors(covariates, dims[0], covariate_scales, covariates_levels)
+        h = pt.concatenate([z, given], axis=1)
+    h = nets.Dense(math.prod(small), "relu", name="decoder.0")(h).reshape((z.shape[0], *small))
     for i, size in enumerate([*channels[-2::-1], depth], start=1):
         activation = "relu" if i < len(channels) else None
         h = nets.ConvTranspose2D(size, 4, 2, "same", activation, name=f"decoder.{i}")(h)
@@ -206,7 +229,16 @@ def _conv_vae(x: Any, dims: list[str], latent: int, channels: list[int], likelih
         nets.Conv2D(size, 4, 2, "same", "relu", name=f"z_encoder.{i}")
         for i, size in enumerate(channels)
     ]
-    guides.set_default(z, guides.Diagonal(network=nets.Sequential(as_image, *layers)))
+    convolve = nets.Sequential(as_image, *layers)
+
+    def network(features: Variable) -> Variable:
+        if not count:
+            return convolve(features)
+        # The covariates come first, and meet the pixels after the convolutions.
+        both = side_by_side([convolve(features[:, count:]), features[:, :count]])
+        return nets.Dense(128, "relu", name=f"z_encoder.{len(channels)}")(both)
+
+    guides.set_default(z, guides.Diagonal(network=network))
 
 
 def conv_vae(
@@ -216,6 +248,7 @@ def conv_vae(
     channels: Sequence[int] = (32, 64),
     likelihood: str = "bernoulli",
     sigma: float | None = None,
+    covariates: Any = None,
 ) -> pm.Model:
     """An autoencoder for images, with convolutions in both the decoder and the encoder.
 
@@ -225,7 +258,7 @@ def conv_vae(
         Of shape (rows, height, width) or (rows, height, width, channels).
     channels : sequence of int
         For each 4×4 convolution of the encoder, which halves the image. The decoder mirrors it.
-    latent, likelihood, sigma
+    latent, likelihood, sigma, covariates
         As for `vae`.
     """
     columns, sizes = Columns("x", data), layer_sizes("channels", channels)
@@ -235,9 +268,10 @@ def conv_vae(
         warn_if_channels_first("x", *columns.shape)
     return build(
         _conv_vae,
-        {"x": data},
+        {"x": data, "covariates": covariates},
         dims=columns.dims(*_IMAGES),
         latent=_limits.size("latent", latent),
         channels=sizes,
         likelihood=describe(columns, likelihood, sigma),
+        **describe_covariates(covariates),
     )

@@ -7,14 +7,19 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, guides, nets
+from pm_vae._data import annotated
 from pm_vae._data.container import Data
 from pm_vae._data.sample import moments
 from pm_vae._data.table import plain_labels
 from pm_vae._model.parameters import param
-from pm_vae._validate import positive
+from pm_vae._q.encoder import side_by_side
+from pm_vae._training.preferences import Preferences, prefer
+from pm_vae._validate import non_negative, one_of, positive
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
+from pm_vae.models._covariates import classes_of, describe_covariates, predictors
 from pm_vae.models._rebuild import build, declarer
 
 
@@ -64,14 +69,24 @@ def _count_vae(
     batch_levels: Any,
     batch: Any = None,
     least_total: float = 1,
+    dropout: float | None = None,
+    is_inflated: bool = False,
+    sources: dict[str, str | None] | None = None,
+    covariate_scales: dict[str, Any] | None = None,
+    covariates: Any = None,
+    covariates_levels: Any = None,
 ) -> None:
-    x = Data("x", x, dims)
+    sources = sources or {}
+    x = Data("x", x, dims, source=sources.get("x"))
     n_genes = x.get_value(borrow=True).shape[1]
     pm.modelcontext(None).add_coord("latent", range(latent))
     h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
     if batch_levels is not None:
-        codes = Data("batch", batch, dims[0], categories=batch_levels)
-        h = pt.concatenate([z, pt.eye(len(batch_levels))[codes]], axis=1)
+        codes = Data("batch", batch, dims[0], categories=batch_levels, source=sources.get("batch"))
+        h = pt.concatenate([h, pt.eye(len(batch_levels))[codes]], axis=1)
+    if covariate_scales is not None:
+        given, _ = predictors(covariates, dims[0], covariate_scales, covariates_levels)
+        h = pt.concatenate([h, given], axis=1)
     logits = nets.MLP([*hidden, n_genes], name="decoder")(h)
     # The total is of the genes that were measured, so their proportions must sum to 1.
     missing = pt.isnan(x)
@@ -80,42 +95,93 @@ def _count_vae(
     unmeasured = pt.switch(missing, proportions, 0).sum(axis=1, keepdims=True)
     library = library / pt.maximum(1 - unmeasured, 1e-3)
     alpha = param("alpha", np.full(n_genes, 2.0), "positive")
-    pm.NegativeBinomial("obs", mu=library * proportions, alpha=alpha, observed=x, dims=dims)
-    guides.set_default(z, guides.Diagonal(hidden=hidden[::-1]))
+    common = {"mu": library * proportions, "alpha": alpha, "observed": x, "dims": dims}
+    if is_inflated:
+        psi = param("psi", np.full(n_genes, 0.9), "unit")
+        pm.ZeroInflatedNegativeBinomial("obs", psi=psi, **common)
+    else:
+        pm.NegativeBinomial("obs", **common)
+    if dropout is None:  # format 1
+        guides.set_default(z, guides.Diagonal(hidden=hidden[::-1]))
+        return
+    layers = [nets.Dense(n, "relu", name=f"z_encoder.{i}") for i, n in enumerate(hidden[::-1])]
+
+    def network(features: Variable) -> Variable:
+        # The counts come first. The batch and the covariates are never dropped.
+        others = [features[:, n_genes:]] * (features.type.shape[1] > n_genes)
+        counts = nets.Dropout(dropout)(features[:, :n_genes] if others else features)
+        return nets.Sequential(layers)(side_by_side([counts, *others]))
+
+    guides.set_default(z, guides.Diagonal(network=network))
+    prefer(Preferences(epochs=60, decay_rows=2500))
+
+
+def _from_anndata(cells: Any, layer: str | None, batch: Any, covariates: Any) -> list[Any]:
+    keys = [covariates] if isinstance(covariates, str) else covariates
+    if isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys):
+        columns = {key: annotated.column("One of the covariates", cells, key) for key in keys}
+        covariates = pd.DataFrame(columns) if keys else None
+    batch = annotated.column("batch", cells, batch) if isinstance(batch, str) else batch
+    return [annotated.matrix("x", cells, layer), batch, covariates]
 
 
 def count_vae(
-    data: Any, latent: int = 10, *, batch: Any = None, hidden: Sequence[int] = (128,)
+    data: Any,
+    latent: int = 10,
+    *,
+    batch: Any = None,
+    hidden: Sequence[int] = (128,),
+    layer: str | None = None,
+    covariates: Any = None,
+    likelihood: str = "negative_binomial",
+    dropout: float = 0.2,
 ) -> pm.Model:
     """Single-cell counts: negative binomial, with mean library size × softmax(decoder(z, batch)).
 
     The library size is the cell's total count, taken as known. So the evidence compares fits of
     this model with each other, but not with models that must also explain the totals.
+    `pm_vae.cells` gives normalized and differential expression. By default a fit takes 60
+    epochs, with a weight decay of 2,500 over the number of cells, and at most 1.
 
     Parameters
     ----------
-    data : array_like of shape (cells, genes)
-        Raw counts, dense or sparse.
+    data : AnnData, or array_like of shape (cells, genes)
+        Raw counts: dense, sparse or backed by a file.
     latent : int
         The number of dimensions of ``z``.
-    batch : array_like, optional
-        A label for each cell, whose effect is kept out of ``z``. New cells are then passed as
-        ``{"x": counts, "batch": labels}``.
+    batch : str or array_like, optional
+        A column of ``data.obs``, or a label for each cell, whose effect is kept out of ``z``. New
+        cells are passed as an AnnData, or as ``{"x": counts, "batch": labels}``.
     hidden : sequence of int
         The decoder's layers, which the encoder mirrors.
+    layer : str, optional
+        The layer of an AnnData that holds the counts, in place of ``X``.
+    covariates : list of str or array_like, optional
+        Further columns of ``data.obs`` to keep out of ``z``, or their values as for `vae`. Text
+        and categorical columns are categories, and the others numbers.
+    likelihood : {"negative_binomial", "zero_inflated"}
+        The second gives each gene a chance ``1 - psi`` of a further zero.
+    dropout : float
+        The fraction of the counts that the encoder does not see in a training step.
     """
-    levels = None
+    options: dict[str, Any] = {}
+    if annotated.is_anndata(data):
+        options["sources"] = {"x": layer, "batch": batch if isinstance(batch, str) else None}
+        data, batch, covariates = _from_anndata(data, layer, batch, covariates)
+    elif any(isinstance(x, str) for x in (layer, batch, covariates)):
+        raise ValueError("A key for layer, batch or covariates needs an AnnData. Pass the values.")
+    if one_of("likelihood", likelihood, ("negative_binomial", "zero_inflated")) == "zero_inflated":
+        options["is_inflated"] = True
     if batch is not None:
-        if np.ndim(batch) != 1:
-            raise ValueError(f"batch has shape {np.shape(batch)}. Pass one label for each cell.")
-        levels = np.unique(plain_labels(pd.Series(batch).dropna().unique()))
+        options["batch_levels"] = np.unique(plain_labels(classes_of("batch", batch)))
     return build(
         _count_vae,
-        {"x": data, "batch": batch},
+        {"x": data, "batch": batch, "covariates": covariates},
         dims=Columns("x", data).dims(("cell", "gene")),
         latent=_limits.size("latent", latent),
         hidden=layer_sizes("hidden", hidden),
-        batch_levels=levels,
         # So that an empty cell has no counts. Files of format 1 give it one.
         least_total=1e-9,
+        dropout=non_negative("dropout", dropout),
+        **{"batch_levels": None} | options | describe_covariates(covariates),
     )

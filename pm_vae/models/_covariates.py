@@ -1,46 +1,36 @@
-"""Covariates of a decoder, in which a category is a set of indicators and never a number."""
+"""What a decoder is conditioned on. A category is a set of indicators, and never a number."""
 
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._data.table import as_pandas, plain_labels
-
-# For one column its categories; for a table, those of each column, or None for one of numbers.
-Levels = list[Any] | dict[str, list[Any] | None]
-
-
-def _column_levels(column: pd.Series) -> list[Any] | None:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return plain_labels(column.cat.remove_unused_categories().cat.categories).tolist()
-    is_text = pd.api.types.infer_dtype(column) == "string"
-    return sorted(column.dropna().unique()) if is_text else None
+from pm_vae._data.categories import Levels, as_predictors, labels_in, levels_of
+from pm_vae._data.container import Data
+from pm_vae._data.table import coded
+from pm_vae.models._columns import Columns
 
 
-def levels_of(covariates: Any) -> Levels | None:
-    """None where all are numbers."""
-    covariates = as_pandas(covariates)
-    if isinstance(covariates, pd.DataFrame):
-        levels = {str(label): _column_levels(column) for label, column in covariates.items()}
-        return levels if any(levels.values()) else None
-    is_column = isinstance(covariates, pd.Series | pd.Categorical | list | np.ndarray)
-    return _column_levels(pd.Series(covariates)) if is_column and np.ndim(covariates) == 1 else None
+def describe_covariates(covariates: Any) -> dict[str, Any]:
+    """The options of `predictors`, under a declarer's names for them."""
+    if covariates is None:
+        return {}
+    levels = levels_of(covariates)
+    numbers = covariates if levels is None else coded("covariates", covariates, levels)
+    (given := Columns("covariates", numbers)).dims(("row",), ("row", "covariate"))
+    return {"covariate_scales": given.scales()} | ({"covariates_levels": levels} if levels else {})
 
 
-def as_predictors(
-    given: Variable, centre: np.ndarray, unit: np.ndarray, levels: Levels | None
+def predictors(
+    covariates: Any, row: str, scales: dict[str, Any], levels: Levels | None
 ) -> tuple[Variable, int]:
-    """A matrix of standardized numbers and indicators, and its number of columns."""
-    if isinstance(levels, list):
-        return pt.eye(len(levels))[given.astype("int64")], len(levels)
-    standardized = (given - centre) / unit
-    if levels is None:
-        return standardized if centre.ndim else standardized[:, None], centre.size
-    columns = [
-        standardized[:, j, None] if own is None else pt.eq(given[:, j, None], np.arange(len(own)))
-        for j, own in enumerate(levels.values())
-    ]
-    return pt.concatenate(columns, axis=1), sum(len(own or [0]) for own in levels.values())
+    """A matrix, and its number of columns."""
+    centre, unit = np.asarray(scales["centre"]), np.asarray(scales["unit"])
+    given = Data("covariates", covariates, (row, "covariate")[: 1 + centre.ndim], categories=levels)
+    return as_predictors(given, centre, unit, levels)
+
+
+def classes_of(name: str, labels: Any) -> list[Any]:
+    if np.ndim(labels) != 1:
+        raise ValueError(f"{name} has shape {np.shape(labels)}. Pass one label for each row.")
+    return labels_in(labels)

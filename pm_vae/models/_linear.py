@@ -1,14 +1,12 @@
-"""Latent-variable models with a linear predictor."""
+"""Factor analysis."""
 
 from typing import Any
 
 import numpy as np
 import pymc as pm
-from scipy.special import logit
 
 from pm_vae import _limits, guides
 from pm_vae._data.container import Data
-from pm_vae._data.sample import moments
 from pm_vae._model.parameters import param
 from pm_vae._validate import one_of
 from pm_vae.models._columns import Above, Columns, InUnits
@@ -54,38 +52,4 @@ def factor_analysis(data: Any, n_factors: int = 2, *, noise: str = "diagonal") -
         n_factors=_limits.size("n_factors", n_factors),
         isotropic=isotropic,
         **columns.scales(shared=isotropic),
-    )
-
-
-@declarer
-def _item_response(x: Any, dims: list[str], kind: str, easiness: list[float]) -> None:
-    x = Data("x", x, dims)
-    slope = param("discrimination", np.ones(len(easiness)) if kind == "2PL" else 1.0)
-    intercept = param("intercept", easiness)
-    pm.Deterministic("difficulty", -intercept / slope, dims=dims[1])
-    ability = pm.Normal("ability", 0, 1, dims=dims[0])
-    pm.Bernoulli("obs", logit_p=slope * ability[:, None] + intercept, observed=x, dims=dims)
-
-
-def item_response(data: Any, *, kind: str = "2PL") -> pm.Model:
-    """Binary answers with ``logit p = discrimination * ability + intercept``.
-
-    Each person's ``ability`` is standard normal. The items' parameters are point estimates, and
-    ``difficulty`` is ``-intercept / discrimination``. With ``objective=pv.IWAE(20)`` they are the
-    marginal maximum-likelihood estimates; the ELBO shrinks the discriminations of a short test.
-
-    Parameters
-    ----------
-    data : array_like of shape (persons, items)
-        1 for a right answer, 0 for a wrong one, NaN for an item that was not put.
-    kind : {"2PL", "1PL"}
-        A discrimination for each item, or one for all.
-    """
-    columns = Columns("x", data)
-    return build(
-        _item_response,
-        {"x": data},
-        dims=columns.dims(("person", "item")),
-        kind=one_of("kind", kind, ("2PL", "1PL")),
-        easiness=logit(np.clip(moments(columns.sample())[0], 0.01, 0.99)),
     )

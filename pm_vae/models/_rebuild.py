@@ -6,6 +6,7 @@ format, and whatever it needs to know of the data comes to it as an option.
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,7 +30,7 @@ def declarer(function: Declare) -> Declare:
     return function
 
 
-def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any]) -> pm.Model:
+def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any], data: Any) -> pm.Model:
     for name in _SIZES:
         sizes = np.ravel(recipe["options"].get(name, 1)).tolist()
         _limits.depth(f"The length of {name}", len(sizes) or 1)
@@ -37,7 +38,7 @@ def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any]) -> pm.Model:
             _limits.size(name, size)
     with pm.Model(model=None) as model:
         _DECLARERS[recipe["builder"]](**inputs, **recipe["options"])
-    remember(model, recipe)
+    remember(model, recipe, data)
     return model
 
 
@@ -51,12 +52,18 @@ def build(function: Declare, inputs: Mapping[str, Any], **options: Any) -> pm.Mo
         "shapes": {name: np.shape(values)[1:] for name, values in inputs.items()},
         "options": options,
     }
-    return _declare(json.loads(json.dumps(recipe, default=lambda x: x.tolist())), inputs)
+    return _declare(as_json(recipe), inputs, inputs.get("frame", inputs))
 
 
-def rebuild(recipe: dict[str, Any], coords: Mapping[str, np.ndarray], n_weights: int) -> pm.Model:
+def as_json(recipe: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(recipe, default=lambda x: x.tolist()))
+
+
+def rebuild(
+    recipe: dict[str, Any], coords: Mapping[str, np.ndarray], n_weights: float = math.inf
+) -> pm.Model:
     """The model on two rows of NaN, so that nothing can mistake them for its data."""
-    options, inputs = recipe["options"], {}
+    options, inputs = recipe["options"], dict[str, Any]()
     for name in ("hidden", "channels"):
         sizes = options.get(name, [])
         if sum(a * b for a, b in itertools.pairwise(sizes)) > n_weights:
@@ -67,7 +74,17 @@ def rebuild(recipe: dict[str, Any], coords: Mapping[str, np.ndarray], n_weights:
         if isinstance(levels, dict):
             inputs[name] = pd.DataFrame({key: (x or [np.nan])[:1] * 2 for key, x in levels.items()})
         else:
-            inputs[name] = pd.Series(levels[:1] * 2) if levels else np.full((2, *shape), np.nan)
-    labels = {dim: coords[dim] for dim in options["dims"][1:] if dim in coords}
-    inputs["x"] = xr.DataArray(inputs["x"], labels, options["dims"])  # type: ignore[assignment]
-    return _declare(recipe, inputs)
+            is_column = levels and not shape
+            inputs[name] = pd.Series(levels[:1] * 2) if is_column else np.full((2, *shape), np.nan)
+    if "x" in inputs:
+        labels = {dim: coords[dim] for dim in options["dims"][1:] if dim in coords}
+        inputs["x"] = (
+            pd.DataFrame(inputs["x"], columns=labels.get(options["dims"][1]))
+            if options.get("x_levels")
+            else xr.DataArray(inputs["x"], labels, options["dims"])
+        )
+    if np.ndim(inputs.get("covariates", ())) == 2 and "covariate" in coords:
+        inputs["covariates"] = pd.DataFrame(
+            np.asarray(inputs["covariates"]), columns=coords["covariate"]
+        )
+    return _declare(recipe, inputs, None)

@@ -37,7 +37,7 @@ def _pick(sites: Sequence[Site], name: str | None, kind: str) -> Site:
 
 
 def local_site(approx: AmortizedApproximation, name: str | None) -> Site:
-    sites = [site for site in fit_of(approx).structure.locals if not site.discrete]
+    sites = [site for site in fit_of(approx).structure.declared_locals if not site.discrete]
     return _pick(sites, name, "a continuous local variable")
 
 

@@ -133,7 +133,7 @@ def interpolation(
     """
     site, n = observed_site(approx, var_name), whole_number("n", n, 2, _MOST_STEPS)
     ends = _some_rows(approx, data, list(rows))
-    encoded, sites = approx.encode(ends), fit_of(approx).structure.locals
+    encoded, sites = approx.encode(ends), fit_of(approx).structure.declared_locals
     means = {s.name: encoded[f"{s.name}_mean"].to_numpy() for s in sites if not s.discrete}
     path = {name: np.linspace(x[0], x[1], n) for name, x in means.items()}
     decoded = approx.decode(path, _some_rows(approx, ends, np.zeros(n, int)))

@@ -1,0 +1,212 @@
+"""Expression from a fit of `pm_vae.models.count_vae`, or of any model with one table of counts.
+
+Both functions take `data` in any form that the fit's methods take, an AnnData included. None means
+the cells that the fit was given.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pm_vae import _limits, _noise
+from pm_vae._approximation import AmortizedApproximation, fit_of
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit, double_precision
+from pm_vae._model.structure import Site
+from pm_vae._results import decoding, posterior
+from pm_vae._results.centres import row_likelihoods
+from pm_vae._validate import non_negative, positive, quoted, warn
+
+__all__ = ["differential_expression", "normalized_expression"]
+
+_DRAWS = 1000
+_NUMBERS_PER_PART = 2**21
+
+
+def _counts(fit: Fit) -> Site:
+    tables = [x for x in row_likelihoods(fit) if x.discrete and len(x.shape) == 1 and not x.within]
+    if len(tables) != 1 or not fit.structure.locals:
+        raise ValueError(
+            "The model must have local variables and one observed table of counts, as "
+            "pv.models.count_vae has."
+        )
+    return tables[0]
+
+
+def _chosen(name: str, cells: Any, rows: Rows) -> np.ndarray:
+    """Positions, from a mask, positions or the cells' labels."""
+    values, index = np.asarray(cells), rows.dataset.index
+    if values.dtype == object and all(isinstance(x, bool | np.bool_) for x in values.ravel()):
+        values = values.astype(bool)
+    if values.dtype == bool and values.shape == (len(rows),):
+        if isinstance(cells, pd.Series) and isinstance(index, pd.Index) and index.is_unique:
+            values = (
+                cells.reindex(index).to_numpy(bool) if index.isin(cells.index).all() else values
+            )
+        found = np.flatnonzero(values)
+    elif values.dtype.kind in "iu":
+        found = values
+    else:
+        found = pd.Index([] if index is None else index).get_indexer_for(values.ravel())
+    if found.ndim != 1 or not len(found) or found.min() < 0 or found.max() >= len(rows):
+        raise ValueError(
+            f"{name} must choose some of the {len(rows):,} cells, but it has "
+            f"{quoted(values.ravel().tolist(), 3) or 'none'}. Pass a mask with one entry for each "
+            "cell, positions, or the cells' names."
+        )
+    return np.sort(found)
+
+
+def _proportions(
+    fit: Fit, rows: Rows, like: Rows | None, n_draws: int, seed: int
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """For parts of the cells and each draw from q, how their expected counts divide into genes.
+
+    With `like`, each is decoded with the batch and the covariates of a random one of those cells.
+    """
+    site, rng = _counts(fit), _noise.generator(seed, "like")
+    for part in rows.dataset.chunks(max(1, _NUMBERS_PER_PART // site.size)):
+        some = rows.select(np.arange(part.start, part.stop))
+        draws = posterior.local_values(fit, some, n_draws, seed)
+        for number in range(n_draws):
+            given = like.select(rng.integers(len(like), size=len(some))) if like else some
+            values = {name: x[number] for name, x in draws.items()}
+            means = decoding.decode(fit, values, given, seed)[site.name].to_numpy()
+            yield part, means / means.sum(axis=1, keepdims=True)
+
+
+def _genes(fit: Fit) -> pd.Index:
+    site = _counts(fit)
+    return pd.Index(fit.structure.coords.get(site.dims[0], range(site.size)), name=site.dims[0])
+
+
+@double_precision()
+def normalized_expression(
+    approx: AmortizedApproximation,
+    data: Any = None,
+    *,
+    total: float = 10_000,
+    like: Any = None,
+    n_samples: int = 10,
+    random_seed: Any = None,
+) -> pd.DataFrame:
+    """Each cell's expected counts, scaled to one total, by cell and gene.
+
+    Parameters
+    ----------
+    total : float
+    like : mask, positions or names, optional
+        Cells of `data` whose batch and covariates all cells are given, which removes those effects.
+        By default each cell keeps its own. Where batches differ in their mix of cell types, the
+        model takes a part of that for their effect, and this removes that part too.
+    n_samples : int
+        Draws from q for each cell.
+    """
+    fit, n_draws = fit_of(approx), _limits.draws("n_samples", n_samples)
+    rows, genes, total = fit.rows(data), _genes(fit), positive("total", total)
+    _limits.require_memory({"the result": (len(rows), len(genes))}, "Pass fewer cells.")
+    reference = None if like is None else rows.select(_chosen("like", like, rows))
+    result = np.zeros((len(rows), len(genes)))
+    for part, found in _proportions(fit, rows, reference, n_draws, fit.seed(random_seed)):
+        result[part] += found * (total / n_draws)
+    return pd.DataFrame(result, rows.dataset.index, genes)
+
+
+def _strata(fit: Fit, rows: Rows) -> np.ndarray:
+    """A number for each cell's combination of batch and categorical covariates."""
+    columns = [np.zeros((len(rows), 1))]
+    for item, table in rows.dataset.tables.items():
+        if item.categories is not None and not fit.structure.observers(item):
+            levels = item.categories.values() if isinstance(item.categories, Mapping) else [True]
+            codes = table.raw(slice(None)).reshape(len(rows), -1)
+            columns.append(codes[:, [x is not None for x in levels]])
+    return np.unique(np.hstack(columns), axis=0, return_inverse=True)[1].ravel()
+
+
+def _balanced(strata: np.ndarray, sets: list[np.ndarray]) -> list[np.ndarray]:
+    """Weights for each set's cells that give both the same mix of strata."""
+    counts = np.array([np.bincount(strata[x], minlength=strata.max() + 1) for x in sets])
+    mix = counts.prod(axis=0) / np.maximum(counts.sum(axis=0), 1)
+    if not mix.any():
+        warn(
+            "The two sets of cells have no batch or category in common, so their difference "
+            "includes the effects of those."
+        )
+        return [np.ones(len(x)) for x in sets]
+    return [mix[strata[x]] / count[strata[x]] for x, count in zip(sets, counts)]
+
+
+def _draws_of_mean(
+    fit: Fit, rows: Rows, weights: np.ndarray, n_draws: int, seed: int
+) -> np.ndarray:
+    """Of a population's mean proportions, by (draw, gene)."""
+    site, rng = _counts(fit), _noise.generator(seed, "bootstrap")
+    rows, weights = rows.select(np.flatnonzero(weights)), weights[weights > 0]
+    sums = np.zeros((_DRAWS, site.size))
+    for i, (part, found) in enumerate(_proportions(fit, rows, None, n_draws, seed)):
+        own = sums[i % n_draws :: n_draws]
+        own += rng.exponential(weights[part], (len(own), len(found))) @ found
+    means = sums / sums.sum(axis=1, keepdims=True)
+    # The decoder is a point estimate. It knows a gene no better than these cells' counts tell it.
+    (item,) = fit.structure.inputs_of([site.observed])
+    depth = sum(np.nansum(rows.dataset.raw(part)[item]) for part in rows.dataset.chunks())
+    depth *= weights.mean() ** 2 / np.mean(weights**2)
+    return rng.gamma(depth * means + 0.5) / depth
+
+
+@double_precision()
+def differential_expression(
+    approx: AmortizedApproximation,
+    first: Any,
+    second: Any = None,
+    data: Any = None,
+    *,
+    delta: float = 0.5,
+    n_samples: int = 10,
+    random_seed: Any = None,
+) -> pd.DataFrame:
+    """How the mean normalized expression of each gene differs between two sets of cells.
+
+    Cells are weighted so that both sets have the same mix of batches and categorical covariates,
+    which then cannot pass for a difference. Numerical covariates are not balanced. The posterior
+    covers each cell's latents, the sampling of cells (by the Bayesian bootstrap) and Poisson noise
+    in each set's counts. It takes the decoder as right and the cells as independent, so it says
+    nothing of variation between donors.
+
+    Parameters
+    ----------
+    first, second : mask, positions or names
+        Cells of `data`. By default `second` is all other cells.
+    delta : float
+        The least change that counts, in log2 units.
+    n_samples : int
+        Draws from q for each cell.
+
+    Returns
+    -------
+    DataFrame
+        By gene: the `probability` of a change beyond `delta` in either direction;
+        `log2_fold_change` of the first set over the second, and its `sd`; and each set's mean per
+        10,000 counts, as `first` and `second`.
+    """
+    fit, n_draws = fit_of(approx), min(_limits.draws("n_samples", n_samples), _DRAWS)
+    rows, delta, seed = fit.rows(data), non_negative("delta", delta), fit.seed(random_seed)
+    ones = _chosen("first", first, rows)
+    rest = np.setdiff1d(np.arange(len(rows)), ones)
+    others = _chosen("second", rest if second is None else second, rows)
+    sets = [ones, others]
+    a, b = (
+        _draws_of_mean(fit, rows.select(cells), weights, n_draws, int(_noise.key(seed, i)[0]))
+        for i, (cells, weights) in enumerate(zip(sets, _balanced(_strata(fit, rows), sets)))
+    )
+    change = np.log2(a / b)
+    columns = {
+        "probability": np.mean(np.abs(change) > delta, axis=0),
+        "log2_fold_change": change.mean(axis=0),
+        "sd": change.std(axis=0),
+        "first": 10_000 * a.mean(axis=0),
+        "second": 10_000 * b.mean(axis=0),
+    }
+    return pd.DataFrame(columns, _genes(fit))

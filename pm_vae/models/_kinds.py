@@ -1,0 +1,149 @@
+"""Telling which likelihood suits each column of a table."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pm_vae._data.table import as_pandas, plain_labels
+from pm_vae._validate import one_of, quoted
+
+KINDS = ("real", "positive", "count", "boolean", "category", "ordered")
+# A rating scale has at most this many points, and a category this many labels.
+_MOST_POINTS, _MOST_LABELS = 11, 200
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
+_TIMES = ("datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period")
+_NAME_OF_ID = re.compile(r"(^|[\W_])(?i:id)$|[a-z](Id|ID)$|^Unnamed: ")
+_DATE = r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?"
+
+
+def table_of(frame: Any) -> pd.DataFrame:
+    frame = as_pandas(frame)
+    if not isinstance(frame, pd.DataFrame) or frame.empty:
+        raise ValueError("frame must be a DataFrame with rows. For an array, use pv.models.vae.")
+    if (names := frame.columns.map(str)).has_duplicates:
+        raise ValueError(f"The frame repeats {quoted(names[names.duplicated()])}. Rename one.")
+    return frame
+
+
+def _numbers(seen: pd.Series) -> np.ndarray | None:
+    values = seen.astype(object) if isinstance(seen.dtype, pd.CategoricalDtype) else seen
+    return values.to_numpy("float64") if pd.api.types.infer_dtype(values) in _NUMBERS else None
+
+
+def _unusable(label: str, seen: pd.Series, x: np.ndarray | None) -> str | None:
+    """Why no likelihood is chosen for a column."""
+    distinct = seen.nunique()
+    if x is None:
+        values = pd.Series(seen.unique()).astype(object)
+        if (
+            pd.api.types.infer_dtype(values) in _TIMES
+            or values.astype(str).str.fullmatch(_DATE).all()
+        ):
+            return "holds dates or times. Drop it, or turn it into a number such as an age"
+        is_number = pd.to_numeric(values, errors="coerce").notna()
+        if distinct > 2 * _MOST_POINTS and is_number.mean() > 0.8:
+            return 'holds numbers as text. Convert it with pd.to_numeric(..., errors="coerce")'
+        if distinct > min(_MOST_LABELS, max(4, len(seen) / 2)):
+            return f"has {distinct:,} labels, like an identifier or free text. Drop it"
+    elif np.all(x % 1 == 0) and distinct > _MOST_POINTS:
+        is_serial = distinct == len(x) and np.ptp(x) < 2 * len(x)
+        if is_serial or _NAME_OF_ID.search(label):
+            return "looks like an identifier. Drop it, or make it the index"
+    return None
+
+
+def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
+    if isinstance(seen.dtype, pd.CategoricalDtype):
+        return "ordered" if seen.cat.ordered else "category"
+    if x is not None and np.isin(x, (0, 1)).all():
+        return "boolean"
+    if x is None or np.ptp(x) == 0:
+        return "category"
+    if x.min() < 0:
+        return "ordered" if np.all(x % 1 == 0) and np.ptp(x) < _MOST_POINTS else "real"
+    mean, sd = x.mean(), x.std()
+    if np.all(x % 1 == 0):
+        if x.max() < _MOST_POINTS and (x.min() > 0 or sd**2 < 0.7 * mean):
+            return "ordered"
+        # Ages and years are whole too, but lie too far from zero for a count's spread.
+        if sd**2 > 0.7 * mean and (x.min() <= 1 or mean < 20):
+            return "count"
+    is_skewed = np.mean((x - mean) ** 3) > sd**3 and x.min() < mean / 2
+    return "positive" if is_skewed or mean < 2 * sd else "real"
+
+
+def _require_support(label: str, kind: str, seen: pd.Series, x: np.ndarray | None) -> None:
+    if kind in ("category", "ordered"):
+        if kind == "ordered" and x is None and not isinstance(seen.dtype, pd.CategoricalDtype):
+            raise ValueError(
+                f"The column {label!r} is text, whose order is unknown. Make it a pd.Categorical "
+                "with its categories in order."
+            )
+        return
+    bad = np.ones(len(seen), bool) if x is None else ~np.isfinite(x)
+    if x is not None and kind != "real":
+        bad |= (x < 0) | ((kind != "positive") & (x % 1 != 0)) | ((kind == "boolean") & (x > 1))
+    if bad.any():
+        raise ValueError(
+            f"The column {label!r} cannot be {kind!r}, since row {seen.index[bad.argmax()]} has "
+            f"{seen.tolist()[bad.argmax()]!r}. Correct it, or choose another likelihood."
+        )
+
+
+def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, Any]:
+    name, seen = str(label), column.dropna()
+    if seen.empty:
+        raise ValueError(f"The column {name!r} has nothing observed. Drop it.")
+    x = _numbers(seen)
+    with np.errstate(invalid="ignore"):  # an infinite value gets its own error
+        if chosen is None and (why := _unusable(name, seen, x)):
+            raise ValueError(f"The column {name!r} {why}, or name its kind in likelihoods=.")
+        kind = chosen or _kind(seen, x)
+        _require_support(name, kind, seen, x)
+    found: dict[str, Any] = {
+        "label": label if isinstance(label, str | int | np.integer) else name,
+        "kind": kind,
+        "dtype": str(column.dtype),
+        "is_ordered": bool(getattr(column.dtype, "ordered", False)),
+        "levels": None,
+    }
+    if kind in ("category", "ordered") or x is None:
+        counts = seen.astype("category").value_counts(sort=False)
+        logits = np.log(counts.to_numpy("float64") + 0.5)
+        return found | {
+            "levels": plain_labels(counts.index).tolist(),
+            "centre": logits - logits.mean(),
+        }
+    centre = x[x > 0].mean() if kind == "positive" and x.any() else x.mean()
+    steps = np.diff(np.unique(x))
+    return found | {
+        "centre": centre,
+        "unit": x.std() or 1.0,
+        # A density must not close in on the few values that a rounded column has.
+        "step": np.median(steps) if len(steps) else 1.0,
+        "zeros": np.mean(x == 0) if kind == "positive" else 0.0,
+        "is_whole": np.all(x % 1 == 0),
+        "is_signed": x.min() < 0,
+    }
+
+
+def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> list[dict[str, Any]]:
+    chosen = dict(chosen or {})
+    if unknown := [label for label in chosen if label not in frame.columns]:
+        raise ValueError(
+            f"likelihoods has {quoted(unknown)}, which the frame lacks. Use "
+            f"{quoted(frame.columns)}."
+        )
+    for label, kind in chosen.items():
+        one_of(f"The likelihood of {label!r}", kind, KINDS)
+    return [_describe(label, column, chosen.get(label)) for label, column in frame.items()]
+
+
+def column_likelihoods(frame: Any, likelihoods: Mapping[Any, str] | None = None) -> pd.Series:
+    """The kind of likelihood that `tabular_vae` gives each column, for the same arguments."""
+    frame = table_of(frame)
+    kinds = [column["kind"] for column in describe_columns(frame, likelihoods)]
+    return pd.Series(kinds, frame.columns, name="likelihood")

@@ -1,0 +1,154 @@
+"""An autoencoder for a table whose columns are of different kinds."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+from scipy.special import logit
+
+from pm_vae import _limits, nets
+from pm_vae._data.container import Data
+from pm_vae._model.parameters import param
+from pm_vae._training.objectives import IWAE
+from pm_vae._training.preferences import Preferences, prefer
+from pm_vae._validate import quoted
+from pm_vae.models._columns import Above, layer_sizes
+from pm_vae.models._kinds import describe_columns, table_of
+from pm_vae.models._rebuild import build, declarer
+
+_log = logging.getLogger("pymc")
+
+Column = dict[str, Any]
+
+
+def _blocks(columns: Sequence[Column]) -> dict[str, list[Column]]:
+    """Columns that can share one variable, under its name."""
+    alike, counts, found = defaultdict(list), Counter[str](), {}
+    for column in columns:
+        alike[column["kind"], repr(column["levels"]), bool(column.get("zeros"))].append(column)
+    for (kind, *_), block in alike.items():
+        counts[kind] += 1
+        found[kind if counts[kind] == 1 else f"{kind}_{counts[kind]}"] = block
+    return found
+
+
+def _width(column: Column) -> int:
+    """How many of the decoder's outputs a column takes."""
+    if column["kind"] == "category":
+        return len(column["levels"])
+    return 2 if column["kind"] == "ordered" or column.get("zeros") else 1
+
+
+def _observe(name: str, block: Sequence[Column], output: Variable, **common: Any) -> None:
+    """`output` is by (row, column, number)."""
+
+    def each(key: str) -> np.ndarray:
+        return np.array([column[key] for column in block], "float64")
+
+    kind, centre, first = block[0]["kind"], each("centre"), output[:, :, 0]
+    if kind == "category":
+        pm.Categorical(name, logit_p=centre + output, **common)
+    elif kind == "ordered":
+        # Adjacent-category logits, with one output for the level and one for how extreme it is.
+        scores = np.linspace(-2, 2, centre.shape[1])
+        logits = output[:, :, :1] * scores + output[:, :, 1:] * (scores**2 / 2 - 1)
+        pm.Categorical(name, logit_p=param(f"{name}_intercepts", centre) + logits, **common)
+    elif kind == "boolean":
+        pm.Bernoulli(name, logit_p=logit(centre.clip(1e-3, 1 - 1e-3)) + first, **common)
+    elif kind == "real":
+        unit = each("unit")
+        sigma = param(
+            f"{name}_sigma", unit, Above(unit, np.clip(each("step") / 3, 0.02 * unit, 0.7 * unit))
+        )
+        pm.Normal(name, centre + unit * first, sigma, **common)
+    elif kind == "count":
+        alpha = param(f"{name}_alpha", np.full(len(block), 2.0), "positive")
+        mu = pt.exp(np.log(np.maximum(centre, 1e-3)) + first)
+        pm.NegativeBinomial(name, mu=mu, alpha=alpha, **common)
+    else:
+        spread = param(f"{name}_spread", np.full(len(block), 0.8), Above(1.0, 0.03))
+        shape = {"alpha": spread**-2, "beta": spread**-2 * pt.exp(-np.log(centre) - first)}
+        if block[0]["zeros"]:
+            psi = pt.sigmoid(output[:, :, 1] - logit(each("zeros")))
+            pm.HurdleGamma(name, psi, **shape, **common)
+        else:
+            pm.Gamma(name, **shape, **common)
+
+
+@declarer
+def _tabular_vae(
+    frame: pd.DataFrame, latent: int, hidden: list[int], columns: list[Column], frame_levels: Any
+) -> None:
+    model, blocks, held = pm.modelcontext(None), _blocks(columns), {}
+    for name, block in blocks.items():
+        labels = [str(column["label"]) for column in block]
+        model.add_coord(f"{name}_column", labels)
+        part = frame.iloc[:, frame.columns.map(str).get_indexer(labels)]
+        dims = ("row", f"{name}_column")
+        held[name] = Data(f"{name}_data", part, dims, categories=frame_levels[labels[0]])
+    model.add_coord("latent", range(latent))
+    z = pm.Normal("z", 0, 1, dims=("row", "latent"))
+    output = nets.MLP([*hidden, sum(map(_width, columns))], name="decoder")(z)
+    start = 0
+    for name, block in blocks.items():
+        shape = (len(block), _width(block[0]))
+        part = output[:, start : (start := start + shape[0] * shape[1])].reshape((-1, *shape))
+        _observe(name, block, part, observed=held[name], dims=("row", f"{name}_column"))
+    prefer(Preferences(IWAE(10), epochs=100))
+
+
+def tabular_vae(
+    frame: Any,
+    latent: int = 10,
+    *,
+    likelihoods: Mapping[Any, str] | None = None,
+    hidden: Sequence[int] = (128,),
+) -> pm.Model:
+    """An autoencoder for a table as it is, with a likelihood for each column.
+
+    It logs its choices, which `column_likelihoods` also returns. Columns of one kind share a
+    variable, named for the kind. New rows are passed as a frame. By default it is trained with
+    ``IWAE(10)``, which suits imputation.
+
+    Parameters
+    ----------
+    frame : DataFrame
+        Of pandas, polars or Arrow, with any cells missing.
+    latent : int
+        The number of dimensions of ``z``.
+    likelihoods : dict, optional
+        From columns to their kind, in place of the choice from dtype and values: "real" (Normal),
+        "positive" (Gamma, with a hurdle if there are zeros), "count" (negative binomial),
+        "boolean", "category" or "ordered".
+    hidden : sequence of int
+        The decoder's layers.
+
+    Raises
+    ------
+    ValueError
+        For a column of identifiers, dates or free text.
+
+    Examples
+    --------
+    >>> approx = pv.fit(model=pv.models.tabular_vae(survey, likelihoods={"region": "category"}))
+    >>> filled = approx.impute(as_frame=True)
+    """
+    frame = table_of(frame)
+    columns = describe_columns(frame, likelihoods)
+    model = build(
+        _tabular_vae,
+        {"frame": frame},
+        latent=_limits.size("latent", latent),
+        hidden=layer_sizes("hidden", hidden),
+        columns=columns,
+        frame_levels={str(column["label"]): column["levels"] for column in columns},
+    )
+    for name, block in _blocks(columns).items():
+        _log.info(f"{name}: {quoted([column['label'] for column in block], 40)}")
+    return model

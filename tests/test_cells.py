@@ -1,0 +1,130 @@
+"""Single cells as users hold them, against simulated expression."""
+
+import anndata
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+from scipy import sparse, stats
+
+import pm_vae as pv
+from tests.truth import fit
+
+RNG = np.random.default_rng(0)
+N, GENES = 600, 40
+KIND = np.arange(N) % 2
+# The first kind of cell is mostly from the first donor.
+DONOR = np.where(RNG.random(N) < 0.8, KIND, 1 - KIND)
+CHANGE, OF_DONOR = np.zeros((2, GENES))
+CHANGE[:3], CHANGE[3:6], OF_DONOR[6:9], OF_DONOR[9:12] = 1, -1, 1, -1
+BASE = RNG.normal(0, 0.3, GENES)
+
+
+def proportions(kind, donor):
+    rates = np.exp(BASE + np.multiply.outer(kind, CHANGE) + np.multiply.outer(donor, OF_DONOR))
+    return rates / rates.sum(axis=-1, keepdims=True)
+
+
+COUNTS = RNG.poisson(RNG.uniform(200, 800, (N, 1)) * proportions(KIND, DONOR))
+
+
+def cells():
+    obs = {"kind": KIND, "donor": np.array(["d1", "d2"])[DONOR], "mito": np.linspace(0, 1, N) ** 2}
+    obs |= {"lane": pd.Categorical(np.arange(N) % 3)}
+    return anndata.AnnData(
+        np.log1p(COUNTS),
+        pd.DataFrame(obs, [f"c{i}" for i in range(N)]),
+        pd.DataFrame(index=[f"g{i}" for i in range(GENES)]),
+        layers={"counts": sparse.csr_matrix(COUNTS)},
+    )
+
+
+def test_an_anndata_gives_the_fit_of_its_parts(tmp_path):
+    data, options = cells(), {"latent": 2, "hidden": [8]}
+    keys = {"layer": "counts", "batch": "donor", "covariates": ["lane", "mito"]}
+    approx = fit(10, model=pv.models.count_vae(data, **keys, **options))
+    parts = {"batch": data.obs.donor, "covariates": data.obs[["lane", "mito"]]}
+    np.testing.assert_array_equal(
+        approx.hist, fit(10, model=pv.models.count_vae(COUNTS, **parts, **options)).hist
+    )
+    assert approx.point_estimates["decoder.0.weight"].shape == (2 + 2 + 3 + 1, 8)
+    approx.save(tmp_path / "fit.npz")
+    found = pv.load(tmp_path / "fit.npz").encode(data[:5, ::-1])
+    xr.testing.assert_allclose(found, approx.encode().isel(cell=slice(5)))
+    assert list(found.cell) == list(data.obs_names[:5])
+
+
+@pytest.mark.parametrize(
+    "hold", [sparse.csr_matrix, pytest.param(np.array, marks=pytest.mark.slow)]
+)
+def test_a_backed_anndata(hold, tmp_path):
+    data = cells()
+    data.X = hold(COUNTS)
+    data.write_h5ad(tmp_path / "cells.h5ad")
+    backed = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
+    approx = fit(60, model=pv.models.count_vae(backed, 2, batch="donor", hidden=[8]))
+    assert approx.hist[-5:].mean() < approx.hist[:5].mean()
+    xr.testing.assert_allclose(approx.encode(), approx.encode(data))
+
+
+def test_a_wrong_key_is_named():
+    for options, message in [
+        ({"layer": "raw"}, "no layer 'raw'.*'counts'"),
+        ({"batch": "patient"}, "'patient', which the AnnData's obs lacks"),
+        ({"covariates": ["mito", "age"]}, "'age', which"),
+        ({}, "needs whole numbers.*raw counts"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            fit(0, model=pv.models.count_vae(cells(), **options))
+
+
+def test_the_zero_inflated_likelihood():
+    approx = fit(
+        0, model=pv.models.count_vae(COUNTS[:20] // 9, 1, hidden=[], likelihood="zero_inflated")
+    )
+    x, found = COUNTS[:20] // 9, approx.point_estimates
+    z = np.linspace(-6, 6, 401)
+    rates = np.exp(z[:, None] * found["decoder.0.weight"] + found["decoder.0.bias"])
+    mu = x.sum(axis=1)[:, None, None] * rates / rates.sum(axis=1, keepdims=True)
+    chances = 0.9 * stats.nbinom.pmf(x[:, None], 2, 2 / (2 + mu)) + 0.1 * (x[:, None] == 0)
+    exact = np.log(chances.prod(axis=2) @ stats.norm.pdf(z) * 0.03)
+    np.testing.assert_allclose(
+        approx.log_evidence(n_samples=20_000)["log_evidence"], exact, atol=0.15
+    )
+
+
+@pytest.fixture(scope="module")
+def approx():
+    return fit(model=pv.models.count_vae(cells(), 2, layer="counts", batch="donor"))
+
+
+@pytest.mark.slow
+def test_normalized_expression(approx):
+    data = cells()
+    own = pv.cells.normalized_expression(approx, total=1)
+    assert list(own.index) == list(data.obs_names) and list(own) == list(data.var_names)
+    assert np.abs(np.log(own / proportions(KIND, DONOR))).mean().max() < 0.1
+
+
+@pytest.mark.slow
+def test_expression_as_in_another_batch(rng):
+    """Here both donors have the same mix of kinds."""
+    donor = np.arange(N) // (N // 2)
+    counts = rng.poisson(500 * proportions(KIND, donor))
+    approx = fit(model=pv.models.count_vae(counts, 2, batch=donor))
+    moved = pv.cells.normalized_expression(approx, total=1, like=donor == 0)
+    assert np.abs(np.log(moved / proportions(KIND, 0 * donor))).mean().max() < 0.15
+
+
+@pytest.mark.slow
+def test_differential_expression_finds_the_genes_and_not_the_donors(approx):
+    found = pv.cells.differential_expression(approx, KIND == 1)
+    true = np.log2(proportions(1, DONOR).mean(axis=0) / proportions(0, DONOR).mean(axis=0))
+    np.testing.assert_allclose(found.log2_fold_change, true, rtol=0.1, atol=0.15)
+    assert (found.probability[:6] > 0.95).all() and (found.probability[6:] < 0.05).all()
+    halves = pv.cells.differential_expression(approx, np.arange(300), cells().obs_names[300:])
+    assert halves.probability.max() < 0.05
+    with pytest.warns(UserWarning, match="no batch or category in common"):
+        pv.cells.differential_expression(approx, DONOR == 1)
+    with pytest.raises(ValueError, match="first must choose some of the 600 cells"):
+        pv.cells.differential_expression(approx, KIND == 2)
