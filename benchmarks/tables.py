@@ -51,6 +51,10 @@ def boosted(holed: pd.DataFrame, numbers: list[str], seed: int) -> pd.DataFrame:
     return filled
 
 
+def margins(holed: pd.DataFrame, numbers: list[str], seed: int) -> pd.DataFrame:
+    return holed.fillna(holed[numbers].mean()).fillna(holed.mode().iloc[0])
+
+
 def ours(holed: pd.DataFrame, numbers: list[str], seed: int) -> pd.DataFrame:
     model = pv.models.tabular_vae(holed)
     return pv.fit(model=model, random_seed=seed, progressbar=False).impute(as_frame=True)
@@ -76,7 +80,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2, 3])
     seeds = parser.parse_args().seeds
     for table in ("fair", "bfi"):
-        for method in (ours, boosted):
+        for method in (ours, boosted, margins):
             found = pd.DataFrame([scores(table, method, seed) for seed in seeds], seeds).T
             print(
                 table, method.__name__, found.assign(mean=found.mean(axis=1)).round(3), flush=True

@@ -222,6 +222,9 @@ class AmortizedADVI(Inference):
                 fit = earlier.continued(settings)
             if n is None:
                 n = default_steps(fit) if epochs is None else epochs * fit.steps_per_epoch
+            preferred = preferences_of(fit.model).objective
+            if preferred and not (earlier or self._objective or obj_n_mc):
+                fit.settings = replace(fit.settings, objective=preferred(n))
             if file and saved:
                 file.require_same_fit(fit, request, n + (earlier.state.step if earlier else 0))
                 if earlier:
@@ -386,7 +389,7 @@ def fit(
         `start`. The rows of a weight that belong to a new category are always trained.
     classifier_weight : float, optional
         For a partly observed label: the weight of log q(label) in each labelled row, beside its
-        ELBO. By default 0, or with a deep network the number of rows for each labelled one.
+        ELBO. By default 0, or with a deep network 5 over the fraction of rows that are labelled.
 
     Returns
     -------

@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special, stats
 
 from pm_vae import _limits, _noise
 from pm_vae._approximation import AmortizedApproximation, fit_of
+from pm_vae._data.annotated import is_anndata
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit, double_precision
 from pm_vae._model.structure import Site
@@ -35,26 +37,35 @@ def _counts(fit: Fit) -> Site:
     return tables[0]
 
 
+def _positions(values: np.ndarray, rows: Rows) -> np.ndarray | str:
+    """Of the cells that were chosen, or else what is wrong."""
+    if values.ndim != 1:
+        return f"has shape {values.shape}"
+    is_flags = len(values) == len(rows) and set(values.tolist()) <= {0, 1}
+    if values.dtype == bool and not is_flags:
+        return f"is a mask of length {len(values):,}"
+    if is_flags:
+        return np.flatnonzero(values)
+    if values.dtype.kind not in "iu":
+        index = rows.dataset.index
+        found = pd.Index([] if index is None else index).get_indexer_for(values)
+        return f"has the unknown {quoted(values[found < 0].tolist(), 3)}" if -1 in found else found
+    if len(np.unique(values)) < len(values):
+        return "repeats a position"
+    return values if np.all((values >= 0) & (values < len(rows))) else "has other positions"
+
+
 def _chosen(name: str, cells: Any, rows: Rows) -> np.ndarray:
-    """Positions, from a mask, positions or the cells' labels."""
-    values, index = np.asarray(cells), rows.dataset.index
-    if values.dtype == object and all(isinstance(x, bool | np.bool_) for x in values.ravel()):
-        values = values.astype(bool)
-    if values.dtype == bool and values.shape == (len(rows),):
-        if isinstance(cells, pd.Series) and isinstance(index, pd.Index) and index.is_unique:
-            values = (
-                cells.reindex(index).to_numpy(bool) if index.isin(cells.index).all() else values
-            )
-        found = np.flatnonzero(values)
-    elif values.dtype.kind in "iu":
-        found = values
-    else:
-        found = pd.Index([] if index is None else index).get_indexer_for(values.ravel())
-    if found.ndim != 1 or not len(found) or found.min() < 0 or found.max() >= len(rows):
+    index = rows.dataset.index
+    if isinstance(cells, pd.Series) and isinstance(index, pd.Index) and index.is_unique:
+        is_shuffled = len(cells) == len(index) and index.isin(cells.index).all()
+        cells = cells.reindex(index) if is_shuffled else cells
+    found = _positions(np.asarray(cells.obs_names if is_anndata(cells) else cells), rows)
+    if isinstance(found, str) or not len(found):
         raise ValueError(
-            f"{name} must choose some of the {len(rows):,} cells, but it has "
-            f"{quoted(values.ravel().tolist(), 3) or 'none'}. Pass a mask with one entry for each "
-            "cell, positions, or the cells' names."
+            f"{name} must choose some of the {len(rows):,} cells, but it "
+            f"{found if isinstance(found, str) else 'chooses none'}. Pass a mask with one entry "
+            "for each cell, positions, or the cells' names."
         )
     return np.sort(found)
 
@@ -156,6 +167,21 @@ def _draws_of_mean(
     return rng.gamma(depth * means + 0.5) / depth
 
 
+def _shrunk(estimates: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each gene's posterior as a mixture, by (component, gene): its weights, means and sds.
+
+    The prior is a mixture of normal distributions about zero, fitted to all genes (Stephens 2017).
+    With a flat one, a gene of which nothing is known would most likely have changed.
+    """
+    scales = 2.0 ** np.arange(-6, 4)[:, None]
+    logs, prior = stats.norm.logpdf(estimates, 0, np.hypot(scales, errors)), np.ones_like(scales)
+    for _ in range(200):
+        weights = special.softmax(np.log(prior) + logs, axis=0)
+        prior = weights.sum(axis=1, keepdims=True) + 0.01
+    kept = scales**2 / (scales**2 + errors**2)
+    return weights, kept * estimates, np.sqrt(kept) * errors
+
+
 @double_precision()
 def differential_expression(
     approx: AmortizedApproximation,
@@ -172,8 +198,8 @@ def differential_expression(
     Cells are weighted so that both sets have the same mix of batches and categorical covariates,
     which then cannot pass for a difference. Numerical covariates are not balanced. The posterior
     covers each cell's latents, the sampling of cells (by the Bayesian bootstrap) and Poisson noise
-    in each set's counts. It takes the decoder as right and the cells as independent, so it says
-    nothing of variation between donors.
+    in each set's counts, under a prior that is fitted to all genes. It takes the decoder as right
+    and the cells as independent, so it says nothing of variation between donors.
 
     Parameters
     ----------
@@ -202,10 +228,13 @@ def differential_expression(
         for i, (cells, weights) in enumerate(zip(sets, _balanced(_strata(fit, rows), sets)))
     )
     change = np.log2(a / b)
+    weights, means, sds = _shrunk(change.mean(axis=0), change.std(axis=0))
+    beyond = stats.norm.sf(delta, means, sds) + stats.norm.cdf(-delta, means, sds)
+    mean = (weights * means).sum(axis=0)
     columns = {
-        "probability": np.mean(np.abs(change) > delta, axis=0),
-        "log2_fold_change": change.mean(axis=0),
-        "sd": change.std(axis=0),
+        "probability": (weights * beyond).sum(axis=0),
+        "log2_fold_change": mean,
+        "sd": np.sqrt((weights * (sds**2 + (means - mean) ** 2)).sum(axis=0)),
         "first": 10_000 * a.mean(axis=0),
         "second": 10_000 * b.mean(axis=0),
     }

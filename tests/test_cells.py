@@ -72,6 +72,8 @@ def test_a_wrong_key_is_named():
         ({"layer": "raw"}, "no layer 'raw'.*'counts'"),
         ({"batch": "patient"}, "'patient', which the AnnData's obs lacks"),
         ({"covariates": ["mito", "age"]}, "'age', which"),
+        ({"batch": ["donor", "lane"]}, "one column of obs"),
+        ({"batch": ["a", None] * (N // 2)}, "batch is missing in row 1"),
         ({}, "needs whole numbers.*raw counts"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -126,5 +128,18 @@ def test_differential_expression_finds_the_genes_and_not_the_donors(approx):
     assert halves.probability.max() < 0.05
     with pytest.warns(UserWarning, match="no batch or category in common"):
         pv.cells.differential_expression(approx, DONOR == 1)
-    with pytest.raises(ValueError, match="first must choose some of the 600 cells"):
-        pv.cells.differential_expression(approx, KIND == 2)
+    for same in (cells().obs.kind[::-1], cells()[KIND == 1]):
+        pd.testing.assert_frame_equal(pv.cells.differential_expression(approx, same), found)
+    for wrong, why in [
+        (KIND == 2, "chooses none"),
+        ([3, 3], "repeats"),
+        ([True], "mask of length"),
+    ]:
+        with pytest.raises(ValueError, match=f"first must choose some of the 600 cells.*{why}"):
+            pv.cells.differential_expression(approx, wrong)
+
+
+@pytest.mark.slow
+def test_a_gene_without_counts_has_not_changed():
+    approx = fit(300, model=pv.models.count_vae(COUNTS[:150] * (np.arange(GENES) > 0), 2))
+    assert pv.cells.differential_expression(approx, np.arange(74)).probability.max() < 0.1

@@ -86,6 +86,32 @@ def test_categories_of_a_written_model_are_matched_by_label(rng):
     assert found[1] == pytest.approx(5, abs=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:.*did not match")
+def test_a_global_variable_follows_its_labels():
+    def model(levels):
+        with pm.Model(coords={"level": levels}) as declared:
+            effect = pm.Normal("effect", 0, 5, dims="level")[
+                pv.Data("site", BATCH, categories=levels)
+            ]
+            pm.Normal("y", effect, 1, observed=np.arange(90) / 10)
+        return declared
+
+    before = fit(50, model=model(["a", "b", "c"]))
+    after = fit(0, model=model(["c", "a", "b"]), start=before)
+    np.testing.assert_array_equal(after.mean.eval(), before.mean.eval()[[2, 0, 1]])
+
+
+@pytest.mark.slow
+def test_a_table_keeps_its_units_and_may_gain_a_category():
+    old = X[:90].assign(site=BATCH)
+    before = fit(20, model=pv.models.tabular_vae(old, 2))
+    new = old[:40].assign(a=5 * old.a).iloc[:, ::-1]
+    after = fit(0, model=pv.models.tabular_vae(new, 2), start=before)
+    xr.testing.assert_allclose(after.elbo(old), before.elbo(old))
+    with pytest.warns(UserWarning, match=r"'decoder\.1\.weight'.*did not match"):
+        fit(0, model=pv.models.tabular_vae(old.assign(site=[*BATCH[:89], "d"]), 2), start=before)
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_an_encoder_gains_flags_for_missing_cells(first):
     approx = fit(0, start=first, data=X.mask(X > 2))

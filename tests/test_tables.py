@@ -93,6 +93,7 @@ def test_the_choices(caplog):
         (pd.date_range("2020-01-01", periods=100), "dates"),
         (["2020-01-01", "2021-03-04"] * 50, "dates"),
         (["n/a", *map(str, np.arange(99) / 7)], "numbers as text"),
+        ([[1, 2]] * 100, "lists"),
         (np.full(100, np.nan), "nothing observed"),
         (np.r_[np.inf, np.linspace(-1, 1, 99)], "cannot be 'real', since row p0 has inf"),
     ],

@@ -4,6 +4,7 @@ import copy
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -48,7 +49,9 @@ def _is_numeric(column: pd.Series) -> bool:
     if isinstance(column.dtype, pd.CategoricalDtype):
         return pd.api.types.is_numeric_dtype(column.dtype.categories)
     if column.dtype == object:
-        return all(isinstance(value, numbers.Real | np.bool_) for value in column.dropna())
+        return all(
+            isinstance(value, numbers.Real | np.bool_ | Decimal) for value in column.dropna()
+        )
     return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_complex_dtype(column)
 
 
@@ -273,7 +276,7 @@ def coded(name: str, labels: Any, categories: Sequence[Any] | Mapping[str, Any])
     if isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype):
         # Intervals, for one, are known by their text.
         own = pd.Categorical(labels)
-        is_known = pd.Index(list(categories)).isin(own.categories).any()
+        is_known = not set(categories).isdisjoint(own.categories)
         labels = own if is_known else own.rename_categories(plain_labels(own.categories))
     values = np.asarray(labels, object)
     codes = pd.Index(list(categories)).get_indexer(pd.Index(values.ravel())).reshape(values.shape)

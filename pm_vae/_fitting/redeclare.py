@@ -17,14 +17,27 @@ from pm_vae._model.recipe import built
 from pm_vae._saving.contents import Saved
 from pm_vae.models._rebuild import as_json, rebuild
 
-_FROM_DATA = ("centre", "unit", "covariate_scales", "columns", "frame_levels", "x_levels")
+_FROM_DATA = ("centre", "unit", "covariate_scales", "x_levels")
 _GROWING = ("batch", "covariates", "labels")
 # Options that a declarer has gained since the first release.
 _ADDED = {"least_total", "dropout"}
 
 
+def _column(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A table's column stays as it was, unless its user or a new category rules that out."""
+    if old is None or (new["is_chosen"] and new["kind"] != old["kind"]):
+        return new
+    return new if old["levels"] and not set(new["levels"] or ()) <= set(old["levels"]) else old
+
+
 def _inherited(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     found = dict(new) | {key: old[key] for key in _FROM_DATA if old.get(key) and new.get(key)}
+    if "columns" in new:
+        before = {column["label"]: column for column in old["columns"]}
+        # In the old order, which is that of the decoder's outputs.
+        columns = sorted(new["columns"], key=lambda x: [*before, x["label"]].index(x["label"]))
+        found["columns"] = [_column(before.get(x["label"]), x) for x in columns]
+        found["frame_levels"] = {str(x["label"]): x["levels"] for x in found["columns"]}
     was, now = old.get("likelihood"), new.get("likelihood")
     if isinstance(was, dict) and isinstance(now, dict) and "unit" in was and "unit" in now:
         found["likelihood"] = _inherited(was, now)
@@ -37,10 +50,12 @@ def for_start(model: pm.Model, data: Any, old: Fit) -> tuple[pm.Model, Any]:
     recipe = made.recipe if made else was if model is old.model else None
     if made and made.data is None and data is None:
         raise ValueError("The model of the fit in start does not hold its rows. Pass data=.")
-    if not (recipe and was and all(recipe[key] == was[key] for key in ("builder", "shapes"))):
+    if not (recipe and was and recipe["builder"] == was["builder"]):
+        return model, data
+    if any(recipe["shapes"].get(key) != was["shapes"].get(key) for key in ("x", "covariates")):
         return model, data
     options, given = _inherited(was["options"], recipe["options"]), {}
-    if data is not None:
+    if data is not None and model is old.model:
         found = by_input(data, old.structure, old.structure.fit_inputs)
         given = {item.name: values for item, values in found.items()}
     for name in _GROWING:

@@ -95,6 +95,9 @@ class Regrowth:
             for var in self.variables
         )
 
+    def follows_labels(self, p: Parameter) -> bool:
+        return any(self._is_indexed(p, factor) for factor in self.factors)
+
     def _layout(self, p: Parameter) -> tuple[dict[int, _Factor], np.ndarray]:
         """The factors among a weight's rows by their first row, and which rows are new flags."""
         indexing = [factor for factor in self.factors if self._is_indexed(p, factor)]

@@ -100,7 +100,7 @@ def _relabelled(old: Fit, program: Program) -> set[Parameter]:
 def weights_from(old: Fit, program: Program) -> tuple[Arrays, Arrays]:
     """The weights that match, and for each which of its rows are as they were."""
     before, regrowth = old.weights, Regrowth(old.program, program)
-    unfit = _relabelled(old, program)
+    unfit = {p for p in _relabelled(old, program) if not regrowth.follows_labels(p)}
     if old.program.form.basis is not None and program.form.basis is None:
         unfit |= {p for gaussian in program.gaussians.values() for p in gaussian.spreads}
     weights, kept, fresh = {}, {}, []

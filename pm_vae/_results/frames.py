@@ -22,9 +22,9 @@ def require_table(fit: Fit) -> list[Site]:
     sites = row_likelihoods(fit)
     for site in sites:
         if len(site.shape) > 1 or site.within is not sites[0].within:
+            why = "more than one axis of columns" if site.shape[1:] else "rows of its own"
             raise ValueError(
-                f"{site.name!r} has more than one axis of columns, or other rows than "
-                f"{sites[0].name!r}, so the data is no single table. Leave out as_frame."
+                f"{site.name!r} has {why}, so the data is no single table. Leave out as_frame."
             )
     return sites
 
@@ -69,7 +69,7 @@ def _within_support(x: np.ndarray, site: Site, spec: Spec, dtype: Any) -> np.nda
             if spec["kind"] == "positive" and not spec["zeros"]
             else np.round(x)
         )
-    return x if spec.get("is_signed", True) else np.maximum(x, 0)
+    return x if spec.get("is_signed", True) else x.clip(0, 1 if spec["is_fraction"] else None)
 
 
 def _dtype_of(spec: Spec) -> Any:

@@ -14,9 +14,11 @@ from pm_vae._q.program import Program
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms, total
 
+_EMPHASIS = 5
+
 
 def classifier_weights(program: Program, rows: Rows, given: float | None) -> dict[Q, float]:
-    """By default the labelled rows together count as much as all rows, behind a deep network.
+    """By default the labelled rows together count for more than all rows, behind a deep network.
 
     In any other model the labels would only add noise to a q that the ELBO can get right.
     """
@@ -25,7 +27,7 @@ def classifier_weights(program: Program, rows: Rows, given: float | None) -> dic
         if twin.discrete and twin.size == 1 and (given or program.structure.has_deep_network):
             labelled = np.mean(~np.isnan(rows.dataset.tables[item].raw(slice(None))))
             (q,) = (q for q in program.qs if q.site is twin)
-            found[q] = given if given is not None else 1 / labelled if labelled else 0.0
+            found[q] = given if given is not None else _EMPHASIS / labelled if labelled else 0.0
     if given and not found:
         raise ValueError(
             "classifier_weight needs a Bernoulli or Categorical label for each row, which other "

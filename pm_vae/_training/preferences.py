@@ -1,6 +1,7 @@
 """How a builder would have its model trained, where the call to `fit` does not say."""
 
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import pymc as pm
@@ -10,7 +11,8 @@ from pm_vae._training.optimizer import Adam
 
 
 class Preferences(NamedTuple):
-    objective: Objective | None = None
+    # From the number of steps.
+    objective: Callable[[int], Objective] | None = None
     epochs: int = 200
     # Up to this many rows the weight decay is 1. Beyond, it falls so that it is the same per epoch.
     decay_rows: int = 0

@@ -14,6 +14,8 @@ from pm_vae import _limits, guides, nets
 from pm_vae._data.container import Data
 from pm_vae._model.parameters import param
 from pm_vae._q.encoder import side_by_side
+from pm_vae._training.objectives import ELBO, Warmup
+from pm_vae._training.preferences import Preferences, prefer
 from pm_vae._validate import positive, warn_if_channels_first
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
 from pm_vae.models._covariates import classes_of, describe_covariates, predictors
@@ -58,6 +60,21 @@ def _decode_with_priors(h: Variable, sizes: list[int], sigma: float) -> Variable
     return h
 
 
+def _classifier(size: int) -> nets.Sequential:
+    """Few labels are soon learned by heart, unless the rows are noisy."""
+    return nets.Sequential(
+        lambda x: side_by_side([x]) * min(1, 256 / size),
+        nets.Dropout(min(0.3, size / 640)),
+        nets.Dense(400 if size > 256 else 128, "relu", name="label_encoder.0"),
+        nets.Dropout(0.2),
+    )
+
+
+def _classes_first(steps: int) -> ELBO:
+    """While z is dear, the decoder learns to read the label. It would else find the class in z."""
+    return ELBO(beta=Warmup(max(1, int(0.8 * steps)), start=8, end=1))
+
+
 @declarer
 def _vae(
     x: Any,
@@ -84,7 +101,8 @@ def _vae(
         label = pm.Categorical("label", weights, observed=known, dims=dims[0])
         h, width = pt.concatenate([h, pt.eye(count)[label]], axis=1), width + count
         guides.set_default(z, guides.Diagonal(given=["label"]))
-        guides.set_default(label, guides.Discrete())
+        guides.set_default(label, guides.Discrete(network=_classifier(math.prod(shape))))
+        prefer(Preferences(_classes_first))
     if weight_sigma is None:
         output = _decode(h, hidden, shape)
     else:
@@ -130,7 +148,8 @@ def vae(
     labels : array_like, optional
         A class for some of the rows, and None or NaN for the others. The decoder reads it as
         ``label``, which makes the semi-supervised model M2 of Kingma and others (2014).
-        ``approx.encode(rows)["label_probs"]`` classifies rows.
+        ``approx.encode(rows)["label_probs"]`` classifies rows. By default the fit's beta then falls
+        from 8 to 1, so that the classes are learned before ``z``.
 
     Examples
     --------

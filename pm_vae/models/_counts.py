@@ -117,6 +117,8 @@ def _count_vae(
 
 
 def _from_anndata(cells: Any, layer: str | None, batch: Any, covariates: Any) -> list[Any]:
+    if isinstance(batch, list | tuple) and len(batch) != len(cells):
+        raise ValueError("batch takes one column of obs. Name the others in covariates.")
     keys = [covariates] if isinstance(covariates, str) else covariates
     if isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys):
         columns = {key: annotated.column("One of the covariates", cells, key) for key in keys}
@@ -173,6 +175,10 @@ def count_vae(
     if one_of("likelihood", likelihood, ("negative_binomial", "zero_inflated")) == "zero_inflated":
         options["is_inflated"] = True
     if batch is not None:
+        for row in np.flatnonzero(pd.isna(np.asarray(batch, object))):
+            raise ValueError(
+                f"batch is missing in row {row}. Drop such cells, or give them a label."
+            )
         options["batch_levels"] = np.unique(plain_labels(classes_of("batch", batch)))
     return build(
         _count_vae,

@@ -97,6 +97,8 @@ def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, An
     name, seen = str(label), column.dropna()
     if seen.empty:
         raise ValueError(f"The column {name!r} has nothing observed. Drop it.")
+    if seen.dtype == object and not all(map(pd.api.types.is_hashable, seen)):
+        raise ValueError(f"The column {name!r} holds lists or the like. Drop it, or spread it out.")
     x = _numbers(seen)
     with np.errstate(invalid="ignore"):  # an infinite value gets its own error
         if chosen is None and (why := _unusable(name, seen, x)):
@@ -106,6 +108,7 @@ def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, An
     found: dict[str, Any] = {
         "label": label if isinstance(label, str | int | np.integer) else name,
         "kind": kind,
+        "is_chosen": chosen is not None,
         "dtype": str(column.dtype),
         "is_ordered": bool(getattr(column.dtype, "ordered", False)),
         "levels": None,
@@ -127,6 +130,7 @@ def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, An
         "zeros": np.mean(x == 0) if kind == "positive" else 0.0,
         "is_whole": np.all(x % 1 == 0),
         "is_signed": x.min() < 0,
+        "is_fraction": x.min() >= 0 and 0.5 < x.max() <= 1,
     }
 
 

@@ -81,6 +81,10 @@ def _observe(name: str, block: Sequence[Column], output: Variable, **common: Any
             pm.Gamma(name, **shape, **common)
 
 
+def _weighted(steps: int) -> IWAE:
+    return IWAE(10)
+
+
 @declarer
 def _tabular_vae(
     frame: pd.DataFrame, latent: int, hidden: list[int], columns: list[Column], frame_levels: Any
@@ -100,7 +104,7 @@ def _tabular_vae(
         shape = (len(block), _width(block[0]))
         part = output[:, start : (start := start + shape[0] * shape[1])].reshape((-1, *shape))
         _observe(name, block, part, observed=held[name], dims=("row", f"{name}_column"))
-    prefer(Preferences(IWAE(10), epochs=100))
+    prefer(Preferences(_weighted, epochs=100, decay_rows=1500))
 
 
 def tabular_vae(
@@ -114,7 +118,7 @@ def tabular_vae(
 
     It logs its choices, which `column_likelihoods` also returns. Columns of one kind share a
     variable, named for the kind. New rows are passed as a frame. By default it is trained with
-    ``IWAE(10)``, which suits imputation.
+    ``IWAE(10)``, which suits imputation, for 100 epochs and with weight decay.
 
     Parameters
     ----------
