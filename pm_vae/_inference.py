@@ -125,9 +125,7 @@ class AmortizedADVI(Inference):
         self._objective, self._dtype, self._devices = objective, dtype, devices
         self._is_seeded = random_seed is not None
         self._settings = Settings(
-            objective=(preferences_of(model).objective or ELBO())
-            if objective is None
-            else objective,
+            objective=ELBO() if objective is None else objective,
             optimizer=None,
             batch_size=whole_number("batch_size", batch_size),
             seed=_noise.seed_from(random_seed),

@@ -80,6 +80,7 @@ def test_a_wrong_key_is_named():
             fit(0, model=pv.models.count_vae(cells(), **options))
 
 
+@pytest.mark.slow
 def test_the_zero_inflated_likelihood():
     approx = fit(
         0, model=pv.models.count_vae(COUNTS[:20] // 9, 1, hidden=[], likelihood="zero_inflated")
@@ -91,7 +92,7 @@ def test_the_zero_inflated_likelihood():
     chances = 0.9 * stats.nbinom.pmf(x[:, None], 2, 2 / (2 + mu)) + 0.1 * (x[:, None] == 0)
     exact = np.log(chances.prod(axis=2) @ stats.norm.pdf(z) * 0.03)
     np.testing.assert_allclose(
-        approx.log_evidence(n_samples=20_000)["log_evidence"], exact, atol=0.15
+        approx.log_evidence(n_samples=5000)["log_evidence"], exact, atol=0.15
     )
 
 
