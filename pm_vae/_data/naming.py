@@ -93,9 +93,9 @@ def by_input(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[I
             f"The model has the per-row inputs {quoted([item.name for item in named])}, so "
             "one array is ambiguous. Pass a dict with an array for each."
         )
-    lengths = [
-        np.shape(x)[item.axis] for item, x in found.items() if not item.within and np.shape(x)
-    ]
-    for item in (x for x in needed if x in structure.twins and x not in found and lengths):
-        found[item] = np.moveaxis(np.full((lengths[0], *item.shape), np.nan), 0, item.axis)
+    given = next((item for item in found if not item.within), None)
+    for item in (x for x in needed if x in structure.twins and x not in found):
+        if given is not None and (shape := np.shape(found[given])):
+            absent = np.full((shape[given.axis], *item.shape), np.nan)
+            found[item] = np.moveaxis(absent, 0, item.axis)
     return found

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,9 +71,13 @@ def _classifier(size: int) -> nets.Sequential:
     )
 
 
-def _classes_first(steps: int) -> ELBO:
-    """While z is dear, the decoder learns to read the label. It would else find the class in z."""
-    return ELBO(beta=Warmup(max(1, int(0.8 * steps)), start=8, end=1))
+def _classes_first(size: int, steps: int) -> ELBO:
+    """While z is dear, the decoder learns to read the label. It would else find the class in z.
+
+    A narrow row holds so few nats that such a price would only switch z off.
+    """
+    start = min(8, round(size / 100))
+    return ELBO(beta=Warmup(max(1, int(0.8 * steps)), start, end=1) if start > 1 else 1)
 
 
 @declarer
@@ -102,7 +107,7 @@ def _vae(
         h, width = pt.concatenate([h, pt.eye(count)[label]], axis=1), width + count
         guides.set_default(z, guides.Diagonal(given=["label"]))
         guides.set_default(label, guides.Discrete(network=_classifier(math.prod(shape))))
-        prefer(Preferences(_classes_first))
+        prefer(Preferences(partial(_classes_first, math.prod(shape))))
     if weight_sigma is None:
         output = _decode(h, hidden, shape)
     else:
@@ -148,8 +153,8 @@ def vae(
     labels : array_like, optional
         A class for some of the rows, and None or NaN for the others. The decoder reads it as
         ``label``, which makes the semi-supervised model M2 of Kingma and others (2014).
-        ``approx.encode(rows)["label_probs"]`` classifies rows. By default the fit's beta then falls
-        from 8 to 1, so that the classes are learned before ``z``.
+        ``approx.encode(rows)["label_probs"]`` classifies rows. For wide rows the fit's beta by default
+        falls from up to 8 to 1, so that the classes are learned before ``z``.
 
     Examples
     --------
