@@ -153,8 +153,8 @@ def vae(
     labels : array_like, optional
         A class for some of the rows, and None or NaN for the others. The decoder reads it as
         ``label``, which makes the semi-supervised model M2 of Kingma and others (2014).
-        ``approx.encode(rows)["label_probs"]`` classifies rows. For wide rows the fit's beta by default
-        falls from up to 8 to 1, so that the classes are learned before ``z``.
+        ``approx.encode(rows)["label_probs"]`` classifies rows. For wide rows the fit's beta by
+        default falls from up to 8 to 1, so that the classes are learned before ``z``.
 
     Examples
     --------
