@@ -93,6 +93,7 @@ def test_the_choices(caplog):
         (pd.date_range("2020-01-01", periods=100), "dates"),
         (["2020-01-01", "2021-03-04"] * 50, "dates"),
         (["n/a", *map(str, np.arange(99) / 7)], "numbers as text"),
+        ([f"{1001.5 * i:,}" for i in range(100)], "numbers as text"),
         ([[1, 2]] * 100, "lists"),
         (np.full(100, np.nan), "nothing observed"),
         (np.r_[np.inf, np.linspace(-1, 1, 99)], "cannot be 'real', since row p0 has inf"),
@@ -101,6 +102,16 @@ def test_the_choices(caplog):
 def test_an_unusable_column_is_named(column, problem):
     with pytest.raises(ValueError, match=f"column 'odd'.*{problem}"):
         pv.models.tabular_vae(people(100).assign(odd=column))
+
+
+def test_spellings_of_one_category_get_a_warning():
+    with pytest.warns(UserWarning, match="'city' has ' Oslo', 'OSLO', 'Oslo', which count"):
+        pv.models.column_likelihoods(pd.DataFrame({"city": ["Oslo", "OSLO", " Oslo", "Lima"] * 9}))
+
+
+def test_a_few_counts_without_a_zero_are_no_rating():
+    visits = np.repeat(np.arange(1, 10), [4, 6, 7, 6, 4, 3, 2, 2, 1])
+    assert pv.models.column_likelihoods(pd.DataFrame({"visits": visits}))["visits"] == "count"
 
 
 def test_a_wrong_choice_is_named():

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pm_vae._data.table import as_pandas, plain_labels
-from pm_vae._validate import one_of, quoted
+from pm_vae._validate import one_of, quoted, warn
 
 KINDS = ("real", "positive", "count", "boolean", "category", "ordered")
 # A rating scale has at most this many points, and a category this many labels.
@@ -16,6 +16,7 @@ _MOST_POINTS, _MOST_LABELS = 11, 200
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
 _TIMES = ("datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period")
 _NAME_OF_ID = re.compile(r"(^|[\W_])(?i:id)$|[a-z](Id|ID)$|^Unnamed: ")
+_NUMERAL = r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*"
 _DATE = r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?"
 
 
@@ -43,9 +44,9 @@ def _unusable(label: str, seen: pd.Series, x: np.ndarray | None) -> str | None:
             or values.astype(str).str.fullmatch(_DATE).all()
         ):
             return "holds dates or times. Drop it, or turn it into a number such as an age"
-        is_number = pd.to_numeric(values, errors="coerce").notna()
+        is_number = values.astype(str).str.fullmatch(_NUMERAL)
         if distinct > 2 * _MOST_POINTS and is_number.mean() > 0.8:
-            return 'holds numbers as text. Convert it with pd.to_numeric(..., errors="coerce")'
+            return "holds numbers as text. Convert it with pd.to_numeric, minding any commas"
         if distinct > min(_MOST_LABELS, max(4, len(seen) / 2)):
             return f"has {distinct:,} labels, like an identifier or free text. Drop it"
     elif np.all(x % 1 == 0) and distinct > _MOST_POINTS:
@@ -66,7 +67,9 @@ def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
         return "ordered" if np.all(x % 1 == 0) and np.ptp(x) < _MOST_POINTS else "real"
     mean, sd = x.mean(), x.std()
     if np.all(x % 1 == 0):
-        if x.max() < _MOST_POINTS and (x.min() > 0 or sd**2 < 0.7 * mean):
+        # A count thins out towards its largest value, and a long scale need not.
+        has_top = x.max() <= 7 or np.sum(x == x.max()) >= max(3, 0.03 * len(x))
+        if x.max() < _MOST_POINTS and ((x.min() > 0 and has_top) or sd**2 < 0.7 * mean):
             return "ordered"
         # Ages and years are whole too, but lie too far from zero for a count's spread.
         if sd**2 > 0.7 * mean and (x.min() <= 1 or mean < 20):
@@ -93,6 +96,15 @@ def _require_support(label: str, kind: str, seen: pd.Series, x: np.ndarray | Non
         )
 
 
+def _warn_of_spellings(label: str, levels: list[str]) -> None:
+    plain = pd.Index(levels).str.normalize("NFKC").str.strip().str.rstrip(".").str.casefold()
+    if alike := [x for x, is_alike in zip(levels, plain.duplicated(False)) if is_alike]:
+        warn(
+            f"The column {label!r} has {quoted(alike)}, which count as different categories. If "
+            "they are spellings of one, make them the same."
+        )
+
+
 def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, Any]:
     name, seen = str(label), column.dropna()
     if seen.empty:
@@ -115,6 +127,7 @@ def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, An
     }
     if kind in ("category", "ordered") or x is None:
         counts = seen.astype("category").value_counts(sort=False)
+        _warn_of_spellings(name, [str(level) for level in counts.index[counts > 0]])
         logits = np.log(counts.to_numpy("float64") + 0.5)
         return found | {
             "levels": plain_labels(counts.index).tolist(),
