@@ -233,7 +233,7 @@ def test_local_draws_follow_each_global_draw(count):
 
 
 def test_rows_on_disk(tmp_path):
-    truth = Hierarchy(30_000)
+    truth = Hierarchy(40_000)
     with h5py.File(tmp_path / "y.h5", "w") as file:
         approx = fit(0, model=Hierarchy(2).model(), data=file.create_dataset("y", data=truth.y))
         approx = approx.calibrate(progressbar=False)
