@@ -172,7 +172,7 @@ def test_conv_vae_draws_the_image_that_its_covariates_ask_for(rng, tmp_path):
     chance = np.where((side == "left")[:, None, None] == (np.arange(6) < 3), 0.9, 0.1)
     images = np.where(rng.random((300, 6, 6)) < 0.05, np.nan, rng.random((300, 6, 6)) < chance)
     covariates = pd.DataFrame({"side": side, "age": rng.normal(50, 9, 300)})
-    approx = fit(400, model=pv.models.conv_vae(images, 2, channels=[4], covariates=covariates))
+    approx = fit(2000, model=pv.models.conv_vae(images, 2, channels=[4], covariates=covariates))
     drawn = approx.generate(300, {"covariates": covariates[side == "left"][:1]})["obs"]
     np.testing.assert_allclose(drawn.mean(["row", "height"]), [0.9] * 3 + [0.1] * 3, atol=0.06)
     assert_loads_alone(approx, {"x": images[:5], "covariates": covariates[:5]}, tmp_path)
