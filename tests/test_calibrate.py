@@ -205,6 +205,7 @@ def test_a_funnel_of_global_variables_goes_to_nuts():
     assert found == pytest.approx(special.logsumexp(joint) + np.log(0.02), abs=0.25)
 
 
+@pytest.mark.slow
 def test_the_result_goes_where_that_of_pm_sample_goes(tmp_path):
     truth = Hierarchy()
     with truth.model(), pytest.warns(UserWarning, match="no use for 'tune'"):
@@ -221,6 +222,7 @@ def test_the_result_goes_where_that_of_pm_sample_goes(tmp_path):
 
 
 @pytest.mark.parametrize("count", [60, 6000])
+@pytest.mark.slow
 def test_local_draws_follow_each_global_draw(count):
     """Each row's tie to the mean is slight, but that of their average is not."""
     truth = Hierarchy(count)
@@ -232,6 +234,7 @@ def test_local_draws_follow_each_global_draw(count):
     assert abs(np.corrcoef(mu, errors.mean(axis=1))[0, 1]) < 0.1
 
 
+@pytest.mark.slow
 def test_rows_on_disk(tmp_path):
     truth = Hierarchy(40_000)
     with h5py.File(tmp_path / "y.h5", "w") as file:

@@ -114,8 +114,14 @@ def predictions_beside():
 @pytest.mark.parametrize(
     "declare",
     [
-        *(plain_arrays, separate_variables, multivariate, groups_last, from_one, taken, positive),
-        *(potential, own_logp, derived, two_outcomes, minibatch, labelled, predictions_beside),
+        *(plain_arrays, multivariate, potential),
+        *(
+            pytest.param(form, marks=pytest.mark.slow)
+            for form in (
+                *(separate_variables, groups_last, from_one, taken, positive, own_logp, derived),
+                *(two_outcomes, minibatch, labelled, predictions_beside),
+            )
+        ),
     ],
 )
 def test_one_model_in_many_forms(declare):
@@ -231,6 +237,7 @@ LIKELIHOODS = {
 
 
 @pytest.mark.parametrize("name", LIKELIHOODS)
+@pytest.mark.slow
 def test_likelihoods_that_are_not_linear(name):
     declare, density, y = LIKELIHOODS[name]
     with pm.Model():
@@ -247,6 +254,7 @@ def test_likelihoods_that_are_not_linear(name):
     np.testing.assert_allclose(approx.log_evidence(None, 4000)["log_evidence"], evidence, atol=0.05)
 
 
+@pytest.mark.slow
 def test_a_class_and_an_effect_for_each_group():
     with pm.Model(coords=COORDS):
         kind, u = pm.Bernoulli("kind", 0.3, dims="g"), pm.Normal("u", dims="g")
@@ -325,6 +333,7 @@ def test_auto_keeps_rows_that_have_local_variables():
 
 
 @pytest.mark.parametrize("noncentered", [True, False])
+@pytest.mark.slow
 def test_bambi(noncentered):
     frame = FRAME.assign(site=np.arange(len(Y)) % 3, idx=[f"s{i:02}" for i in IDX])
     model = bmb.Model("y ~ t + (t | idx) + (1 | site)", frame, noncentered=noncentered)

@@ -63,6 +63,7 @@ def test_neither_order_nor_labels_change_a_score(known, sizes, seed):
     np.testing.assert_allclose(after.sel(patient=labels), before, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_neither_order_nor_labels_change_a_fit():
     labels = np.random.default_rng(0).permutation(60)
     other = TRAIN.assign(idx=labels[TRAIN.idx]).sample(frac=1, random_state=0)
@@ -142,6 +143,7 @@ def test_global_posterior_and_leaving_a_group_out():
     assert not approx.diagnose().warnings
 
 
+@pytest.mark.slow
 def test_a_very_large_group_counts_in_full():
     frame = visits([3] * 300 + [6000])
     approx = fit(
@@ -201,6 +203,7 @@ def test_a_bad_observation_is_named_with_its_row(known):
         known.encode(var_names=["nothing"])
 
 
+@pytest.mark.slow
 def test_saving_checkpoints_and_pickles(tmp_path):
     def interrupt(approx, losses, i):
         if i == 7:

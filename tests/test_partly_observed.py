@@ -167,6 +167,7 @@ def test_pv_sample_with_a_missing_dose_and_a_missing_flag(rng):
     np.testing.assert_allclose(found["dose"][0, 0, ~lacks_dose], dose[~lacks_dose])
 
 
+@pytest.mark.slow
 def test_many_missing_flags_in_a_row(rng):
     """Too many outcomes to sum, so they are drawn."""
     flags = rng.random((200, 8)) < 0.5

@@ -45,6 +45,7 @@ def test_diagnose_names_the_sds_that_are_off_and_is_quiet_when_they_are_right():
     assert "the mean" not in found["global_variables"]
 
 
+@pytest.mark.slow
 def test_diagnose_sees_what_local_variables_do_to_a_global_one():
     rng = np.random.default_rng(0)
     with pm.Model():
@@ -63,6 +64,7 @@ def test_diagnose_says_when_it_could_not_check(tmp_path):
 
 
 @pytest.mark.parametrize("steps", [100, 300])
+@pytest.mark.slow
 def test_a_short_fit_is_not_converged_though_its_rate_has_decayed(digits, steps):
     approx = fit(steps, model=pv.models.vae(digits.x_train, 4))
     before = approx.elbo()
