@@ -54,8 +54,12 @@ def mixture_and_flow(steps: int) -> dict:
     }
 
 
-# The model, the draws of IWAE, and the epochs.
-RUNS = {"elbo": (burda, 1, 700), "iwae": (burda, 5, 300), "best": (mixture_and_flow, 5, 160)}
+# The model, the draws of IWAE, the epochs and the batch size.
+RUNS = {
+    "elbo": (burda, 1, 400, 256),
+    "iwae": (burda, 5, 150, 128),
+    "best": (mixture_and_flow, 5, 160, 128),
+}
 
 
 def main() -> None:
@@ -65,15 +69,17 @@ def main() -> None:
     parser.add_argument("--no-test", action="store_true")
     parser.add_argument("--checkpoint", help="a file from which a stopped run resumes")
     options = parser.parse_args()
-    build, n_draws, epochs = RUNS[options.name]
+    build, n_draws, epochs, batch_size = RUNS[options.name]
     epochs, images = options.epochs or epochs, pv.datasets.mnist()
     train, held_out = np.split(images.x_train.reshape(-1, 784), [59_000])
-    steps, start = epochs * math.ceil(len(train) / 128), time.perf_counter()
+    steps, start = epochs * math.ceil(len(train) / batch_size), time.perf_counter()
+    elbo = pv.ELBO(kl="monte_carlo", stl=True, beta=pv.Warmup(steps // 20))
     approx = pv.fit(
         epochs=epochs,
         **build(steps),
         data=pv.Binarized(train),
-        objective=pv.IWAE(n_draws) if n_draws > 1 else pv.ELBO(beta=pv.Warmup(steps // 4)),
+        objective=pv.IWAE(n_draws) if n_draws > 1 else elbo,
+        batch_size=batch_size,
         checkpoint=options.checkpoint,
         random_seed=1,
     )

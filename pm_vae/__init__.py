@@ -13,13 +13,14 @@ from pm_vae._model.parameters import param
 from pm_vae._q.kl import kl_divergence, register_kl
 from pm_vae._sampling import sample
 from pm_vae._training.objectives import ELBO, IWAE, Warmup
-from pm_vae._training.optimizer import Adam
+from pm_vae._training.optimizer import SOAP, Adam
 from pm_vae._training.trainer import NonFiniteError
 from pm_vae._version import __version__
 
 __all__ = [
     "ELBO",
     "IWAE",
+    "SOAP",
     "Adam",
     "AmortizedADVI",
     "AmortizedApproximation",

@@ -5,10 +5,25 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+from scipy import ndimage, special
+
 import pm_vae as pv
 
+
+def _large_digits() -> pv.datasets.Images:
+    """Their 8×8 levels count the ink in blocks of a larger bitmap, whose strokes this redraws."""
+
+    def redrawn(x: np.ndarray) -> np.ndarray:
+        smooth = ndimage.zoom(x / 255, (1, 3, 3), mode="grid-constant", grid_mode=True)
+        return np.round(255 * special.expit(20 * (smooth - 0.5))).astype("uint8")
+
+    images = pv.datasets.digits()
+    return images._replace(x_train=redrawn(images.x_train), x_test=redrawn(images.x_test))
+
+
 _DATA = {
-    "digits": pv.datasets.digits,
+    "digits": _large_digits,
     "mnist": pv.datasets.mnist,
     "fashion-mnist": pv.datasets.fashion_mnist,
 }
@@ -21,7 +36,7 @@ def _draw(approx: pv.AmortizedApproximation, images: pv.datasets.Images, folder:
     pictures = {
         "elbo_trace": ((7, 4), plots.elbo_trace),
         "reconstructions": ((8, 2), partial(plots.reconstructions, data=test)),
-        "samples": ((6, 6), plots.samples),
+        "samples": ((8, 3.3), partial(plots.samples, n=40, columns=10)),
         "latent_space": ((7, 5.5), partial(plots.latent_space, data=test, labels=images.y_test)),
     }
     for name, (size, plot) in pictures.items():
@@ -44,7 +59,7 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
 
-    latent, epochs = (2, 500) if options.data == "digits" else (20, 10)
+    latent, epochs = (12, 150) if options.data == "digits" else (20, 10)
     model, test = pv.models.vae(pv.Binarized(images.x_train), latent), pv.Binarized(images.x_test)
     print(f"Fitting {latent} latent dimensions to {len(images.x_train):,} images of {options.data}")
     approx = pv.fit(epochs=epochs, model=model, validation=test, random_seed=1)

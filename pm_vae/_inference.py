@@ -15,20 +15,19 @@ from pytensor.graph.basic import Variable
 from pm_vae import _limits, _noise
 from pm_vae._approximation import AmortizedApproximation, fit_of
 from pm_vae._fit import Fit, double_precision
+from pm_vae._fitting import defaults, warm
 from pm_vae._fitting.assemble import Request, assemble
 from pm_vae._fitting.checkpoint import opened
 from pm_vae._fitting.split import fraction_of
-from pm_vae._fitting.train import Stretch, Watchers, default_steps, plan, train
+from pm_vae._fitting.train import Stretch, Watchers, plan, train
 from pm_vae._runners.base import Runner
 from pm_vae._runners.choose import make_runner
 from pm_vae._saving import verify
 from pm_vae._training.objective import Objective
 from pm_vae._training.objectives import ELBO
-from pm_vae._training.optimizer import Adam
-from pm_vae._training.preferences import preferences_of
+from pm_vae._training.optimizer import SOAP, Adam
 from pm_vae._training.settings import Optimizer, Settings
 from pm_vae._validate import non_negative, one_of, whole_number
-from pm_vae.guides import Guide
 
 
 class _Default(int):
@@ -48,18 +47,6 @@ def _name_of_group(group: str | Variable | None) -> str | None:
             f"not {type(group).__name__}. Pass one of those."
         )
     return name
-
-
-def _patterns(freeze: Sequence[str | Variable] | str | bool | None) -> list[str]:
-    if isinstance(freeze, bool | None):
-        return ["*"] * bool(freeze)
-    listed = [freeze] if isinstance(freeze, str | Variable) else freeze
-    return [str(getattr(name, "name", name)) for name in listed]
-
-
-def _guides_of(fit: Fit, model: pm.Model) -> dict[str, Guide]:
-    names = getattr(model, "named_vars", ())
-    return {name: x for name, x in fit.program.chosen.items() if x is not None and name in names}
 
 
 class AmortizedADVI(Inference):
@@ -105,9 +92,8 @@ class AmortizedADVI(Inference):
             )
         if earlier:
             model = earlier.model if model is None else model
-            # The old weights belong to the old guides.
             if local_rv is None:
-                local_rv = _guides_of(earlier, model)
+                local_rv = warm.guides_of(earlier, model)
         if model is None:
             raise ValueError("There is no model. Pass model=, or call this inside `with model:`.")
         if patience is not None and validation is None:
@@ -135,7 +121,7 @@ class AmortizedADVI(Inference):
             total_grad_norm_constraint=None,
             patience=None if patience is None else whole_number("patience", patience),
             validation_fraction=fraction_of(validation),
-            freeze=_patterns(freeze),
+            freeze=warm.patterns_of(freeze),
             classifier_weight=None
             if classifier_weight is None
             else non_negative("classifier_weight", classifier_weight),
@@ -175,7 +161,7 @@ class AmortizedADVI(Inference):
         *,
         epochs: int | None = None,
         obj_n_mc: int | None = None,
-        obj_optimizer: Optimizer | Adam | None = None,
+        obj_optimizer: Optimizer | Adam | SOAP | None = None,
         more_obj_params: Any = None,
         more_replacements: Mapping[Any, Any] | None = None,
         total_grad_norm_constraint: float | None = None,
@@ -219,10 +205,9 @@ class AmortizedADVI(Inference):
             else:
                 fit = earlier.continued(settings)
             if n is None:
-                n = default_steps(fit) if epochs is None else epochs * fit.steps_per_epoch
-            preferred = preferences_of(fit.model).objective
-            if preferred and not (earlier or self._objective or obj_n_mc):
-                fit.settings = replace(fit.settings, objective=preferred(n))
+                n = defaults.steps(fit) if epochs is None else epochs * fit.steps_per_epoch
+            if not (earlier or self._objective or obj_n_mc):
+                fit.settings = defaults.with_objective(fit, n)
             if file and saved:
                 file.require_same_fit(fit, request, n + (earlier.state.step if earlier else 0))
                 if earlier:
@@ -297,7 +282,7 @@ def fit(
     batch_size: int = _BATCH_SIZE,
     objective: Objective | None = None,
     obj_n_mc: int | None = None,
-    obj_optimizer: Optimizer | Adam | None = None,
+    obj_optimizer: Optimizer | Adam | SOAP | None = None,
     more_obj_params: Any = None,
     more_replacements: Mapping[Any, Any] | None = None,
     validation: Any = None,
@@ -343,9 +328,10 @@ def fit(
         By default ``ELBO()``, unless a builder says otherwise.
     obj_n_mc : int, optional
         Short for ``objective=ELBO(n_samples=obj_n_mc)``.
-    obj_optimizer : Adam or callable, optional
-        `Adam`, or one of PyMC's such as ``pm.adam(learning_rate=1e-4)``. The default is ``Adam()``,
-        which has a warm-up and a cosine decay over the fit.
+    obj_optimizer : Adam, SOAP or callable, optional
+        Or one of PyMC's, such as ``pm.adam(learning_rate=1e-4)``. The default is ``SOAP()`` for a
+        model with a deep network on at least 10,000 rows, unless a builder says otherwise, and else
+        ``Adam()``. Both have a warm-up, and a rate that falls to zero over the fit.
     more_obj_params : list of shared variables, optional
         Further point estimates. Those of `param` and `pm_vae.nets` need no listing.
     more_replacements : dict, optional

@@ -16,7 +16,7 @@ from pm_vae._runners.choose import make_runner
 from pm_vae._saving import contents, verify
 from pm_vae._saving.options import describe_optimizer
 from pm_vae._training.objective import Objective
-from pm_vae._training.optimizer import Adam
+from pm_vae._training.optimizer import SOAP, Adam
 from pm_vae._training.settings import Optimizer
 from pm_vae._training.state import EarlyStopping
 from pm_vae._validate import warn
@@ -47,7 +47,7 @@ def load(
     more_obj_params: Any = None,
     more_replacements: Mapping[Any, Any] | None = None,
     objective: Objective | None = None,
-    obj_optimizer: Optimizer | Adam | None = None,
+    obj_optimizer: Optimizer | Adam | SOAP | None = None,
 ) -> AmortizedApproximation:
     """Open a fit that `AmortizedApproximation.save` or a checkpoint wrote.
 
@@ -119,8 +119,7 @@ def load(
             "the fit."
         ) from None
     old, new = (describe_optimizer(x.optimizer) for x in (saved.settings, settings))
-    is_default = [x.default_optimizer is not None for x in (saved.settings, settings)]
-    if is_default[0] != is_default[1] or (
+    if type(saved.settings.own_optimizer) is not type(settings.own_optimizer) or (
         old and new and old["name"] and new["name"] not in ("", old["name"])
     ):
         fit.forget_optimizer()

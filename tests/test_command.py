@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 from matplotlib.image import imread
 
-import pm_vae as pv
-from pm_vae.__main__ import _main
+from pm_vae.__main__ import _large_digits, _main
 
 ROOT = Path(__file__).parents[1]
 PICTURES = ["elbo_trace.png", "latent_space.png", "reconstructions.png", "samples.png"]
@@ -22,10 +21,10 @@ def held_out_elbo(output):
 
 
 def check_digits(output, folder):
-    images = pv.datasets.digits()
+    images = _large_digits()
     p, x = np.clip(images.x_train.mean(axis=0) / 255, 1e-4, 1), images.x_test / 255
     independent_pixels = (x * np.log(p) + (1 - x) * np.log1p(-p)).sum(axis=(1, 2)).mean()
-    assert independent_pixels + 1 < held_out_elbo(output) < 0
+    assert independent_pixels + 50 < held_out_elbo(output) < 0
     assert sorted(path.name for path in folder.iterdir()) == PICTURES
     assert all(imread(folder / name).std() > 0.02 for name in PICTURES)
 

@@ -20,12 +20,13 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.fixture(scope="module")
 def single():
-    return worker.run(), worker.run_grouped()
+    return worker.run(), worker.run_grouped(), worker.run_rotated()
 
 
 def assert_same_as_on_one_device(path, single):
     assert_same_fit(pv.load(path, worker.model()), single[0], 1e-4)
     assert_same_fit(pv.load(f"{path}_grouped", worker.grouped()), single[1], 1e-4)
+    assert_same_fit(pv.load(f"{path}_rotated", worker.model()), single[2], 1e-4)
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, 
 
     port = free_port()
     outputs = [finish(process) for process in [start(path, port, rank) for rank in (0, 1)]]
-    assert ["Average Loss" in output for output in outputs] == [True, False]
+    assert ["ELBO per row" in output for output in outputs] == [True, False]
     assert_same_as_on_one_device(path, single)
 
 

@@ -8,6 +8,7 @@ import pytest
 from scipy import signal, stats
 
 import pm_vae as pv
+from pm_vae._graph.interpret import Interpreter
 from pm_vae._runners.choose import make_runner
 from pm_vae.nets import Conv2D, ConvTranspose2D, Dense, Sequential
 from tests.truth import fit, frozen, slope
@@ -56,6 +57,20 @@ def test_convolutions(backend, layer, reference, stride, padding, zeros, rng):
     np.testing.assert_allclose(value, reference(image, kernel, stride, zeros) + 1, atol=1e-10)
     np.testing.assert_allclose(by_image, slope(lambda v: loss(v, kernel), image), atol=1e-6)
     np.testing.assert_allclose(by_kernel, slope(lambda v: loss(image, v), kernel), atol=1e-6)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 3e-5)])
+@pytest.mark.parametrize(
+    ("layer", "padding"), [(Conv2D, "valid"), (Conv2D, (2, 1)), (ConvTranspose2D, (0, 1))]
+)
+def test_wide_kernels_on_tiles_equal_the_plain_sums(layer, padding, dtype, tolerance, rng):
+    x, net = pt.tensor(shape=(None, 10, 13, 32)), layer(33, 3, padding=padding)
+    y = net(x)
+    inputs, outputs = [x, *net.params], [y, *pytensor.grad((y**2).sum(), [x, net.params[0]])]
+    values = [rng.normal(size=(2, 10, 13, 32)), *(p.get_value() for p in net.params)]
+    found = make_runner("jax", dtype, None).function(inputs, outputs)(values)
+    for ours, plain in zip(found, Interpreter(dict(zip(inputs, values)))(outputs)):
+        np.testing.assert_allclose(ours, plain, atol=tolerance * np.abs(plain).max())
 
 
 def test_mlp_is_its_formula_and_shares_weights_between_calls(rng):

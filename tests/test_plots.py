@@ -1,8 +1,12 @@
 import matplotlib.pyplot as plt
 import numpy as np
+import pymc as pm
 import pytest
+from sklearn.decomposition import PCA
+from sklearn.linear_model import LinearRegression
 
 import pm_vae as pv
+from tests.truth import fit
 
 
 @pytest.fixture(autouse=True)
@@ -38,8 +42,48 @@ def test_labels_stay_text(digits_fit, digits):
 
 
 def test_grid_puts_the_decoder_where_its_axes_say(digits_fit):
-    sheet = pv.plots.decoded_grid(digits_fit, n=3).images[0].get_array()
+    sheet = pv.plots.decoded_grid(digits_fit, n=3, limits=(-2, 2)).images[0].get_array()
     np.testing.assert_allclose(sheet[:8, :8], digits_fit.decode({"z": [[-2, 2, 0, 0]]})["obs"][0])
+
+
+def test_more_than_two_dimensions_are_projected_on_their_components(digits_fit, digits):
+    ax = pv.plots.latent_space(digits_fit, digits.x_test)
+    components = PCA(2).fit(means := digits_fit.encode(digits.x_test)["z_mean"].to_numpy())
+    shown, expected = ax.collections[0].get_offsets(), components.transform(means)
+    np.testing.assert_allclose(np.abs(shown), np.abs(expected), atol=1e-4)
+    assert f"{components.explained_variance_ratio_[1]:.0%}" in ax.get_ylabel()
+
+
+def test_the_default_grid_lies_under_the_points_of_the_latent_space(digits_fit):
+    points = pv.plots.latent_space(digits_fit).collections[0].get_offsets()
+    image = pv.plots.decoded_grid(digits_fit, n=3).images[0]
+    left, right, bottom, top = image.get_extent()
+    ticks = np.linspace([left, bottom], [right, top], 7)[1::2]
+    np.testing.assert_allclose(ticks[::2], np.quantile(points, [0.01, 0.99], axis=0), atol=1e-4)
+    means = digits_fit.encode()["z_mean"].to_numpy()
+    corner = LinearRegression().fit(points, means).predict([[ticks[0, 0], ticks[2, 1]]])
+    expected = digits_fit.decode({"z": corner})["obs"][0]
+    np.testing.assert_allclose(image.get_array()[:8, :8], expected, atol=1e-3)
+
+
+def test_a_fit_without_its_rows_has_a_grid(digits_fit, tmp_path):
+    digits_fit.save(tmp_path / "fit")
+    image = pv.plots.decoded_grid(pv.load(tmp_path / "fit"), n=3).images[0]
+    assert list(image.get_extent()) == [-3, 3, -3, 3]
+
+
+def test_a_decoder_that_overshoots_leaves_the_data_black_and_white():
+    with pm.Model():
+        z = pm.Normal("z", shape=(4, 1))
+        pm.Normal("obs", z + np.array([-900, 0, 0, 900]), observed=(x := 255.0 * np.eye(4)))
+        sheet = pv.plots.reconstructions(fit(0), n=1).images[0].get_array()
+    np.testing.assert_array_equal(sheet[:2].ravel(), x[0] / 255)
+
+
+@pytest.mark.parametrize(("columns", "layout"), [(None, (3, 3)), (4, (2, 4)), (20, (1, 7))])
+def test_samples_stand_in_columns(columns, layout, digits_fit):
+    sheet = pv.plots.samples(digits_fit, n=7, columns=columns).images[0].get_array()
+    assert sheet.shape == tuple(9 * count - 1 for count in layout)
 
 
 def test_rows_that_are_not_images_are_refused(linear_fit):

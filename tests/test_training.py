@@ -1,6 +1,7 @@
 """Options of a fit, its runners, and what happens between its steps."""
 
 import _thread
+import re
 import signal
 import threading
 
@@ -156,7 +157,17 @@ def test_progress_bar_is_shown_unless_turned_off(linear, capsys):
     approx = fit(20, model=linear.model())
     assert capsys.readouterr().out == ""
     approx.refine(20)
-    assert "Average Loss" in capsys.readouterr().out
+    assert "Epoch 20/20" in capsys.readouterr().out
+    approx.refine(1)
+    assert "Step 41/41" in capsys.readouterr().out
+
+
+def test_progress_bar_shows_both_elbos_per_row_whatever_the_objective(linear, capsys):
+    options = {"objective": pv.ELBO(beta=5), "validation": 0.2, "progressbar": True}
+    trace = fit(100, model=linear.model(), **options).elbo_trace
+    shown = re.findall(r"ELBO per row (\S+), validation (\S+)", capsys.readouterr().out)[-1]
+    expected = [trace["elbo"][-10:].mean(), trace["validation_elbo"][-1]]
+    np.testing.assert_allclose(np.array(shown, float), expected, rtol=1e-4)
 
 
 def test_later_calls_compile_nothing(linear, caplog):

@@ -36,6 +36,11 @@ def run_grouped(**options):
     return fit(50, model=grouped(), group="idx", batch_size=9, **options)
 
 
+def run_rotated(**options):
+    """In float64, since turning a basis magnifies rounding."""
+    return fit(40, model=model(), batch_size=25, obj_optimizer=pv.SOAP(), dtype="float64", **options)
+
+
 def main(path, port=None, rank=0, die_at=0):
     if port:
         jax.distributed.initialize(
@@ -54,6 +59,7 @@ def main(path, port=None, rank=0, die_at=0):
 
     run(devices="all", checkpoint=path, callbacks=[die], progressbar=True)
     run_grouped(devices="all", checkpoint=f"{path}_grouped")
+    run_rotated(devices="all", checkpoint=f"{path}_rotated")
 
 
 if __name__ == "__main__":

@@ -89,7 +89,7 @@ def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Fi
     if abs(gain) > max(3 * error, limit):
         return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
     # The default rate decays to zero, which flattens the end of even the shortest trace.
-    is_short = fit.state.step < _SHORT and fit.settings.default_optimizer is not None
+    is_short = fit.state.step < _SHORT and fit.settings.own_optimizer is not None
     if is_short and fit.split and not fit.settings.lacking and fit.calibration is None:
         if (gain := _gain_from_more_steps(fit, rows, seed)) > limit:
             return (

@@ -1,6 +1,5 @@
 """From what the user passed, and perhaps a file, to a fit. `fit` and `load` both come this way."""
 
-import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +15,7 @@ from pm_vae._data.extent import Extent, warn_of_empty_columns
 from pm_vae._data.rows import Split
 from pm_vae._data.sample import sample
 from pm_vae._fit import Fit, Origin
-from pm_vae._fitting import redeclare, warm
+from pm_vae._fitting import defaults, redeclare, warm
 from pm_vae._fitting.choices import sort_choices
 from pm_vae._fitting.raw import from_curvature, has_raw_scales
 from pm_vae._fitting.split import held_out_count, split
@@ -36,19 +35,14 @@ from pm_vae._q.handwritten import Choices
 from pm_vae._q.offsets import centred_on_data
 from pm_vae._q.precision import needed
 from pm_vae._q.program import Program, check_latents
-from pm_vae._q.q import unconstrained_shape
 from pm_vae._q.start import locate, output_biases
 from pm_vae._runners.base import Runner
 from pm_vae._saving import verify
 from pm_vae._saving.contents import Saved
 from pm_vae._saving.probe import digest
-from pm_vae._training.preferences import preferences_of
 from pm_vae._training.settings import Settings
 from pm_vae._training.state import TrainState
 from pm_vae._validate import quoted
-
-# Up to this many global values get a Gaussian with correlations by default.
-_FEW_GLOBALS = 32
 
 
 @dataclass(frozen=True)
@@ -74,7 +68,7 @@ class Request:
 
 
 def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved | None) -> Fit:
-    request, old = _redeclared(request, saved), request.earlier
+    request = _redeclared(request, saved)
     structure, choices = _read(request, saved.guides if saved and request.is_load else {})
     if saved:
         structure = _with_twins(structure, choices, saved.masked)
@@ -83,40 +77,51 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     if saved and request.is_load:
         rows = _saved_rows(request, structure, runner, saved)
     else:
-        if old:
-            structure = replace(structure, coords=warm.coords_from(old, structure))
+        if request.earlier:
+            structure = replace(structure, coords=warm.coords_from(request.earlier, structure))
         dataset = _dataset(request, structure)
         structure = replace(structure, coords=structure.coords | column_labels(dataset, structure))
         rows = split(structure, dataset, request.validation, settings.seed, runner)
         if not saved:
             holed = rows.given.missing | (rows.validation or rows.given).missing
-            holed |= old.program.masked if old else set()
+            holed |= request.earlier.program.masked if request.earlier else set()
             structure = _with_twins(structure, choices, [item.name for item in holed])
         settings = replace(
             settings,
             batch_size=_batch_size(request, structure, settings, rows),
             optimizer=settings.optimizer
-            or preferences_of(request.model).optimizer(len(rows.train)),
+            or defaults.optimizer(request.model, structure, len(rows.train), saved),
         )
 
     if not (is_chosen := settings.global_guide != "auto"):
-        is_few = sum(math.prod(unconstrained_shape(x)) for x in structure.globals) <= _FEW_GLOBALS
-        guide = "fullrank" if is_few else "meanfield"
-        settings = replace(settings, global_guide=saved.settings.global_guide if saved else guide)
-    if saved:
-        masked = [item for item in structure.inputs if item.name in saved.masked]
-        try:
-            program = Program.build(structure, choices, saved.scaling, masked, saved.form)
-        except KeyError as error:
-            raise verify.Mismatch(f"{error.args[0]!r} is only in the model") from None
-        runner = runner.at(needed(program, sample(rows.train.dataset) if rows else {}))
-        fit = Fit(request.model, program, settings, saved.origin, rows, runner, saved.state)
-        verify.restore(fit, saved)
-        if rows and rows.validation:
-            fit.require_twins(rows.validation)
-        return fit
+        settings = replace(settings, global_guide=defaults.global_guide(structure, saved))
+    if not saved:
+        assert rows is not None
+        return _begun(request, structure, choices, settings, rows, runner, is_chosen)
+    masked = [item for item in structure.inputs if item.name in saved.masked]
+    try:
+        program = Program.build(structure, choices, saved.scaling, masked, saved.form)
+    except KeyError as error:
+        raise verify.Mismatch(f"{error.args[0]!r} is only in the model") from None
+    runner = runner.at(needed(program, sample(rows.train.dataset) if rows else {}))
+    fit = Fit(request.model, program, settings, saved.origin, rows, runner, saved.state)
+    verify.restore(fit, saved)
+    if rows and rows.validation:
+        fit.require_twins(rows.validation)
+    return fit
 
-    assert rows is not None
+
+def _begun(
+    request: Request,
+    structure: Structure,
+    choices: Choices,
+    settings: Settings,
+    rows: Split,
+    runner: Runner,
+    is_guide_chosen: bool,
+) -> Fit:
+    """A fit before its first step."""
+    old = request.earlier
     examples, start = sample(rows.train.dataset), named_start(structure, request.start)
     weights = first_weights(list(structure.parameters), settings.seed)
     weights |= output_biases(structure, examples)
@@ -125,12 +130,8 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     form = Form(settings.global_guide == "fullrank", correlated=True)
     masked = [*rows.given.missing, *structure.twins]
     if old:
-        warm.require_same_columns(old, structure)
-        scaling, form = (
-            warm.scaling_from(old, structure, scaling),
-            warm.form_from(old, structure, form, is_chosen),
-        )
-        masked += [x for x in structure.inputs if x.name in [y.name for y in old.program.masked]]
+        scaling, form, more = warm.basis_from(old, structure, scaling, form, is_guide_chosen)
+        masked += more
     program = Program.build(structure, choices, scaling, masked, form)
     weights |= first_weights([p for p in program.parameters if p.internal], settings.seed)
     carried, kept = warm.weights_from(old, program) if old else ({}, None)
@@ -150,7 +151,7 @@ def assemble(request: Request, settings: Settings, runner: Runner, saved: Saved 
     origin = Origin(len(rows.train), recipe_of(request.model), given, initial, extents)
     runner = runner.at(needed(program, examples))
     fit = Fit(request.model, program, settings, origin, rows, runner, TrainState(0, weights))
-    is_ours = request.is_long and settings.default_optimizer and settings.backend == "jax"
+    is_ours = request.is_long and settings.own_optimizer and settings.backend == "jax"
     is_ours = is_ours and not (old or settings.freeze)
     return _at_the_mode(fit, examples) if is_ours and has_raw_scales(structure, examples) else fit
 

@@ -18,7 +18,6 @@ from pm_vae._fitting.conditions import broken_condition, require_valid
 from pm_vae._results import bounds
 from pm_vae._training.history import Series
 from pm_vae._training.optimizer import Cycle
-from pm_vae._training.preferences import preferences_of
 from pm_vae._training.progress import progress_bar
 from pm_vae._training.state import EarlyStopping
 from pm_vae._training.trainer import NonFiniteError, Trainer
@@ -45,14 +44,6 @@ class Stretch(NamedTuple):
     stop: int
     cycle: Cycle
     stopping: EarlyStopping
-
-
-def default_steps(fit: Fit) -> int:
-    """PyMC's 10,000, but at least 10 epochs, and fewer where a network could memorize the rows."""
-    epoch, steps = fit.steps_per_epoch, 10_000
-    if fit.structure.has_deep_network:
-        steps = int(np.clip(preferences_of(fit.model).epochs * epoch, 1_000, steps))
-    return max(steps, 10 * epoch)
 
 
 def plan(fit: Fit, n: int) -> Stretch:
@@ -173,7 +164,7 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
     shown = watchers.progressbar and fit.runner.process_index == 0
     states = trainer.run(fit.state, stop, fit.cycle, history, next_pause)
     validate_if_due(first)  # an interrupt may have come between a step and its validation
-    with progress_bar(history, stop, fit.n_train, shown, watchers.theme) as show, closing(states):
+    with progress_bar(history, stop, epoch, shown, watchers.theme) as show, closing(states):
         while not fit.stopping.stopped and (state := next(states, None)):
             before, fit.state, step = fit.state.step, state, state.step
             # Each time that the count doubles, so that the checks cost nothing in a long fit.

@@ -5,6 +5,8 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 import numpy as np
+import pymc as pm
+from pytensor.graph.basic import Variable
 
 from pm_vae._data.extent import Extent
 from pm_vae._data.sample import Scale
@@ -12,12 +14,26 @@ from pm_vae._data.table import has_labels, plain_labels
 from pm_vae._fit import Fit
 from pm_vae._fitting.regrowth import Regrowth
 from pm_vae._model.parameters import Parameter
-from pm_vae._model.structure import Structure
+from pm_vae._model.structure import Input, Structure
 from pm_vae._q.form import Form
 from pm_vae._q.program import Program
 from pm_vae._validate import quoted, warn
+from pm_vae.guides import Guide
 
 Arrays = dict[str, np.ndarray]
+
+
+def patterns_of(freeze: Sequence[str | Variable] | str | bool | None) -> list[str]:
+    if isinstance(freeze, bool | None):
+        return ["*"] * bool(freeze)
+    listed = [freeze] if isinstance(freeze, str | Variable) else freeze
+    return [str(getattr(name, "name", name)) for name in listed]
+
+
+def guides_of(old: Fit, model: pm.Model) -> dict[str, Guide]:
+    """The old weights belong to the old guides."""
+    names = getattr(model, "named_vars", ())
+    return {name: x for name, x in old.program.chosen.items() if x is not None and name in names}
 
 
 def coords_from(old: Fit, structure: Structure) -> dict[str, np.ndarray]:
@@ -31,7 +47,7 @@ def coords_from(old: Fit, structure: Structure) -> dict[str, np.ndarray]:
     } | structure.coords
 
 
-def require_same_columns(old: Fit, structure: Structure) -> None:
+def _require_same_columns(old: Fit, structure: Structure) -> None:
     """Weights are matched by position, so columns in another order would go unnoticed."""
     for item in structure.model_inputs:
         for dim in item.dims:
@@ -45,7 +61,7 @@ def require_same_columns(old: Fit, structure: Structure) -> None:
                     )
 
 
-def scaling_from(old: Fit, structure: Structure, scaling: Mapping[str, Scale]) -> dict[str, Scale]:
+def _scaling_from(old: Fit, structure: Structure, scaling: Mapping[str, Scale]) -> dict[str, Scale]:
     """The old weights mean what they did only in the old units."""
     before = old.program.scaling
     found = {
@@ -67,12 +83,23 @@ def _shapes(structure: Structure) -> list[tuple[str, tuple[int, ...]]]:
     return [(x.name, x.shape) for x in (*structure.globals, *structure.plain_parameters)]  # type: ignore[attr-defined]
 
 
-def form_from(old: Fit, structure: Structure, form: Form, is_chosen: bool) -> Form:
-    """`is_chosen` says that the user has asked for the global variables' guide."""
+def _form_from(old: Fit, structure: Structure, form: Form, is_chosen: bool) -> Form:
     before = replace(old.program.form, draws=None)
     if _shapes(old.structure) != _shapes(structure):
         return replace(before, full_rank=form.full_rank, basis=None, steps=None)
     return replace(before, full_rank=form.full_rank) if is_chosen else before
+
+
+def basis_from(
+    old: Fit, structure: Structure, scaling: Mapping[str, Scale], form: Form, is_chosen: bool
+) -> tuple[dict[str, Scale], Form, list[Input]]:
+    """The scaling, the form and the masked inputs under which the old weights keep their meaning.
+
+    `is_chosen` says that the user has asked for the global variables' guide.
+    """
+    _require_same_columns(old, structure)
+    masked = [x for x in structure.inputs if x.name in {y.name for y in old.program.masked}]
+    return _scaling_from(old, structure, scaling), _form_from(old, structure, form, is_chosen), masked
 
 
 def extents_from(old: Fit, extents: Mapping[str, Extent]) -> dict[str, Extent]:

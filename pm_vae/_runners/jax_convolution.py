@@ -4,13 +4,28 @@ On a CPU they are written as matrix products. XLA's own are several times slower
 times slower inside a loop.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from pm_vae._graph.convolution import Convolution
+from pm_vae._graph.convolution import Convolution, Pair
+
+# Winograd's F(4, 3), from the points 0, ±1, ±2 and infinity (Lavin and Gray 2016), for each axis.
+_POINTS = [0, 1, -1, 2, -2]
+
+
+def _evaluation(size: int) -> np.ndarray:
+    """From the coefficients of a polynomial to its values at those points."""
+    return np.r_[np.vander(_POINTS, size, increasing=True), np.eye(size)[-1:]]
+
+
+_OF_IMAGE, _OF_KERNEL, _TO_RESPONSE = (
+    np.kron(x, x) for x in (np.linalg.inv(_evaluation(6)).T, _evaluation(3), _evaluation(4).T)
+)
 
 
 def _native(op: Convolution, image: Any, kernel: Any) -> Any:
@@ -40,9 +55,44 @@ def _by_products(op: Convolution, image: Any, kernel: Any) -> Any:
     return sum(parts[:, i : i + rows, :, i * outputs : (i + 1) * outputs] for i in range(height))
 
 
+def _by_tiles(padding: Sequence[Pair], image: Any, kernel: Any) -> Any:
+    """A 3×3 kernel on tiles of 4×4 outputs, with a quarter of the multiplications."""
+    count, channels, outputs = len(image), *kernel.shape[2:]
+    rows, columns = (n + sum(pair) - 2 for n, pair in zip(image.shape[1:3], padding))
+    down, across = -(-rows // 4), -(-columns // 4)
+    (top, bottom), (left, right) = padding
+    edges = [(top, bottom + 4 * down - rows), (left, right + 4 * across - columns)]
+    padded = jnp.pad(image, [(0, 0), *edges, (0, 0)])
+    tiles = jnp.stack([x for strip in _windows(padded, 1, 6, down, 4) for x in _windows(strip, 2, 6, across, 4)])
+
+    def mixed(matrix: np.ndarray, x: Any, size: int) -> Any:
+        flat = jnp.asarray(matrix, x.dtype) @ x.reshape(matrix.shape[1], -1)
+        return flat.reshape(len(matrix), -1, size)
+
+    products = mixed(_OF_IMAGE, tiles, channels) @ mixed(_OF_KERNEL, kernel, outputs)
+    found = mixed(_TO_RESPONSE, products, outputs).reshape(4, 4, count, down, across, outputs)
+    found = found.transpose(2, 3, 0, 4, 1, 5).reshape(count, 4 * down, 4 * across, outputs)
+    return found[:, :rows, :columns]
+
+
+def _suits_tiles(op: Convolution) -> bool:
+    height, width, *channels = op.sizes[1]
+    is_plain = (height, width, *op.stride) == (3, 3, 1, 1) and np.max(op.padding) <= 2
+    return bool(is_plain and min(channels) >= 32 and min(op.sizes[2][1:3]) >= 8)
+
+
 def convolve(op: Convolution, a: Any, b: Any, dtype: type = float) -> Any:
-    correlate = partial(_by_products if jax.default_backend() == "cpu" else _native, op)
     a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
+    if jax.default_backend() != "cpu":
+        correlate = partial(_native, op)
+    elif not _suits_tiles(op):
+        correlate = partial(_by_products, op)
+    elif op.wanted:
+        correlate = partial(_by_tiles, op.padding)
+    else:
+        # The adjoint of cutting tiles is slow, and this one is itself such a convolution.
+        padding = [(2 - before, 2 - after) for before, after in op.padding]
+        return _by_tiles(padding, b, a[::-1, ::-1].swapaxes(2, 3))
     if op.wanted == 2:
         return correlate(a, b)
     if op.wanted == 1:

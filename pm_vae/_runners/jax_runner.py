@@ -148,8 +148,10 @@ class _Loop(Loop):
     ) -> tuple[list[Any], np.ndarray, bool]:
         runner = self.runner
         with runner.own_dtype():
-            if state and isinstance(state[0], np.ndarray):
-                state = [runner.distribute(np.array(value, runner.dtype)) for value in state]
+            state = [
+                x if isinstance(x, jax.Array) else runner.distribute(np.array(x, runner.dtype))
+                for x in state
+            ]
             live = [np.asarray(var.get_value(), runner.dtype) for var in self.graph.live]
             span = np.array([start, stop], "int32")
             state, statistics, finite = self.compiled(state, block, live, span)

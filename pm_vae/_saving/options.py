@@ -13,13 +13,14 @@ from pm_vae._q.terms import Terms
 from pm_vae._saving.archive import Document
 from pm_vae._training.objective import Objective, Sampling
 from pm_vae._training.objectives import ELBO, IWAE, Warmup
-from pm_vae._training.optimizer import Adam
+from pm_vae._training.optimizer import SOAP, Adam, Own
 from pm_vae._training.settings import Optimizer, Settings
 
 _OBJECTIVES = {"ELBO": ELBO, "IWAE": IWAE}
 _GUIDES = {
     name: getattr(guides, name) for name in ("Diagonal", "FullRank", "LowRank", "IAF", "Discrete")
 }
+_OWN = {"Adam": Adam, "SOAP": SOAP}
 _OPTIMIZERS = {
     name: getattr(pm, name)
     for name in (
@@ -64,11 +65,11 @@ def _describe_objective(objective: Objective) -> Document:
     return described
 
 
-def describe_optimizer(optimizer: Optimizer | Adam | None) -> Document | None:
+def describe_optimizer(optimizer: Optimizer | Own | None) -> Document | None:
     if optimizer is None:
         return None
-    if isinstance(optimizer, Adam):
-        return _describe(optimizer, {"Adam": Adam})
+    if isinstance(optimizer, Own):
+        return _describe(optimizer, _OWN)
     function, keywords = getattr(optimizer, "func", optimizer), getattr(optimizer, "keywords", {})
     name = getattr(function, "__name__", "")
     if _OPTIMIZERS.get(name) is function and all(
@@ -102,11 +103,11 @@ def _restore_objective(described: Document) -> Objective:
     return _OBJECTIVES[described["name"]](**options)
 
 
-def _restore_optimizer(described: Document | None) -> Optimizer | Adam | None:
+def _restore_optimizer(described: Document | None) -> Optimizer | Own | None:
     if described is None or not described["built_in"]:
         return absent if described else None
-    if described["name"] == "Adam":
-        return Adam(**_with_absent(described))
+    if described["name"] in _OWN:
+        return _OWN[described["name"]](**_with_absent(described))
     function, options = _OPTIMIZERS[described["name"]], described["options"]
     inspect.signature(function).bind(**options)
     if not all(isinstance(value, int | float) for value in options.values()):

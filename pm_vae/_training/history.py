@@ -62,15 +62,23 @@ class History:
         for series in self._series.values():
             series.write(step, np.zeros(0))
 
-    def trace(self) -> xr.Dataset:
-        statistics, zeros = self.statistics, np.zeros(len(self.loss))
-        kls = {f"kl_{key.name}": x.copy() for key, x in statistics.items() if key.kind == "kl"}
-        likelihood = sum(
-            (x for key, x in statistics.items() if key.kind not in ("loss", "kl")), zeros
+    def _sum(self, is_kl: bool, steps: slice) -> np.ndarray:
+        terms = (
+            series.values[steps]
+            for key, series in self._series.items()
+            if key != LOSS and (key.kind == "kl") == is_kl
         )
-        terms = {"elbo": likelihood - sum(kls.values()), "expected_log_likelihood": likelihood}
+        return sum(terms, np.zeros(len(self.loss[steps])))
+
+    def elbo(self, steps: slice = slice(None)) -> np.ndarray:
+        return self._sum(False, steps) - self._sum(True, steps)
+
+    def trace(self) -> xr.Dataset:
+        statistics = self.statistics
+        kls = {f"kl_{key.name}": x.copy() for key, x in statistics.items() if key.kind == "kl"}
+        terms = {"elbo": self.elbo(), "expected_log_likelihood": self._sum(False, slice(None))}
         variables = {name: ("step", values) for name, values in (terms | kls).items()}
-        trace = xr.Dataset(variables, {"step": np.arange(1, len(zeros) + 1)})
+        trace = xr.Dataset(variables, {"step": np.arange(1, len(self.loss) + 1)})
         if self.validation:
             trace.coords["validation_step"] = list(self.validation)
             trace["validation_elbo"] = ("validation_step", list(self.validation.values()))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import pymc as pm
 
 from pm_vae._training.objective import Objective
-from pm_vae._training.optimizer import Adam
 
 
 class Preferences(NamedTuple):
@@ -16,9 +15,8 @@ class Preferences(NamedTuple):
     epochs: int = 200
     # Up to this many rows the weight decay is 1. Beyond, it falls so that it is the same per epoch.
     decay_rows: int = 0
-
-    def optimizer(self, n_rows: int) -> Adam | None:
-        return Adam(weight_decay=min(1, self.decay_rows / n_rows)) if self.decay_rows else None
+    # Whether SOAP may take Adam's place.
+    may_rotate: bool = True
 
 
 _PREFERRED: weakref.WeakKeyDictionary[pm.Model, Preferences] = weakref.WeakKeyDictionary()

@@ -7,39 +7,61 @@ from contextlib import contextmanager
 import numpy as np
 from pymc.progress_bar import CustomProgress, default_progress_theme
 from rich.console import Console
-from rich.progress import Progress, TextColumn
+from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.theme import Theme
 
 from pm_vae._training.history import History
 
 
+def _position(step: int, stop: int, epoch: int) -> str:
+    if epoch > 1 and stop > epoch and stop % epoch == 0:
+        return f"Epoch {-(-step // epoch):,}/{stop // epoch:,}"
+    return f"Step {step:,}/{stop:,}"
+
+
+def _scores(history: History, count: int) -> str:
+    """The ELBO itself, whatever the objective, so that it compares with the validation's."""
+    recent = history.elbo(slice(-count, None))
+    if not len(recent := recent[np.isfinite(recent)]):
+        return ""
+    text = f"ELBO per row {recent.mean():,.5g}"
+    if history.validation:
+        text += f", validation {history.validation[max(history.validation)]:,.5g}"
+    return text
+
+
 @contextmanager
 def progress_bar(
-    history: History, stop: int, n_rows: int, show: bool, theme: Theme | None
+    history: History, stop: int, epoch: int, show: bool, theme: Theme | None
 ) -> Iterator[Callable[[], None]]:
-    """Yields a function that brings the bar up to date with `history`."""
+    """Yields a function that brings the bar up to date with `history`. `epoch` is in steps."""
     if not show:
         yield lambda: None
         return
     first, shown_at = len(history.loss), 0.0
-    columns = [*Progress.get_default_columns(), TextColumn("{task.fields[loss]}")]
+    columns = [
+        TextColumn("{task.description}"),
+        BarColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[scores]}"),
+    ]
     console = Console(theme=theme or default_progress_theme)
     # Redrawing from a thread would take the interpreter from the loop that feeds the steps.
     with CustomProgress(*columns, console=console, auto_refresh=False) as bar:
-        task = bar.add_task("Fitting:", total=stop - first, loss="")
+        task = bar.add_task(_position(first, stop, epoch), total=stop - first, scores="")
 
         def update(final: bool = False) -> None:
             nonlocal shown_at
             if not final and time.monotonic() - shown_at < 0.25:
                 return
-            shown_at = time.monotonic()
-            done = len(history.loss) - first
-            recent = history.loss[-int(np.clip(done // 10, 1, 1000)) :]
-            recent = recent[np.isfinite(recent)]
-            text = f"Average Loss = {recent.mean() * n_rows:,.5g}" if len(recent) else ""
-            if history.validation:
-                text += f", validation ELBO = {history.validation[max(history.validation)]:,.5g}"
-            bar.update(task, completed=done, loss=text, refresh=True)
+            shown_at, step = time.monotonic(), len(history.loss)
+            bar.update(
+                task,
+                completed=step - first,
+                description=_position(step, stop, epoch),
+                scores=_scores(history, int(np.clip((step - first) // 10, 1, 1000))),
+                refresh=True,
+            )
 
         try:
             yield update

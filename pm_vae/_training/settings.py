@@ -7,7 +7,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._options import absent
 from pm_vae._training.objective import Objective
-from pm_vae._training.optimizer import Adam
+from pm_vae._training.optimizer import Adam, Own
 
 # One of PyMC's: from gradients and their variables to the new value of each shared variable.
 Optimizer = Callable[[list[Variable], list[Variable]], dict[Variable, Variable]]
@@ -16,8 +16,8 @@ Optimizer = Callable[[list[Variable], list[Variable]], dict[Variable, Variable]]
 @dataclass(frozen=True)
 class Settings:
     objective: Objective
-    # None is the default optimizer.
-    optimizer: Optimizer | Adam | None
+    # None leaves the choice to the fit. Where that stays None, it is Adam.
+    optimizer: Optimizer | Own | None
     batch_size: int
     seed: int
     backend: str
@@ -36,17 +36,18 @@ class Settings:
                 "objective must be pv.ELBO(...), pv.IWAE(...) or a pv.extend.Objective, not "
                 f"{self.objective!r}."
             )
-        if not (self.default_optimizer or callable(self.optimizer)) or self.optimizer is Adam:
+        is_class = isinstance(self.optimizer, type) and issubclass(self.optimizer, Own)
+        if is_class or not (self.own_optimizer or callable(self.optimizer)):
             raise ValueError(
                 "obj_optimizer must be like pv.Adam() or pm.adam(learning_rate=1e-3), not "
                 f"{self.optimizer!r}."
             )
 
     @property
-    def default_optimizer(self) -> Adam | None:
+    def own_optimizer(self) -> Own | None:
         """None where the optimizer is one of PyMC's."""
         found = self.optimizer or Adam()
-        return found if isinstance(found, Adam) else None
+        return found if isinstance(found, Own) else None
 
     @property
     def lacking(self) -> list[str]:

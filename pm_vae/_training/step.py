@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
+from pm_vae import _limits
 from pm_vae._graph.walk import inputs_of, leaves, postorder
 from pm_vae._q.program import Program
 from pm_vae._runners.base import StepGraph
+from pm_vae._training import eigenbasis
 from pm_vae._training.estimators import Estimate
-from pm_vae._training.optimizer import Adam, default_updates
+from pm_vae._training.optimizer import Adam, own_updates
 from pm_vae._training.settings import Settings
 from pm_vae._training.state import Slot, TrainState
 
@@ -28,6 +30,14 @@ class Step:
     # The graph's state is these weights, then these arrays of the optimizer, at their first values.
     names: Sequence[str]
     slots: dict[Slot, np.ndarray]
+    layers: Sequence[eigenbasis.Layer]
+
+    def next_turn(self, step: int) -> int:
+        return eigenbasis.next_turn(step) if self.layers else _limits.MOST_STEPS + 1
+
+    def turned(self, arrays: Sequence[ArrayLike]) -> list[ArrayLike]:
+        state = dict(zip(self.graph.state, arrays))
+        return list((state | eigenbasis.turn(self.layers, state)).values())
 
     def started(self, state: TrainState) -> TrainState:
         """`state` with an array for each slot of the optimizer."""
@@ -89,11 +99,13 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
         gradients = pm.total_norm_constraint(gradients, settings.total_grad_norm_constraint)
 
     factor = pt.dscalar("rate_factor")
+    layers: list[eigenbasis.Layer] = []
     if callable(settings.optimizer):
         updates = settings.optimizer(gradients, list(weights.values()))
     else:
-        decay = (settings.optimizer or Adam()).weight_decay
-        updates = default_updates(dict(zip(parameters, gradients)), program, factor, decay)
+        own = settings.optimizer or Adam()
+        by_parameter, n_rows = dict(zip(parameters, gradients)), settings.batch_size * found.n_draws
+        updates, layers = own_updates(own, by_parameter, program, factor, n_rows)
     # A gradient of zero is not enough, since weight decay would still move them.
     updates |= {
         weights[n]: pt.switch(x, weights[n], updates[weights[n]])
@@ -117,4 +129,5 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
         row_axes=row_axes,
         live=[var for var in used if isinstance(var, SharedVariable) and var not in state],
     )
-    return Step(found, graph, factor, names, {slot: var.get_value() for slot, var in slots.items()})
+    first = {slot: var.get_value() for slot, var in slots.items()}
+    return Step(found, graph, factor, names, first, layers)

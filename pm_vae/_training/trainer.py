@@ -58,7 +58,7 @@ class Trainer:
         padded = padded_size(size, runner)
         supervised = classifier_weights(program, rows, settings.classifier_weight)
         found = estimate(program, settings.objective, padded, len(rows), rows.missing, supervised)
-        self._adam = settings.default_optimizer
+        self._optimizer = settings.own_optimizer
         self.step = build_step(program, settings, found, names)
         self.feed = Feed(found, settings.objective, dataset, size, settings.seed, runner)
         self.loop = runner.loop(self.step.graph)
@@ -79,7 +79,7 @@ class Trainer:
 
     def _staged(self, steps: np.ndarray, cycle: Cycle, length: int) -> list[Any]:
         arrays = self.feed(steps)
-        factors = rate_factors(self._adam, cycle, steps)
+        factors = rate_factors(self._optimizer, cycle, steps)
         arrays[self.step.rate_factor] = factors.astype(self.runner.dtype)
         block = [arrays[var] for var in self.step.graph.feed]
         # One length, so that the loop compiles once.
@@ -116,11 +116,13 @@ class Trainer:
         for first, block in self._blocks(state.step, stop, cycle):
             careful_until = 0
             while (start := state.step) < (last := min(first + self.block_length, stop)):
-                end = start + 1 if start < careful_until else min(last, next_pause(start))
+                turn = self.step.next_turn(start)
+                end = start + 1 if start < careful_until else min(last, next_pause(start), turn)
                 feed, low, high = block.span(first, start, end)
                 arrays, table, finite = self.loop(self.step.flatten(state), feed, low, high)
                 end = start + high - low
                 if finite and np.isfinite(table).all():
+                    arrays = self.step.turned(arrays) if end == turn else arrays
                     history.write(start, columns, table)
                     yield (state := self.step.unflatten(end, arrays))
                 elif end > start + 1:

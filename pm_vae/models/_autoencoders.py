@@ -107,7 +107,7 @@ def _vae(
         h, width = pt.concatenate([h, pt.eye(count)[label]], axis=1), width + count
         guides.set_default(z, guides.Diagonal(given=["label"]))
         guides.set_default(label, guides.Discrete(network=_classifier(math.prod(shape))))
-        prefer(Preferences(partial(_classes_first, math.prod(shape))))
+        prefer(Preferences(partial(_classes_first, math.prod(shape)), may_rotate=False))
     if weight_sigma is None:
         output = _decode(h, hidden, shape)
     else:

@@ -113,7 +113,7 @@ def _count_vae(
         return nets.Sequential(layers)(side_by_side([counts, *others]))
 
     guides.set_default(z, guides.Diagonal(network=network))
-    prefer(Preferences(epochs=60, decay_rows=2500))
+    prefer(Preferences(epochs=60, decay_rows=2500, may_rotate=False))
 
 
 def _from_anndata(cells: Any, layer: str | None, batch: Any, covariates: Any) -> list[Any]:

@@ -104,7 +104,7 @@ def _tabular_vae(
         shape = (len(block), _width(block[0]))
         part = output[:, start : (start := start + shape[0] * shape[1])].reshape((-1, *shape))
         _observe(name, block, part, observed=held[name], dims=("row", f"{name}_column"))
-    prefer(Preferences(_weighted, epochs=100, decay_rows=1500))
+    prefer(Preferences(_weighted, epochs=100, decay_rows=1500, may_rotate=False))
 
 
 def tabular_vae(

@@ -9,7 +9,8 @@ import pandas as pd
 from pm_vae._approximation import AmortizedApproximation
 from pm_vae._results.bounds import PARETO_K_LIMIT
 from pm_vae._validate import whole_number
-from pm_vae.plots._common import Axes, axes, label, legend, local_site, two_dimensions
+from pm_vae.plots import _plane
+from pm_vae.plots._common import Axes, axes, label, latent_means, legend, local_site
 
 _MOST_LABELS = 20
 
@@ -60,19 +61,19 @@ def latent_space(
     dims: Sequence[int] | None = None,
     ax: Axes = None,
 ) -> Axes:
-    """Each row's latent mean in two `dims`, by default those that vary most, coloured by `labels`.
+    """Each row's latent mean, coloured by `labels`.
 
+    Over two dimensions are projected on their first principal components, unless `dims` picks two.
     `labels` has one entry for each row, in row order. Over 20 distinct numbers get a colour bar.
     """
     from matplotlib import colormaps
 
     site = local_site(approx, var_name)
-    means = approx.encode(data)[f"{site.name}_mean"].to_numpy().reshape(-1, site.size)
-    widest = sorted(np.argsort(-means.var(axis=0))[:2].tolist())
-    across, up = two_dimensions(site, widest if dims is None else dims)
+    means = latent_means(approx, data, site)
+    plane = _plane.through(site, means, dims)
     if labels is not None and np.shape(labels) != (len(means),):
         raise ValueError(f"labels has shape {np.shape(labels)}. Pass one for each of {len(means)}.")
-    ax, x, y = axes(ax, (6.4, 5)), means[:, across], means[:, up]
+    ax, (x, y) = axes(ax, (6.4, 5)), plane.project(means).T
     style = {"s": np.clip(8000 / len(x), 2, 20), "linewidths": 0}
     series = pd.Series([""] * len(x) if labels is None else np.asarray(labels))
     codes, names = pd.factorize(series, sort=True, use_na_sentinel=False)
@@ -85,7 +86,7 @@ def latent_space(
         if labels is not None:
             dots = [ax.plot([], [], "o", color=colour)[0] for colour in colours]
             legend(ax, dots, list(names), loc="center left", bbox_to_anchor=(1, 0.5))
-    return label(ax, f"{site.name}[{across}]", f"{site.name}[{up}]")
+    return label(ax, *plane.labels)
 
 
 def kl_per_dimension(
@@ -108,6 +109,8 @@ def kl_per_dimension(
     ax = axes(ax)
     ax.bar(np.arange(kl.size), kl, color=["C0" if flag else "0.7" for flag in active])
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
+    # A collapsed fit has bars of no height, so each gets a dot too.
+    ax.scatter(np.arange(kl.size), kl, 12, ["C0" if flag else "0.5" for flag in active], clip_on=False, zorder=3)
     ax.set_title(f"{active.sum()} of {active.size} dimensions are active")
     return label(ax, f"dimension of {site.name}", "KL, nats per row")
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from pm_vae._approximation import AmortizedApproximation, fit_of
 from pm_vae._model.structure import Site
-from pm_vae._validate import one_of, whole_number
+from pm_vae._validate import one_of
 
 Axes = Any
 
@@ -46,10 +48,5 @@ def observed_site(approx: AmortizedApproximation, name: str | None) -> Site:
     return _pick(sites, name, "an observed variable with rows")
 
 
-def two_dimensions(site: Site, dims: Sequence[int]) -> tuple[int, int]:
-    chosen = [whole_number("dims", dim, 0) for dim in dims]
-    if len(set(chosen)) != 2 or max(chosen) >= site.size:
-        raise ValueError(
-            f"dims must be two of the {site.size} dimension(s) of {site.name!r}, not {dims!r}."
-        )
-    return chosen[0], chosen[1]
+def latent_means(approx: AmortizedApproximation, data: Any, site: Site) -> np.ndarray:
+    return approx.encode(data)[f"{site.name}_mean"].to_numpy().reshape(-1, site.size)

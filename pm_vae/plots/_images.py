@@ -10,11 +10,13 @@ from pm_vae._approximation import AmortizedApproximation, fit_of
 from pm_vae._data.rows import Rows
 from pm_vae._results.forward import Forward
 from pm_vae._validate import whole_number
-from pm_vae.plots._common import Axes, axes, label, local_site, observed_site, two_dimensions
+from pm_vae.plots import _plane
+from pm_vae.plots._common import Axes, axes, label, latent_means, local_site, observed_site
 
 Shape = Sequence[int] | None
 
 _MOST_STEPS = (1000, "images along a side")
+_MOST_ROWS = 2000
 
 
 def _as_images(rows: np.ndarray, shape: Shape) -> np.ndarray:
@@ -27,12 +29,28 @@ def _as_images(rows: np.ndarray, shape: Shape) -> np.ndarray:
     return images if images.shape[-1] in (1, 3) else np.moveaxis(images, 1, -1)
 
 
-def _mosaic(rows: np.ndarray, columns: int, shape: Shape, ax: Axes, extent: Any = None) -> Axes:
+def _black_and_white(images: np.ndarray, data: np.ndarray | None) -> tuple[float, float]:
+    """A decoder can overshoot, and its few extreme pixels would turn all others grey."""
+    if data is not None and len(levels := np.unique(data[np.isfinite(data)])) > 1:
+        return levels[0], levels[-1]
+    if np.nanmin(images) >= 0 and np.nanmax(images) <= 1:
+        return 0, 1
+    return tuple(np.nanquantile(images, [0.01, 0.99]))
+
+
+def _mosaic(
+    rows: np.ndarray,
+    columns: int,
+    shape: Shape,
+    ax: Axes,
+    extent: Sequence[float] | None = None,
+    data: np.ndarray | None = None,
+) -> Axes:
     images = _as_images(np.asarray(rows, "float64"), shape)
-    low, high = np.nanmin(images), np.nanmax(images)
-    low, high = (0, 1) if low >= 0 and high <= 1 else (low, high)
+    low, high = _black_and_white(images, data)
     padding = [(0, -len(images) % columns), (0, 1), (0, 1), (0, 0)]
-    tiles = np.pad((images - low) / ((high - low) or 1), padding, constant_values=np.nan)
+    levels = np.clip((images - low) / ((high - low) or 1), 0, 1)
+    tiles = np.pad(levels, padding, constant_values=np.nan)
     _, height, width, depth = tiles.shape
     sheet = tiles.reshape(-1, columns, height, width, depth).swapaxes(1, 2)
     sheet = sheet.reshape(-1, columns * width, depth)[:-1, :-1]
@@ -41,6 +59,9 @@ def _mosaic(rows: np.ndarray, columns: int, shape: Shape, ax: Axes, extent: Any 
     ax.imshow(shown, cmap="gray", vmin=0, vmax=1, extent=extent, interpolation="nearest")
     if extent is None:
         ax.set(xticks=[], yticks=[], frame_on=False)
+    else:
+        ax.set_aspect("auto")
+        ax.set_box_aspect(sheet.shape[0] / sheet.shape[1])
     return ax
 
 
@@ -63,7 +84,8 @@ def reconstructions(
     rows = _some_rows(approx, data, slice(whole_number("n", n)))
     inputs = rows.dataset.read(slice(None))
     seen = Forward(fit_of(approx), 0).interpreter(len(rows), inputs, {}).value(site.observed)
-    ax = _mosaic(np.concatenate([seen, approx.reconstruct(rows)[site.name]]), len(rows), shape, ax)
+    both = np.concatenate([seen, approx.reconstruct(rows)[site.name]])
+    ax = _mosaic(both, len(rows), shape, ax, data=both[: len(rows)])
     bottom = ax.get_ylim()[0]
     ax.set_yticks([0.25 * bottom, 0.75 * bottom], ["data", "model"])
     ax.tick_params(length=0)
@@ -75,16 +97,21 @@ def samples(
     data: Any = None,
     *,
     n: int = 64,
+    columns: int | None = None,
     mean: bool = True,
     var_name: str | None = None,
     shape: Shape = None,
     random_seed: Any = None,
     ax: Axes = None,
 ) -> Axes:
-    """`n` new rows from ``approx.generate``, as their means unless `mean` is False."""
+    """`n` new rows from ``approx.generate``, as their means unless `mean` is False.
+
+    They stand in a square, or in so many `columns`.
+    """
     site = observed_site(approx, var_name)
+    columns = None if columns is None else whole_number("columns", columns)
     rows = approx.generate(n, data, mean=mean, random_seed=random_seed)[site.name].to_numpy()
-    return _mosaic(rows, math.ceil(math.sqrt(n)), shape, ax)
+    return _mosaic(rows, min(n, columns or math.ceil(math.sqrt(n))), shape, ax)
 
 
 def decoded_grid(
@@ -92,29 +119,40 @@ def decoded_grid(
     data: Any = None,
     *,
     n: int = 16,
-    limits: tuple[float, float] = (-2.0, 2.0),
-    dims: Sequence[int] = (0, 1),
+    limits: tuple[float, float] | None = None,
+    dims: Sequence[int] | None = None,
     var_name: str | None = None,
     shape: Shape = None,
     ax: Axes = None,
 ) -> Axes:
-    """The decoder on an `n` by `n` grid in two `dims` of the local variable, with the rest at 0.
+    """The decoder on an `n` by `n` grid that covers the latent means of the training rows.
 
+    The plane is that of `latent_space`. With `limits`, or with (-2, 2) for a fit that was loaded
+    without its rows, the grid is over two `dims`, by default the first, and the rest are at 0.
     The first row of `data` gives the covariates, if the decoder has any.
     """
     site, n = local_site(approx, var_name), whole_number("n", n, 2, _MOST_STEPS)
-    across, up = two_dimensions(site, dims)
-    ticks, values = np.linspace(*limits, n), np.zeros((n, n, site.size))
-    values[..., across], values[..., up] = ticks, ticks[::-1, None]
+    if limits is None and (split := fit_of(approx).split):
+        means = latent_means(approx, split.train.spread(_MOST_ROWS), site)
+        plane = _plane.through(site, means, dims)
+        low, high = np.quantile(plane.project(means), [0.01, 0.99], axis=0)
+        # A plane can leave the support of a constrained variable.
+        bounds = (-np.inf, np.inf) if site.transform is None else (means.min(0), means.max(0))
+    else:
+        plane, bounds = _plane.of_dimensions(site, (0, 1) if dims is None else dims), (-np.inf, np.inf)
+        low, high = np.transpose([(-2.0, 2.0) if limits is None else limits] * 2)
+    across, up = np.linspace(low, high, n).T
+    points = np.stack(np.meshgrid(across, up[::-1]), axis=-1)
+    values = np.clip(plane.origin + points @ plane.directions, *bounds)
     given = None
     if data is not None:
         rows = fit_of(approx).rows(data, () if isinstance(data, dict) else None)
         given = _some_rows(approx, rows, np.zeros(n * n, int))
     decoded = approx.decode({site.name: values.reshape(n * n, *site.shape)}, given)
-    half = (ticks[1] - ticks[0]) / 2
-    extent = (limits[0] - half, limits[1] + half) * 2
+    half = np.where(high == low, 0.5, (high - low) / (n - 1) / 2)
+    extent = np.ravel([low - half, high + half], "F").tolist()
     ax = _mosaic(decoded[observed_site(approx, None).name].to_numpy(), n, shape, ax, extent)
-    return label(ax, f"{site.name}[{across}]", f"{site.name}[{up}]")
+    return label(ax, *plane.labels)
 
 
 def interpolation(

@@ -93,6 +93,11 @@ CHECKPOINTS = {
         "start": {"centre": 0.5},
         "global_guide": "fullrank",
     },
+    # Its default optimizer is Adam in format 1, and SOAP after.
+    "deep": lambda: {
+        "model": pv.models.vae(np.tile(WAVE, (250, 1)), 2, hidden=[4, 4], likelihood="normal"),
+        "dtype": "float64",
+    },
 }
 # These came with format 2.
 LATER_CHECKPOINTS = {"grouped": lambda: {"model": _grouped(), "group": "idx", "local_rv": None}}
