@@ -34,7 +34,8 @@ def write(path: Path, n_rows: int) -> None:
 
 
 def fit(data) -> pv.AmortizedApproximation:
-    return pv.fit(STEPS, model=pv.models.vae(data, 20), random_seed=1, progressbar=False)
+    model = pv.models.vae(data, 20)
+    return pv.fit(STEPS, model=model, obj_optimizer=pv.Adam(), random_seed=1, progressbar=False)
 
 
 def peak_memory(path: Path) -> dict[str, float]:

@@ -57,7 +57,7 @@ def mixture_and_flow(steps: int) -> dict:
 # The model, the draws of IWAE, the epochs and the batch size.
 RUNS = {
     "elbo": (burda, 1, 400, 256),
-    "iwae": (burda, 5, 150, 128),
+    "iwae": (burda, 5, 120, 128),
     "best": (mixture_and_flow, 5, 160, 128),
 }
 

@@ -62,7 +62,9 @@ def main() -> None:
             approx = pv.fit(n, model=model, obj_optimizer=chosen, random_seed=1, progressbar=False)
             seconds = time.perf_counter() - start
             elbo = approx.elbo(held_out, 10)["elbo"].mean()
-            print(f"{name}, {optimizer.__name__}: {n} steps, {seconds:.0f} s, {elbo:.2f}", flush=True)
+            print(
+                f"{name}, {optimizer.__name__}: {n} steps, {seconds:.0f} s, {elbo:.2f}", flush=True
+            )
 
 
 if __name__ == "__main__":

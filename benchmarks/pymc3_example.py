@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checkpoint", help="a file from which a stopped run resumes")
     parser.add_argument("--original", action="store_true", help="its own start, rate and length")
-    parser.add_argument("--steps", type=int, default=2000, help="with our defaults")
+    parser.add_argument("--steps", type=int, default=3000, help="with our defaults")
     options = parser.parse_args()
     init = "glorot" if options.original else "auto"
     images = pv.datasets.mnist()

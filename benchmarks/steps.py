@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.timing import alternate, report
 from benchmarks.workloads import Work, binarize, work
 
-STEPS = {"dense": 300, "fresh": 300, "iwae": 10, "irt": 10_000, "conv": 20}
+STEPS = {"dense": 2000, "fresh": 2000, "iwae": 10, "irt": 10_000, "conv": 20}
 
 
 def check_objectives(job: Work, approx, peers) -> None:

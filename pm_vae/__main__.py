@@ -33,9 +33,10 @@ def _draw(approx: pv.AmortizedApproximation, images: pv.datasets.Images, folder:
     from matplotlib.figure import Figure
 
     test, plots = pv.Binarized(images.x_test), pv.plots
+    one_of_each = pv.Binarized(images.x_test[np.unique(images.y_test, return_index=True)[1]])
     pictures = {
         "elbo_trace": ((7, 4), plots.elbo_trace),
-        "reconstructions": ((8, 2), partial(plots.reconstructions, data=test)),
+        "reconstructions": ((8, 2), partial(plots.reconstructions, data=one_of_each)),
         "samples": ((8, 3.3), partial(plots.samples, n=40, columns=10)),
         "latent_space": ((7, 5.5), partial(plots.latent_space, data=test, labels=images.y_test)),
     }
@@ -59,8 +60,12 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     except (OSError, ValueError) as error:
         parser.exit(1, f"{parser.prog}: {error}\n")
 
-    latent, epochs = (12, 150) if options.data == "digits" else (20, 10)
-    model, test = pv.models.vae(pv.Binarized(images.x_train), latent), pv.Binarized(images.x_test)
+    train, test = pv.Binarized(images.x_train), pv.Binarized(images.x_test)
+    if options.data == "digits":
+        # So few images leave holes in a Gaussian prior, whose samples are then no digits.
+        model, epochs = pv.models.mixture_vae(train, 20, latent := 6), 120
+    else:
+        model, epochs = pv.models.vae(train, latent := 20), 10
     print(f"Fitting {latent} latent dimensions to {len(images.x_train):,} images of {options.data}")
     approx = pv.fit(epochs=epochs, model=model, validation=test, random_seed=1)
     print(f"Held-out ELBO: {approx.elbo(test)['elbo'].mean():.2f} nats per image")

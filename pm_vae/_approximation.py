@@ -256,7 +256,8 @@ class AmortizedApproximation:
         """The observed variables with each missing cell filled by its importance-weighted mean.
 
         With `draws`, that many completed data sets along a `draw` dimension, for multiple
-        imputation. Cells are assumed to be missing at random.
+        imputation. Each takes its own `n_samples`, so the time grows with both. Cells are assumed
+        to be missing at random.
 
         With `as_frame`, a pandas DataFrame with the data's columns, dtypes and labels, or a list of
         them for `draws`. Means are then rounded in columns of whole numbers.

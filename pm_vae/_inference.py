@@ -263,8 +263,7 @@ class AmortizedADVI(Inference):
 
 def _first_seed(seed: int, runner: Runner) -> int:
     """The first process's seed, since each has drawn its own where none was given."""
-    halves = runner.gather(np.array([seed], "uint64").view("uint32"))[0]
-    return int(np.ascontiguousarray(halves).view("uint64")[0])
+    return int(runner.agreed(np.array([seed], "uint64"))[0])
 
 
 def untrained(options: Mapping[str, Any]) -> AmortizedApproximation:

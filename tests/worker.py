@@ -38,7 +38,9 @@ def run_grouped(**options):
 
 def run_rotated(**options):
     """In float64, since turning a basis magnifies rounding."""
-    return fit(40, model=model(), batch_size=25, obj_optimizer=pv.SOAP(), dtype="float64", **options)
+    return fit(
+        40, model=model(), batch_size=25, obj_optimizer=pv.SOAP(), dtype="float64", **options
+    )
 
 
 def main(path, port=None, rank=0, die_at=0):

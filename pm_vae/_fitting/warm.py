@@ -99,7 +99,11 @@ def basis_from(
     """
     _require_same_columns(old, structure)
     masked = [x for x in structure.inputs if x.name in {y.name for y in old.program.masked}]
-    return _scaling_from(old, structure, scaling), _form_from(old, structure, form, is_chosen), masked
+    return (
+        _scaling_from(old, structure, scaling),
+        _form_from(old, structure, form, is_chosen),
+        masked,
+    )
 
 
 def extents_from(old: Fit, extents: Mapping[str, Extent]) -> dict[str, Extent]:

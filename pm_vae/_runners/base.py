@@ -65,6 +65,11 @@ class Runner(ABC):
         """`values` from every process, along a new first axis."""
         return values[None]
 
+    def agreed(self, values: np.ndarray) -> np.ndarray:
+        """The first process's `values`, of 64 bits each. They travel in halves, which JAX keeps."""
+        halves = self.gather(np.ascontiguousarray(values).view("uint32"))[0]
+        return np.ascontiguousarray(halves).view(values.dtype)
+
     def can_loop(self, graph: StepGraph) -> bool:
         """Whether several steps in one call are faster than one."""
         return True

@@ -57,13 +57,15 @@ def _by_products(op: Convolution, image: Any, kernel: Any) -> Any:
 
 def _by_tiles(padding: Sequence[Pair], image: Any, kernel: Any) -> Any:
     """A 3×3 kernel on tiles of 4×4 outputs, with a quarter of the multiplications."""
-    count, channels, outputs = len(image), *kernel.shape[2:]
+    count, (channels, outputs) = len(image), kernel.shape[2:]
     rows, columns = (n + sum(pair) - 2 for n, pair in zip(image.shape[1:3], padding))
     down, across = -(-rows // 4), -(-columns // 4)
     (top, bottom), (left, right) = padding
     edges = [(top, bottom + 4 * down - rows), (left, right + 4 * across - columns)]
     padded = jnp.pad(image, [(0, 0), *edges, (0, 0)])
-    tiles = jnp.stack([x for strip in _windows(padded, 1, 6, down, 4) for x in _windows(strip, 2, 6, across, 4)])
+    tiles = jnp.stack(
+        [x for strip in _windows(padded, 1, 6, down, 4) for x in _windows(strip, 2, 6, across, 4)]
+    )
 
     def mixed(matrix: np.ndarray, x: Any, size: int) -> Any:
         flat = jnp.asarray(matrix, x.dtype) @ x.reshape(matrix.shape[1], -1)

@@ -41,9 +41,10 @@ def _factors(x: Variable) -> tuple[Variable, Variable] | None:
     op = op_of(x)
     if isinstance(getattr(op, "core_op", op), Dot) and all(y.ndim == 2 for y in x.owner.inputs):
         return tuple(x.owner.inputs)
-    if isinstance(op, Mul) and len(x.owner.inputs) == 2 and all(x.owner.inputs[1].broadcastable):
-        if found := _factors(x.owner.inputs[0]):
-            return found[0], found[1] * x.owner.inputs[1]
+    if isinstance(op, Mul) and len(x.owner.inputs) == 2:
+        product, scale = x.owner.inputs
+        if all(scale.broadcastable) and (found := _factors(product)):
+            return found[0], found[1] * scale
     return None
 
 
@@ -85,7 +86,10 @@ class Layer:
         if early and (factors := _factors(gradient)):
             left, right = factors
             for side in early:
-                left, right = (left, right @ side.basis) if side.axis else ((left.T @ side.basis).T, right)
+                if side.axis:
+                    right = right @ side.basis
+                else:
+                    left = (left.T @ side.basis).T
             x, rest = left @ right, [side for side in self.sides if side not in early]
         else:
             x, rest = gradient.reshape(shape), list(self.sides)
@@ -104,7 +108,7 @@ def directions(
 ) -> tuple[list[Variable], dict[Variable, Variable]]:
     """From rotated gradients, each layer's step at a rate of 1, and the updates of all arrays."""
     count = _shared(np.zeros(()))
-    # Small enough to count on in float32, and large enough for both corrections to be 1.
+    # The count circles once both corrections are 1, since float32 would stop at 2**24.
     t = pt.switch(count < 1000 * _GATHER, count, count - _GATHER) + 1
     updates, found = {count: t}, []
     size = pt.sqrt(1 - _SQUARE**t) / (1 - _MEAN**t)
@@ -137,7 +141,9 @@ def next_turn(step: int) -> int:
     return (step // _TURN + 1) * _TURN
 
 
-def turn(layers: Sequence[Layer], state: Mapping[Variable, ArrayLike]) -> dict[Variable, np.ndarray]:
+def turn(
+    layers: Sequence[Layer], state: Mapping[Variable, ArrayLike]
+) -> dict[Variable, np.ndarray]:
     """The arrays that change when each basis moves to the eigenvectors of its covariance."""
     new = {}
     # More threads would gain nothing at these sizes, and then spin beside the steps.

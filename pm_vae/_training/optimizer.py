@@ -123,8 +123,10 @@ def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
 def _rotated_rate(parameter: Parameter, layer: Layer, is_decoder: bool) -> float:
     # An encoder at the decoder's rate is so noisy that latent dimensions are given up.
     rate = _NETWORK_RATE * (3 if is_decoder else 1)
+    if layer.sides[0].axis == 0:
+        return rate
     # Inputs that are not rotated stay correlated, and their steps add up.
-    return rate * (1 if layer.sides[0].axis == 0 else min(1, 160 / parameter.fan_in))
+    return rate * min(1, max(160 / parameter.fan_in, 5 / math.sqrt(parameter.fan_in)))
 
 
 def _along(
@@ -142,7 +144,11 @@ def _along(
 
 
 def own_updates(
-    own: Own, gradients: Mapping[Parameter, Variable], program: Program, factor: Variable, n_rows: int
+    own: Own,
+    gradients: Mapping[Parameter, Variable],
+    program: Program,
+    factor: Variable,
+    n_rows: int,
 ) -> tuple[dict[Variable, Variable], list[Layer]]:
     """The new value of each array, and the layers whose bases must be turned between steps."""
     updates, offset = dict[Variable, Variable](), least_offset(program.structure, program.scaling)

@@ -14,7 +14,7 @@ from pytensor.graph.basic import Variable
 from pm_vae import _limits
 from pm_vae._graph.walk import inputs_of, leaves, postorder
 from pm_vae._q.program import Program
-from pm_vae._runners.base import StepGraph
+from pm_vae._runners.base import Runner, StepGraph
 from pm_vae._training import eigenbasis
 from pm_vae._training.estimators import Estimate
 from pm_vae._training.optimizer import Adam, own_updates
@@ -35,9 +35,12 @@ class Step:
     def next_turn(self, step: int) -> int:
         return eigenbasis.next_turn(step) if self.layers else _limits.MOST_STEPS + 1
 
-    def turned(self, arrays: Sequence[ArrayLike]) -> list[ArrayLike]:
+    def turned(self, arrays: Sequence[ArrayLike], runner: Runner) -> list[ArrayLike]:
         state = dict(zip(self.graph.state, arrays))
-        return list((state | eigenbasis.turn(self.layers, state)).values())
+        # Another kind of processor may find other eigenvectors.
+        for var, value in eigenbasis.turn(self.layers, state).items():
+            state[var] = runner.agreed(value.ravel()).reshape(value.shape)
+        return list(state.values())
 
     def started(self, state: TrainState) -> TrainState:
         """`state` with an array for each slot of the optimizer."""

@@ -122,7 +122,7 @@ class Trainer:
                 arrays, table, finite = self.loop(self.step.flatten(state), feed, low, high)
                 end = start + high - low
                 if finite and np.isfinite(table).all():
-                    arrays = self.step.turned(arrays) if end == turn else arrays
+                    arrays = self.step.turned(arrays, self.runner) if end == turn else arrays
                     history.write(start, columns, table)
                     yield (state := self.step.unflatten(end, arrays))
                 elif end > start + 1:

@@ -110,7 +110,14 @@ def kl_per_dimension(
     ax.bar(np.arange(kl.size), kl, color=["C0" if flag else "0.7" for flag in active])
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     # A collapsed fit has bars of no height, so each gets a dot too.
-    ax.scatter(np.arange(kl.size), kl, 12, ["C0" if flag else "0.5" for flag in active], clip_on=False, zorder=3)
+    ax.scatter(
+        np.arange(kl.size),
+        kl,
+        12,
+        ["C0" if flag else "0.5" for flag in active],
+        clip_on=False,
+        zorder=3,
+    )
     ax.set_title(f"{active.sum()} of {active.size} dimensions are active")
     return label(ax, f"dimension of {site.name}", "KL, nats per row")
 

@@ -139,7 +139,10 @@ def decoded_grid(
         # A plane can leave the support of a constrained variable.
         bounds = (-np.inf, np.inf) if site.transform is None else (means.min(0), means.max(0))
     else:
-        plane, bounds = _plane.of_dimensions(site, (0, 1) if dims is None else dims), (-np.inf, np.inf)
+        plane, bounds = (
+            _plane.of_dimensions(site, (0, 1) if dims is None else dims),
+            (-np.inf, np.inf),
+        )
         low, high = np.transpose([(-2.0, 2.0) if limits is None else limits] * 2)
     across, up = np.linspace(low, high, n).T
     points = np.stack(np.meshgrid(across, up[::-1]), axis=-1)
