@@ -62,7 +62,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="+", choices=["start", "quality", "evidence"])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=18, help="of pm_vae, for quality")
+    parser.add_argument("--epochs", type=int, default=10, help="of pm_vae, for quality")
     parser.add_argument("--only", choices=["pm_vae", "numpyro"], help="run once, in this process")
     options = parser.parse_args()
     for name in options.names:

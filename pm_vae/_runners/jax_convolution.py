@@ -5,7 +5,7 @@ times slower inside a loop.
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -23,9 +23,11 @@ def _evaluation(size: int) -> np.ndarray:
     return np.r_[np.vander(_POINTS, size, increasing=True), np.eye(size)[-1:]]
 
 
-_OF_IMAGE, _OF_KERNEL, _TO_RESPONSE = (
-    np.kron(x, x) for x in (np.linalg.inv(_evaluation(6)).T, _evaluation(3), _evaluation(4).T)
-)
+@cache
+def _transforms(dtype: np.dtype) -> list[np.ndarray]:
+    """Made once, so that XLA sees that the kernel's gradient reuses the transformed image."""
+    each_axis = (np.linalg.inv(_evaluation(6)).T, _evaluation(3), _evaluation(4).T)
+    return [np.kron(x, x).astype(dtype) for x in each_axis]
 
 
 def _native(op: Convolution, image: Any, kernel: Any) -> Any:
@@ -68,11 +70,12 @@ def _by_tiles(padding: Sequence[Pair], image: Any, kernel: Any) -> Any:
     )
 
     def mixed(matrix: np.ndarray, x: Any, size: int) -> Any:
-        flat = jnp.asarray(matrix, x.dtype) @ x.reshape(matrix.shape[1], -1)
+        flat = jax.lax.dot(matrix, x.reshape(matrix.shape[1], -1))
         return flat.reshape(len(matrix), -1, size)
 
-    products = mixed(_OF_IMAGE, tiles, channels) @ mixed(_OF_KERNEL, kernel, outputs)
-    found = mixed(_TO_RESPONSE, products, outputs).reshape(4, 4, count, down, across, outputs)
+    of_image, of_kernel, to_response = _transforms(image.dtype)
+    products = mixed(of_image, tiles, channels) @ mixed(of_kernel, kernel, outputs)
+    found = mixed(to_response, products, outputs).reshape(4, 4, count, down, across, outputs)
     found = found.transpose(2, 3, 0, 4, 1, 5).reshape(count, 4 * down, 4 * across, outputs)
     return found[:, :rows, :columns]
 

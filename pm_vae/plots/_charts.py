@@ -109,15 +109,8 @@ def kl_per_dimension(
     ax = axes(ax)
     ax.bar(np.arange(kl.size), kl, color=["C0" if flag else "0.7" for flag in active])
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    # A collapsed fit has bars of no height, so each gets a dot too.
-    ax.scatter(
-        np.arange(kl.size),
-        kl,
-        12,
-        ["C0" if flag else "0.5" for flag in active],
-        clip_on=False,
-        zorder=3,
-    )
+    # An inactive dimension's bar may have no height.
+    ax.scatter(np.flatnonzero(~active), kl[~active], 16, "0.5", clip_on=False, zorder=3)
     ax.set_title(f"{active.sum()} of {active.size} dimensions are active")
     return label(ax, f"dimension of {site.name}", "KL, nats per row")
 
