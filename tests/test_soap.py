@@ -13,6 +13,8 @@ import pm_vae as pv
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._saving import contents
 from pm_vae._training import eigenbasis
+from tests import worker
+from tests.saved import fits
 from tests.truth import LinearGaussian, assert_same_fit, fit
 
 X = LinearGaussian(10_000).x
@@ -28,11 +30,11 @@ def optimizer_of(approx, tmp_path):
     return contents.read(tmp_path / "fit").settings.own_optimizer
 
 
-def regression(x, y, start=0.0):
-    weight = pytensor.shared(np.full((x.shape[1], y.shape[1]), start), name="w")
+def regression(x, y):
+    weight = pytensor.shared(np.zeros((x.shape[1], y.shape[1])), name="w")
     with pm.Model() as model:
         pm.Normal("y", pm.Data("x", x) @ weight, observed=y)
-    return {"model": model, "more_obj_params": [weight], "batch_size": len(x)}
+    return {"model": model, "more_obj_params": [weight], "batch_size": 20}
 
 
 @settings(max_examples=20)
@@ -53,9 +55,9 @@ def test_rotating_the_factors_equals_rotating_their_product(n_in, n_out, n_rows)
 def test_it_solves_a_correlated_regression_that_adam_cannot(rng):
     mixing = np.geomspace(10, 0.1, 12)[:, None] * ortho_group.rvs(12, random_state=rng)
     x = rng.normal(size=(200, 12)) @ mixing
-    y = x @ rng.normal(0, 0.3, (12, 3)) + rng.normal(0, 0.01, (200, 3))
+    y = x @ rng.normal(0, 0.3, (12, 3)) + rng.normal(0, 0.5, (200, 3))
     errors = [
-        fit(4000, **regression(x, y), obj_optimizer=optimizer).point_estimates["w"]
+        fit(3000, **regression(x, y), obj_optimizer=optimizer).point_estimates["w"]
         - np.linalg.lstsq(x, y)[0]
         for optimizer in (pv.SOAP(), pv.Adam(9e-3))
     ]
@@ -66,7 +68,7 @@ def test_a_direction_that_the_data_never_takes_does_not_drift(rng):
     x = rng.normal(size=(200, 4))
     x = np.c_[x, x[:, 0] - x[:, 1]]
     y = x[:, :3] / 4 + rng.normal(size=(200, 3))
-    options = regression(x, y) | {"batch_size": 20, "obj_optimizer": pv.SOAP(lambda step: 3e-3)}
+    options = regression(x, y) | {"obj_optimizer": pv.SOAP(lambda step: 3e-3)}
     approx, unseen = fit(1000, **options), np.array([1, -1, 0, 0, -1])
     before = unseen @ approx.point_estimates["w"]
     after = unseen @ approx.refine(10_000, progressbar=False).point_estimates["w"]
@@ -106,6 +108,24 @@ def test_a_loaded_fit_can_change_its_optimizer(tmp_path):
 def test_both_runners_give_the_same_fit():
     options = {"local_rv": SMALL, "dtype": "float64"}
     assert_same_fit(*(fit(45, model=deep(), backend=x, **options) for x in ("jax", "numba")), 1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("builder", fits.BUILDERS)
+def test_it_trains_each_builder_also_with_clipping(builder):
+    build, _, options = fits.BUILDERS[builder]
+    options = options | {"obj_optimizer": pv.SOAP(), "total_grad_norm_constraint": 20}
+    losses = fit(300, model=build(), batch_size=3, **options).hist
+    assert np.isfinite(losses).all() and losses[-100:].mean() < losses[:40].mean()
+
+
+@pytest.mark.slow
+def test_it_trains_the_encoder_of_groups_that_need_steps_of_their_own():
+    options = {"group": "idx", "batch_size": 9, "local_rv": {"z": pv.guides.Diagonal(hidden=[16])}}
+    approx = fit(0, model=worker.grouped(), obj_optimizer=pv.SOAP(), **options)
+    before = approx.elbo()["elbo"].mean()
+    assert np.isfinite(approx.refine(200, progressbar=False).hist).all()
+    assert approx.elbo()["elbo"].mean() > before
 
 
 def test_frozen_weights_stay():

@@ -132,17 +132,15 @@ def decoded_grid(
     The first row of `data` gives the covariates, if the decoder has any.
     """
     site, n = local_site(approx, var_name), whole_number("n", n, 2, _MOST_STEPS)
+    bounds = (-np.inf, np.inf)
     if limits is None and (split := fit_of(approx).split):
         means = latent_means(approx, split.train.spread(_MOST_ROWS), site)
         plane = _plane.through(site, means, dims)
         low, high = np.quantile(plane.project(means), [0.01, 0.99], axis=0)
         # A plane can leave the support of a constrained variable.
-        bounds = (-np.inf, np.inf) if site.transform is None else (means.min(0), means.max(0))
+        bounds = bounds if site.transform is None else (means.min(0), means.max(0))
     else:
-        plane, bounds = (
-            _plane.of_dimensions(site, (0, 1) if dims is None else dims),
-            (-np.inf, np.inf),
-        )
+        plane = _plane.of_dimensions(site, (0, 1) if dims is None else dims)
         low, high = np.transpose([(-2.0, 2.0) if limits is None else limits] * 2)
     across, up = np.linspace(low, high, n).T
     points = np.stack(np.meshgrid(across, up[::-1]), axis=-1)
