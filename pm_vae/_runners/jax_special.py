@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytensor.scalar as ps
+from jax.experimental.buffer_callback import Buffer, buffer_callback
 from pytensor.graph.basic import Apply
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import Elemwise
@@ -49,14 +50,15 @@ def _on_host(node: Apply, inputs: list[Any]) -> list[jax.Array]:
     dtype = jax.dtypes.canonicalize_dtype("float64")
     stacked = jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in inputs)), axis=-1)
 
-    def compute(words: jax.Array) -> np.ndarray:
+    def compute(context: object, result: Buffer, words: Buffer) -> None:
         values = np.moveaxis(np.ascontiguousarray(words).view(dtype), -1, 0)
         found = _evaluate(node, list(values))
-        return np.ascontiguousarray(np.stack(found, axis=-1), dtype).view("uint32")
+        np.asarray(result).view(dtype)[...] = np.stack(found, axis=-1)
 
     shape = (*stacked.shape[:-1], len(node.outputs) * dtype.itemsize // 4)
     result = jax.ShapeDtypeStruct(shape, np.uint32)
-    words = jax.pure_callback(compute, result, stacked.view("uint32"), vmap_method="broadcast_all")
+    # pure_callback copies its input on XLA's threads, and waits forever if none is free.
+    words = buffer_callback(compute, result, vmap_method="broadcast_all")(stacked.view("uint32"))
     return list(jnp.moveaxis(words.view(dtype), -1, 0))
 
 
