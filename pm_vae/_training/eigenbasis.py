@@ -141,6 +141,12 @@ def next_turn(step: int) -> int:
     return (step // _TURN + 1) * _TURN
 
 
+def _decomposed(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    # Among equal eigenvalues, as of unused directions, rounding would else choose the vectors.
+    ramp = np.linspace(0, 1e-8 * np.trace(covariance), len(covariance))
+    return np.linalg.eigh(covariance + np.diag(ramp))
+
+
 def turn(
     layers: Sequence[Layer], state: Mapping[Variable, ArrayLike]
 ) -> dict[Variable, np.ndarray]:
@@ -151,7 +157,7 @@ def turn(
         for layer in layers:
             mean, square = np.asarray(state[layer.mean]), np.asarray(state[layer.square])
             for side in layer.sides:
-                values, vectors = np.linalg.eigh(np.asarray(state[side.covariance], "float64"))
+                values, vectors = _decomposed(np.asarray(state[side.covariance], "float64"))
                 basis = np.asarray(state[side.basis]) @ vectors
                 # A Newton step to the nearest orthogonal matrix, or rounding would pile up.
                 new[side.basis] = 1.5 * basis - 0.5 * basis @ (basis.T @ basis)
