@@ -54,11 +54,46 @@ def mixture_and_flow(steps: int) -> dict:
     }
 
 
+def _gate(size: int):
+    """A gated layer in two halves, each narrow enough for SOAP to rotate."""
+    value, gate = Dense(size, lambda h: h), Dense(size, lambda h: pt.sigmoid(h))
+    return lambda h: value(h) * gate(h)
+
+
+def _contexts(x):
+    """For each pixel, its 12 nearest earlier pixels as a binary number, and the next 12."""
+    image = pt.zeros((x.shape[0], 31, 34))[:, 3:, 3:-3].set(x.reshape((-1, 28, 28)))
+    earlier = [(i, j) for i in range(4) for j in range(7) if (i, j) < (3, 3)]
+    earlier.sort(key=lambda place: math.dist(place, (3, 3)))
+    for ring in earlier[:12], earlier[12:]:
+        code = sum(2**k * image[:, i : i + 28, j : j + 28] for k, (i, j) in enumerate(ring))
+        yield code.reshape((-1, 784)).astype("int32")
+
+
+def with_contexts(steps: int) -> dict:
+    """The same, and each pixel's logit is scaled and shifted by the pixels before it."""
+    with pm.Model() as model:
+        x = pm.Data("x", np.zeros((2, 784)))
+        z = pv.priors.mixture("z", 100, shape=(x.shape[0], 32))
+        logit = Sequential(_gate(300), _gate(300), Dense(784))(z)
+        near, far = _contexts(x)
+        gain, shift, far_shift = (pv.param(n, np.zeros(4096)) for n in ("gain", "near", "far"))
+        logit = logit * (1 + gain[near] / 4) + shift[near] + far_shift[far] / 2
+        pm.Bernoulli("obs", logit_p=logit, observed=x)
+    return {
+        "model": model,
+        "local_rv": {z: pv.guides.IAF(2, 128, network=Sequential(_gate(300), _gate(300)))},
+        "objective": pv.ELBO(kl="monte_carlo", beta=pv.Warmup(steps // 20)),
+        "obj_optimizer": pv.SOAP(weight_decay=0.02),
+    }
+
+
 # The model, the draws of IWAE, the epochs and the batch size.
 RUNS = {
     "elbo": (burda, 1, 400, 256),
     "iwae": (burda, 5, 120, 128),
-    "best": (mixture_and_flow, 5, 160, 128),
+    "gated": (mixture_and_flow, 5, 160, 128),
+    "best": (with_contexts, 1, 120, 256),
 }
 
 
@@ -76,9 +111,8 @@ def main() -> None:
     elbo = pv.ELBO(kl="monte_carlo", stl=True, beta=pv.Warmup(steps // 20))
     approx = pv.fit(
         epochs=epochs,
-        **build(steps),
+        **{"objective": pv.IWAE(n_draws) if n_draws > 1 else elbo} | build(steps),
         data=pv.Binarized(train),
-        objective=pv.IWAE(n_draws) if n_draws > 1 else elbo,
         batch_size=batch_size,
         checkpoint=options.checkpoint,
         random_seed=1,
