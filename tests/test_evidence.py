@@ -160,3 +160,30 @@ def test_many_draws_of_a_wide_model_do_not_depend_on_chunks(n_samples, rng):
         approx = fit(0)
     chosen, given = (approx.log_evidence(n_samples=n_samples, chunk_size=n) for n in (None, 40))
     xr.testing.assert_allclose(chosen, given)
+
+
+def test_an_autoregressive_decoder_gives_probabilities_that_sum_to_one(rng):
+    runs = np.logical_xor.accumulate(rng.random((600, 4)) < [0.5, 0.1, 0.1, 0.1], axis=1)
+    with pm.Model():
+        x = pm.Data("x", runs)
+        z = pm.Normal("z", shape=(x.shape[0], 1))
+        last_two = (x @ (np.eye(4, k=1) + 2 * np.eye(4, k=2))).astype("int32")
+        shift = pv.param("shift", np.zeros(4))[last_two]
+        pm.Bernoulli("obs", logit_p=pv.param("a", np.full(4, 0.3)) * z + shift, observed=x)
+        approx = fit(400)
+    patterns = np.array(list(np.ndindex(2, 2, 2, 2)))
+    found = np.exp(approx.log_evidence(patterns, 2000)["log_evidence"].to_numpy())
+    assert found.sum() == pytest.approx(1, abs=0.01)
+    drawn = approx.generate(20_000, random_seed=1)["obs"].to_numpy() @ [8, 4, 2, 1]
+    np.testing.assert_allclose(np.bincount(drawn.astype(int)) / 20_000, found, atol=0.012)
+
+
+def test_the_contexts_of_the_best_mnist_model_hold_only_earlier_pixels():
+    from benchmarks.likelihoods import _contexts
+
+    x = pt.matrix()
+    # Row i has pixel i alone, so a column's entries say which pixels it reads.
+    codes = [code.eval({x: np.eye(784)}, mode="FAST_COMPILE") for code in _contexts(x)]
+    for code in codes:
+        assert not np.tril(code).any()
+        assert sorted(code[code[:, 406] > 0, 406]) == [2**k for k in range(12)]
