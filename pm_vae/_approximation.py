@@ -4,7 +4,7 @@ import os
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, final
+from typing import Any, Literal, final, overload
 
 import numpy as np
 import pandas as pd
@@ -243,6 +243,39 @@ class AmortizedApproximation:
         """Each observed variable's mean, averaged over each row's q."""
         return completion.reconstruct(*self._ask(data, n_samples, random_seed))
 
+    @overload
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: int | None = None,
+        random_seed: Any = None,
+        as_frame: Literal[False] = False,
+    ) -> xr.Dataset: ...
+
+    @overload
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: None = None,
+        random_seed: Any = None,
+        as_frame: Literal[True],
+    ) -> pd.DataFrame: ...
+
+    @overload
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: int,
+        random_seed: Any = None,
+        as_frame: Literal[True],
+    ) -> list[pd.DataFrame]: ...
+
     @double_precision()
     def impute(
         self,
@@ -271,6 +304,28 @@ class AmortizedApproximation:
         found = completion.imputations(fit, rows, n_draws, _limits.draws("draws", draws), seed)
         each = (frames.imputed(fit, found.isel(draw=i), rows.dataset, data) for i in range(draws))
         return list(each) if as_frame else found
+
+    @overload
+    def generate(
+        self,
+        n: int,
+        data: Any = None,
+        *,
+        mean: bool = False,
+        random_seed: Any = None,
+        as_frame: Literal[False] = False,
+    ) -> xr.Dataset: ...
+
+    @overload
+    def generate(
+        self,
+        n: int,
+        data: Any = None,
+        *,
+        mean: bool = False,
+        random_seed: Any = None,
+        as_frame: Literal[True],
+    ) -> pd.DataFrame: ...
 
     @double_precision()
     def generate(
