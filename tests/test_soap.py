@@ -1,5 +1,7 @@
 """Adam in each layer's eigenbasis, and when it is the default."""
 
+import itertools
+
 import numpy as np
 import pymc as pm
 import pytensor
@@ -96,6 +98,17 @@ def test_a_checkpoint_resumes_bit_for_bit_at_a_turn_and_between_two(tmp_path):
     for step in (20, 33):
         assert len(fit(60, callbacks=stop_at(step), **options).hist) == step
     assert_same_fit(fit(60, **options), fit(60, model=deep(), local_rv=SMALL))
+
+
+def test_a_pause_at_any_step_leaves_the_next_turn_where_it_was():
+    turns = [eigenbasis.next_turn(step) for step in range(3000)]
+    for step, (before, after) in enumerate(itertools.pairwise(turns), 1):
+        assert after == before or before == step < after
+
+
+def test_a_callback_does_not_change_the_fit():
+    both = [fit(130, model=deep(), local_rv=SMALL, callbacks=x) for x in ([], stop_at(-1))]
+    assert_same_fit(*both)
 
 
 def test_a_loaded_fit_can_change_its_optimizer(tmp_path):

@@ -27,6 +27,8 @@ _LONGEST, _LONGEST_OF_KERNEL = 320, 640
 _MEAN, _SQUARE, _COVARIANCE = 0.9, 0.99, 0.95
 # Steps between updates of the covariances, and between turns of the bases.
 _GATHER, _TURN = 10, 200
+# The bases go stale fastest at the start.
+_EARLY_TURNS = np.cumsum([10] * 6 + [12] * 4 + [17] + [25] * 3 + [50] * 4 + [100] * 4).tolist()
 _TINY, _FLOOR = 1e-8, 1e-3
 
 _threads = cache(ThreadpoolController)
@@ -134,11 +136,7 @@ def _gathered(rotated: Mapping[Layer, Variable], is_due: Variable) -> dict[Varia
 
 
 def next_turn(step: int) -> int:
-    """The bases go stale fastest at the start."""
-    if step < 4 * _TURN:
-        gap = max(10, _TURN >> (4 * _TURN // (step + 1)).bit_length())
-        return (step // gap + 1) * gap
-    return (step // _TURN + 1) * _TURN
+    return next((x for x in _EARLY_TURNS if x > step), (step // _TURN + 1) * _TURN)
 
 
 def _decomposed(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
