@@ -46,9 +46,12 @@ def test_grid_puts_the_decoder_where_its_axes_say(digits_fit):
     np.testing.assert_allclose(sheet[:8, :8], digits_fit.decode({"z": [[-2, 2, 0, 0]]})["obs"][0])
 
 
-def test_more_than_two_dimensions_are_projected_on_their_components(digits_fit, digits):
-    ax = pv.plots.latent_space(digits_fit, digits.x_test)
-    components = PCA(2).fit(means := digits_fit.encode(digits.x_test)["z_mean"].to_numpy())
+@pytest.mark.parametrize("has_rows", [True, False])
+def test_more_than_two_dimensions_are_projected(has_rows, digits_fit, digits, tmp_path):
+    digits_fit.save(tmp_path / "fit")
+    ax = pv.plots.latent_space(digits_fit if has_rows else pv.load(tmp_path / "fit"), digits.x_test)
+    means = digits_fit.encode(digits.x_test)["z_mean"].to_numpy()
+    components = PCA(2).fit(digits_fit.encode()["z_mean"].to_numpy() if has_rows else means)
     shown, expected = ax.collections[0].get_offsets(), components.transform(means)
     np.testing.assert_allclose(np.abs(shown), np.abs(expected), atol=1e-4)
     assert f"{components.explained_variance_ratio_[1]:.0%}" in ax.get_ylabel()

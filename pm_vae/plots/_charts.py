@@ -10,7 +10,7 @@ from pm_vae._approximation import AmortizedApproximation
 from pm_vae._results.bounds import PARETO_K_LIMIT
 from pm_vae._validate import whole_number
 from pm_vae.plots import _plane
-from pm_vae.plots._common import Axes, axes, label, latent_means, legend, local_site
+from pm_vae.plots._common import Axes, axes, label, latent_means, legend, local_site, training_means
 
 _MOST_LABELS = 20
 
@@ -63,14 +63,16 @@ def latent_space(
 ) -> Axes:
     """Each row's latent mean, coloured by `labels`.
 
-    Over two dimensions are projected on their first principal components, unless `dims` picks two.
+    Over two dimensions are projected, unless `dims` picks two, on the first principal components of
+    the training rows, or of `data` if the fit was loaded without them.
     `labels` has one entry for each row, in row order. Over 20 distinct numbers get a colour bar.
     """
     from matplotlib import colormaps
 
     site = local_site(approx, var_name)
     means = latent_means(approx, data, site)
-    plane = _plane.through(site, means, dims)
+    trained = training_means(approx, site) if dims is None and site.size > 2 else None
+    plane = _plane.through(site, means if trained is None else trained, dims)
     if labels is not None and np.shape(labels) != (len(means),):
         raise ValueError(f"labels has shape {np.shape(labels)}. Pass one for each of {len(means)}.")
     ax, (x, y) = axes(ax, (6.4, 5)), plane.project(means).T

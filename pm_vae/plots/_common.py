@@ -11,6 +11,8 @@ from pm_vae._validate import one_of
 
 Axes = Any
 
+_MOST_ROWS = 2000
+
 
 def axes(ax: Axes, size: tuple[float, float] = (6.4, 4)) -> Axes:
     import matplotlib.pyplot as plt
@@ -50,3 +52,9 @@ def observed_site(approx: AmortizedApproximation, name: str | None) -> Site:
 
 def latent_means(approx: AmortizedApproximation, data: Any, site: Site) -> np.ndarray:
     return approx.encode(data)[f"{site.name}_mean"].to_numpy().reshape(-1, site.size)
+
+
+def training_means(approx: AmortizedApproximation, site: Site) -> np.ndarray | None:
+    """Of enough training rows to show where they lie. None for a fit loaded without them."""
+    split = fit_of(approx).split
+    return latent_means(approx, split.train.spread(_MOST_ROWS), site) if split else None

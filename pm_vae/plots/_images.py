@@ -11,12 +11,11 @@ from pm_vae._data.rows import Rows
 from pm_vae._results.forward import Forward
 from pm_vae._validate import whole_number
 from pm_vae.plots import _plane
-from pm_vae.plots._common import Axes, axes, label, latent_means, local_site, observed_site
+from pm_vae.plots._common import Axes, axes, label, local_site, observed_site, training_means
 
 Shape = Sequence[int] | None
 
 _MOST_STEPS = (1000, "images along a side")
-_MOST_ROWS = 2000
 
 
 def _as_images(rows: np.ndarray, shape: Shape) -> np.ndarray:
@@ -106,7 +105,8 @@ def samples(
 ) -> Axes:
     """`n` new rows from ``approx.generate``, as their means unless `mean` is False.
 
-    They stand in a square, or in so many `columns`.
+    They stand in a square, or in so many `columns`. Black and white are 0 and 1, or the 1% and 99%
+    quantiles if some value lies outside those.
     """
     site = observed_site(approx, var_name)
     columns = None if columns is None else whole_number("columns", columns)
@@ -133,8 +133,7 @@ def decoded_grid(
     """
     site, n = local_site(approx, var_name), whole_number("n", n, 2, _MOST_STEPS)
     bounds = (-np.inf, np.inf)
-    if limits is None and (split := fit_of(approx).split):
-        means = latent_means(approx, split.train.spread(_MOST_ROWS), site)
+    if limits is None and (means := training_means(approx, site)) is not None:
         plane = _plane.through(site, means, dims)
         low, high = np.quantile(plane.project(means), [0.01, 0.99], axis=0)
         # A plane can leave the support of a constrained variable.
