@@ -170,6 +170,13 @@ def test_progress_bar_shows_both_elbos_per_row_whatever_the_objective(linear, ca
     np.testing.assert_allclose(np.array(shown, float), expected, rtol=1e-4)
 
 
+def test_progress_bar_shows_no_validation_score_of_an_older_state(linear, capsys, tmp_path):
+    fit(20, model=linear.model(), validation=linear.x[:9]).save(tmp_path / "fit")
+    pv.load(tmp_path / "fit", model=linear.model(), data=linear.x).refine(20)
+    shown = capsys.readouterr().out
+    assert "ELBO per row" in shown and "validation" not in shown
+
+
 def test_later_calls_compile_nothing(linear, caplog):
     import jax
 

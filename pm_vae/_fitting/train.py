@@ -134,8 +134,8 @@ def _finish(fit: Fit, checkpoint: Checkpoint | None) -> None:
     fit.state = best
     fit.update_mirrors()
     if fit.stopping.best:
-        step = fit.stopping.best.step
-        _log.info(f"Kept the state of step {step:,}, the best on the validation rows.")
+        step, score = fit.stopping.best.step, fit.stopping.best_score
+        _log.info(f"Kept the state of step {step:,}, with the best validation ELBO: {score:,.5g}.")
 
 
 def _every(callback: object) -> int:
@@ -164,7 +164,8 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
     shown = watchers.progressbar and fit.runner.process_index == 0
     states = trainer.run(fit.state, stop, fit.cycle, history, next_pause)
     validate_if_due(first)  # an interrupt may have come between a step and its validation
-    with progress_bar(history, stop, epoch, shown, watchers.theme) as show, closing(states):
+    bar = progress_bar(history, stop, epoch, validates, shown, watchers.theme)
+    with bar as show, closing(states):
         while not fit.stopping.stopped and (state := next(states, None)):
             before, fit.state, step = fit.state.step, state, state.step
             # Each time that the count doubles, so that the checks cost nothing in a long fit.

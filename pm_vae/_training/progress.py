@@ -19,20 +19,20 @@ def _position(step: int, stop: int, epoch: int) -> str:
     return f"Step {step:,}/{stop:,}"
 
 
-def _scores(history: History, count: int) -> str:
+def _scores(history: History, count: int, validates: bool) -> str:
     """The ELBO itself, whatever the objective, so that it compares with the validation's."""
     recent = history.elbo(slice(-count, None))
     if not len(recent := recent[np.isfinite(recent)]):
         return ""
     text = f"ELBO per row {recent.mean():,.5g}"
-    if history.validation:
+    if validates and history.validation:
         text += f", validation {history.validation[max(history.validation)]:,.5g}"
     return text
 
 
 @contextmanager
 def progress_bar(
-    history: History, stop: int, epoch: int, show: bool, theme: Theme | None
+    history: History, stop: int, epoch: int, validates: bool, show: bool, theme: Theme | None
 ) -> Iterator[Callable[[], None]]:
     """Yields a function that brings the bar up to date with `history`. `epoch` is in steps."""
     if not show:
@@ -59,7 +59,7 @@ def progress_bar(
                 task,
                 completed=step - first,
                 description=_position(step, stop, epoch),
-                scores=_scores(history, int(np.clip((step - first) // 10, 1, 1000))),
+                scores=_scores(history, int(np.clip((step - first) // 10, 1, 1000)), validates),
                 refresh=True,
             )
 

@@ -39,8 +39,8 @@ class Settings:
         is_class = isinstance(self.optimizer, type) and issubclass(self.optimizer, Own)
         if is_class or not (self.own_optimizer or callable(self.optimizer)):
             raise ValueError(
-                "obj_optimizer must be like pv.Adam() or pm.adam(learning_rate=1e-3), not "
-                f"{self.optimizer!r}."
+                "obj_optimizer must be like pv.Adam(), pv.SOAP() or pm.adam(learning_rate=1e-3), "
+                f"not {self.optimizer!r}."
             )
 
     @property
