@@ -1,8 +1,9 @@
 """The JAX runner: float32 where that is enough, many steps per call, on one device or several."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any, final
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from pytensor.graph.basic import Variable
+from pytensor.graph.op import Op
 
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.mapping import Map
@@ -22,13 +24,24 @@ from pm_vae._runners.jax_special import SpecialTracer
 from pm_vae._runners.jax_translations import translations
 
 
-def _has_convolution(outputs: Sequence[Variable]) -> bool:
-    """Whether a graph has a convolution from another library, which XLA will run as its own."""
-    ops = [op for op in map(op_of, postorder(outputs)) if not isinstance(op, Convolution)]
-    return any(
-        _has_convolution(op.outputs) if isinstance(op, Map) else "Conv" in type(op).__name__
-        for op in ops
-    )
+def _convolutions(outputs: Sequence[Variable]) -> Iterator[Op | None]:
+    """Ours, and those of other libraries, which XLA will run as its own."""
+    for op in map(op_of, postorder(outputs)):
+        if isinstance(op, Map):
+            yield from _convolutions(op.outputs)
+        elif "Conv" in type(op).__name__:
+            yield op
+
+
+@cache
+def _dense_options() -> dict[str, str]:
+    """Without YNNPACK, XLA's step of a large dense network on a CPU is 6 to 17% shorter."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": ""}
+    try:
+        jax.jit(lambda: 0, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:  # a later XLA may drop an experimental option
+        return {}
+    return options
 
 
 @final
@@ -76,7 +89,8 @@ class JaxRunner(Runner):
 
     def can_loop(self, graph: StepGraph) -> bool:
         # Inside a loop, XLA's CPU convolutions fall back to code that is fifty times slower.
-        return jax.default_backend() != "cpu" or not _has_convolution(graph.new_state)
+        ours = (isinstance(op, Convolution) for op in _convolutions(graph.new_state))
+        return jax.default_backend() != "cpu" or all(ours)
 
     def place(self, values: Sequence[Any]) -> list[Any]:
         with self.own_dtype():
@@ -111,7 +125,9 @@ class _Loop(Loop):
         self.runner, self.graph = runner, graph
         mesh = runner.mesh
         replicated = None if mesh is None else NamedSharding(mesh, PartitionSpec())
-        self.compiled = jax.jit(self._run, out_shardings=replicated)
+        is_dense = jax.default_backend() == "cpu" and not any(_convolutions(graph.new_state))
+        options = _dense_options() if is_dense else {}
+        self.compiled = jax.jit(self._run, out_shardings=replicated, compiler_options=options)
 
     def _step(self, state: list[Any], feed: list[Any], live: list[Any]) -> tuple[list[Any], Any]:
         graph = self.graph

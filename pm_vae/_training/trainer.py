@@ -66,7 +66,7 @@ class Trainer:
         work = sum(var.get_value(borrow=True).size for var in self.step.graph.state)
         work += 3000 * program.structure.width  # a convolution's cost is not in its weights
         work *= size * found.n_draws * (found.n_passes or 1)
-        length = min(2**22 // self.feed.numbers_per_step, 2**37 // max(work, 1), 512)
+        length = min(2**23 // self.feed.numbers_per_step, 2**37 // max(work, 1), 512)
         self.block_length = max(1, length) if runner.can_loop(self.step.graph) else 1
         self._prefetch = max(2, 512 // self.block_length) if dataset.on_disk else 2
         self.last_fault = ""
@@ -94,7 +94,7 @@ class Trainer:
             for first in range(start, stop, self.block_length):
                 last = min(first + self.block_length, stop)
                 pending.append((first, pool.submit(self._block, first, last, cycle)))
-                if len(pending) >= min(self._prefetch, 16):
+                if len(pending) >= min(self._prefetch, 8):
                     first, future = pending.popleft()
                     yield first, future.result()
             for first, future in pending:
