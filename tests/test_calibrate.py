@@ -171,6 +171,7 @@ def test_point_estimates_with_global_variables_integrated_out():
     assert_moments(idata.posterior["b"], np.linalg.lstsq(x, y)[0], sd)
 
 
+@pytest.mark.slow
 def test_discrete_variables_are_summed_out():
     y = np.random.default_rng(0).normal(np.repeat([0, 3], [28, 12]), np.sqrt(2))
     with pm.Model():
@@ -244,7 +245,9 @@ def test_rows_on_disk(tmp_path):
     assert approx.std.eval() == pytest.approx(truth.sd, rel=0.05)
 
 
-@pytest.mark.parametrize("stage", ["finding the mode", "reweighting"])
+@pytest.mark.parametrize(
+    "stage", ["finding the mode", pytest.param("reweighting", marks=pytest.mark.slow)]
+)
 def test_an_interrupt_loses_nothing(stage, monkeypatch):
     def interrupt(self, name):
         if name == stage:

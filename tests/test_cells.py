@@ -54,9 +54,8 @@ def test_an_anndata_gives_the_fit_of_its_parts(tmp_path):
     assert list(found.cell) == list(data.obs_names[:5])
 
 
-@pytest.mark.parametrize(
-    "hold", [sparse.csr_matrix, pytest.param(np.array, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("hold", [sparse.csr_matrix, np.array])
+@pytest.mark.slow
 def test_a_backed_anndata(hold, tmp_path):
     data = cells()
     data.X = hold(COUNTS)

@@ -39,6 +39,7 @@ def test_not_converged(linear):
     assert "approx.refine" in approx.diagnose().warnings["not_converged"]
 
 
+@pytest.mark.slow
 def test_a_global_variable_far_from_its_optimum_shows_though_the_trace_is_flat():
     model = Hierarchy().model()
     approx = frozen(200, model=model, local_rv={"z": pm.Normal.dist(model["y"], 0.45)})

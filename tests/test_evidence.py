@@ -59,6 +59,7 @@ def test_pareto_k_flags_a_q_that_is_too_narrow(linear):
     assert (k > 0.7).mean() > 0.5
 
 
+@pytest.mark.slow
 def test_evidence_with_a_global_variable_is_the_predictive_density():
     model = Hierarchy(5).model()
     approx = fit(500, model=model, local_rv={"z": pm.Normal.dist(model["y"], 0.7)})
@@ -113,6 +114,7 @@ def test_latent_usage_finds_the_unused_dimension(rng):
     np.testing.assert_allclose(usage["z_kl"], [kl, 0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_estimator_variance_falls_as_one_over_the_draws(linear):
     found = fit(0, **linear.with_q(0.3, 1.4)).estimator_variance([1, 8], repeats=400)
     for name in ("value_variance", "gradient_variance"):
@@ -162,6 +164,7 @@ def test_many_draws_of_a_wide_model_do_not_depend_on_chunks(n_samples, rng):
     xr.testing.assert_allclose(chosen, given)
 
 
+@pytest.mark.slow
 def test_an_autoregressive_decoder_gives_probabilities_that_sum_to_one(rng):
     runs = np.logical_xor.accumulate(rng.random((600, 4)) < [0.5, 0.1, 0.1, 0.1], axis=1)
     with pm.Model():

@@ -89,7 +89,13 @@ def exact_elbo(name, values):
     return np.sum(stats.norm.logpdf(1, mean) - variance / 2) + np.sum(log_prior) + q.entropy()
 
 
-@pytest.mark.parametrize("name", WRITTEN)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * (name in ("StudentT", "Beta")))
+        for name in WRITTEN
+    ],
+)
 def test_written_family(name):
     prior, values, make_q, scipy_q = WRITTEN[name]
     with pm.Model():
@@ -113,7 +119,13 @@ def test_written_family(name):
 
 
 @pytest.mark.parametrize(
-    "guide", [pv.guides.Diagonal(), pv.guides.FullRank(), pv.guides.LowRank(1), pv.guides.IAF()]
+    "guide",
+    [
+        pv.guides.Diagonal(),
+        pv.guides.FullRank(),
+        pytest.param(pv.guides.LowRank(1), marks=pytest.mark.slow),
+        pv.guides.IAF(),
+    ],
 )
 def test_automatic_family(guide):
     truth = LinearGaussian(correlated=True)
@@ -181,6 +193,7 @@ def test_closed_form_is_used_only_where_it_is_valid():
             fit(1, local_rv=up, objective=pv.ELBO(kl="analytic"))
 
 
+@pytest.mark.slow
 def test_automatic_encoders_follow_a_hierarchy():
     with pm.Model():
         exact = chain()
@@ -188,6 +201,7 @@ def test_automatic_encoders_follow_a_hierarchy():
     assert 0 < exact.mean() - elbo.mean() < 0.02
 
 
+@pytest.mark.slow
 def test_mixture_prior_learns_the_clusters(rng):
     y = rng.normal(np.where(rng.random(400) < 0.3, -3, 2), 0.6)[:, None]
     with pm.Model():

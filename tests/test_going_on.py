@@ -37,6 +37,7 @@ def test_a_start_on_other_units_and_columns_is_the_same_fit(first):
         xr.testing.assert_allclose(fit(0, start=first, **options).elbo(X), first.elbo(X))
 
 
+@pytest.mark.slow
 def test_frozen_weights_stay_whatever_the_optimizer(first, tmp_path):
     decayed = pv.Adam(weight_decay=1.0)
     approx = fit(20, start=first, freeze=["decoder", "sigma"], obj_optimizer=decayed)
@@ -161,6 +162,7 @@ def test_a_schedule_gives_the_rate_of_each_step(tmp_path):
     assert again.point_estimates["x"] == pytest.approx(0.1875, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_weight_decay_shrinks_weights_and_no_biases():
     def stepped(n, decay):
         adam = pv.Adam(lambda step: 0.01, decay)

@@ -134,7 +134,7 @@ def test_one_model_in_many_forms(declare):
 
 
 @pytest.mark.filterwarnings("ignore::pymc.exceptions.ImputationWarning")
-@pytest.mark.parametrize("is_symbolic", [False, True])
+@pytest.mark.parametrize("is_symbolic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_outcomes_that_pymc_would_impute(is_symbolic, tmp_path):
     holed = FRAME.assign(y=np.where(T > 2, np.nan, Y))
     with pm.Model(coords=COORDS) as model:
@@ -295,6 +295,7 @@ def test_one_factor_is_amortized_and_the_others_stay_global():
         fit(0, model=tied, group="y")
 
 
+@pytest.mark.slow
 def test_without_group_a_fit_warns_once_and_keeps_its_meaning():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)

@@ -74,6 +74,7 @@ def test_neither_order_nor_labels_change_a_fit():
     assert np.isfinite(first.elbo_trace["validation_elbo"]).all()
 
 
+@pytest.mark.slow
 def test_future_observations_are_predicted_in_the_order_given(known):
     new = visits([4, 1, 9, 3], seed=2).set_axis([f"v{i}" for i in range(17)])
     new.loc[(new.t > 2) | (new.idx == 3), "y"] = np.nan
@@ -220,6 +221,7 @@ def test_saving_checkpoints_and_pickles(tmp_path):
         np.testing.assert_allclose(other.elbo(new)["elbo"], whole.elbo(new)["elbo"])
 
 
+@pytest.mark.slow
 def test_data_in_place_of_the_models_own():
     labelled = TRAIN.assign(idx=[f"n{i}" for i in TRAIN.idx])
     approx = fit(

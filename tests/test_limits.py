@@ -75,6 +75,7 @@ WIDE = pv.guides.Diagonal(hidden=[400])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
+@pytest.mark.slow
 def test_requests_past_a_limit_are_refused_under_a_cap_of_6_gb():
     code = (
         "import resource; resource.setrlimit(resource.RLIMIT_AS, (6 * 10**9, -1));"

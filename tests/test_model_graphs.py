@@ -176,6 +176,7 @@ def test_an_interpolated_density_in_jax():
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_any_name_and_nested_models():
     with pm.Model():
         with pm.Model("1|part"):

@@ -11,6 +11,7 @@ import pm_vae as pv
 from tests.truth import Hierarchy, LinearGaussian, fit
 
 
+@pytest.mark.slow
 def test_a_rows_variables_get_one_q_with_correlations():
     truth = LinearGaussian(correlated=True)
     with pm.Model():
@@ -56,6 +57,7 @@ def test_diagnose_sees_what_local_variables_do_to_a_global_one():
     assert float(factor[1]) == pytest.approx(np.sqrt(1.04) / 0.2, rel=0.2)
 
 
+@pytest.mark.slow
 def test_diagnose_says_when_it_could_not_check(tmp_path):
     fit(1000, model=Hierarchy().model()).save(tmp_path / "fit.npz")
     report = pv.load(tmp_path / "fit.npz", Hierarchy(3).model()).diagnose(Hierarchy().y)

@@ -58,7 +58,7 @@ def test_more_than_two_dimensions_are_projected(has_rows, digits_fit, digits, tm
 
 
 def test_the_default_grid_lies_under_the_points_of_the_latent_space(digits_fit):
-    points = pv.plots.latent_space(digits_fit).collections[0].get_offsets()
+    points = np.asarray(pv.plots.latent_space(digits_fit).collections[0].get_offsets())
     image = pv.plots.decoded_grid(digits_fit, n=3).images[0]
     left, right, bottom, top = image.get_extent()
     ticks = np.linspace([left, bottom], [right, top], 7)[1::2]

@@ -93,6 +93,7 @@ def stop_at(step):
     return [callback]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_bit_for_bit_at_a_turn_and_between_two(tmp_path):
     options = {"model": deep(), "local_rv": SMALL, "checkpoint": tmp_path / "fit"}
     for step in (20, 33):
@@ -106,11 +107,13 @@ def test_a_pause_at_any_step_leaves_the_next_turn_where_it_was():
         assert after == before or before == step < after
 
 
+@pytest.mark.slow
 def test_a_callback_does_not_change_the_fit():
     both = [fit(130, model=deep(), local_rv=SMALL, callbacks=x) for x in ([], stop_at(-1))]
     assert_same_fit(*both)
 
 
+@pytest.mark.slow
 def test_a_loaded_fit_can_change_its_optimizer(tmp_path):
     fit(15, model=deep(), obj_optimizer=pv.Adam()).save(tmp_path / "adam")
     approx = pv.load(tmp_path / "adam", data=X, obj_optimizer=pv.SOAP())

@@ -170,6 +170,7 @@ def test_progress_bar_shows_both_elbos_per_row_whatever_the_objective(linear, ca
     np.testing.assert_allclose(np.array(shown, float), expected, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_progress_bar_shows_no_validation_score_of_an_older_state(linear, capsys, tmp_path):
     fit(20, model=linear.model(), validation=linear.x[:9]).save(tmp_path / "fit")
     pv.load(tmp_path / "fit", model=linear.model(), data=linear.x).refine(20)
