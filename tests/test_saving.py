@@ -13,7 +13,7 @@ import xarray as xr
 
 import pm_vae as pv
 from pm_vae._saving import archive, contents
-from tests.saved import fits
+from tests.saved import fits, kinds
 from tests.truth import Hierarchy, LinearGaussian, assert_same_fit, fit, small_vae
 
 X = LinearGaussian().x
@@ -175,3 +175,14 @@ def test_a_released_checkpoint_ends_as_it_would_have(version, name, tmp_path):
     )
     assert steps == list(range(18, 41))
     assert_as_recorded(resumed, path)
+
+
+@pytest.mark.parametrize("version", [2])
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_a_released_file_of_each_kind_opens_whole(version, kind):
+    path = SAVED / f"format{version}_{kind}.npz"
+    expected = json.loads(path.with_suffix(".json").read_text())
+    found = kinds.answers(pv.load(path, **kinds.KINDS[kind][1]()))
+    assert found.keys() == expected.keys()
+    for name, values in expected.items():
+        np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-9, err_msg=name)
