@@ -21,17 +21,17 @@ from pm_vae._diagnosis.findings import diagnose
 from pm_vae._diagnosis.report import Report
 from pm_vae._diagnosis.variance import estimator_variance
 from pm_vae._fit import Fit, double_precision
-from pm_vae._fitting.conditions import require_valid, require_valid_on
+from pm_vae._fitting.conditions import require_valid
+from pm_vae._fitting.questions import questioned, ready_for
 from pm_vae._fitting.train import Watchers, plan, train
-from pm_vae._fitting.widening import widened
 from pm_vae._results import (
     bounds,
     completion,
+    container,
     decoding,
     frames,
     generation,
     latents,
-    posterior,
     symbolic,
 )
 from pm_vae._saving import contents, pickling
@@ -55,7 +55,10 @@ class AmortizedApproximation:
 
     In a fit with `group`, each group is a row. Its `data` is in long format, as a dict or a
     DataFrame, and the index holds any labels. Groups come in the sorted order of those, and
-    observations in the order given.
+    observations in the order given. `known` says whether those labels name the fit's own groups.
+    True joins the new rows to the rows that each group had in the fit, and False takes every group
+    as new. By default a fitted group is joined if it comes with no observed outcome, as for a
+    forecast; with outcomes, the rows given are all that it has.
 
     Where a method gives an observed variable's mean, a categorical or ordinal one has its most
     probable class, and `<name>_probs`. A mean without a formula comes from 1,000 draws, and the
@@ -68,13 +71,11 @@ class AmortizedApproximation:
     def __init__(self, fit: Fit) -> None:
         self._fit = fit
 
-    def _ask(self, data: Any, n_samples: int, random_seed: Any) -> tuple[Fit, Rows, int, int]:
-        fit, n_draws = self._fit, _limits.draws("n_samples", n_samples)
-        rows = fit.rows(data, will_widen=True)
-        if data is not None:
-            fit = widened(fit, rows)
-            require_valid_on(fit, rows)
-        return fit, rows, n_draws, fit.seed(random_seed)
+    def _ask(
+        self, data: Any, n_samples: int, random_seed: Any, known: bool | None = False
+    ) -> tuple[Fit, Rows, int, int]:
+        n_draws = _limits.draws("n_samples", n_samples)
+        return *questioned(self._fit, data, known), n_draws, self._fit.seed(random_seed)
 
     @property
     def model(self) -> pm.Model:
@@ -200,6 +201,7 @@ class AmortizedApproximation:
         n_samples: int = 1000,
         random_seed: Any = None,
         chunk_size: int | None = None,
+        known: bool | None = None,
     ) -> xr.Dataset:
         """`<name>_mean` and `<name>_sd` under q, on each local variable's own scale.
 
@@ -207,7 +209,7 @@ class AmortizedApproximation:
         of a non-centred model. `refine` first optimizes each row's q for that many steps. Draws are
         used only where the moments have no closed form.
         """
-        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed, known)
         steps = _limits.steps("refine", refine, 0)
         return latents.encode(fit, rows, n_draws, steps, seed, _size(chunk_size), var_names or ())
 
@@ -238,10 +240,15 @@ class AmortizedApproximation:
 
     @double_precision()
     def reconstruct(
-        self, data: Any = None, n_samples: int = 100, *, random_seed: Any = None
+        self,
+        data: Any = None,
+        n_samples: int = 100,
+        *,
+        random_seed: Any = None,
+        known: bool | None = None,
     ) -> xr.Dataset:
         """Each observed variable's mean, averaged over each row's q."""
-        return completion.reconstruct(*self._ask(data, n_samples, random_seed))
+        return completion.reconstruct(*self._ask(data, n_samples, random_seed, known))
 
     @overload
     def impute(
@@ -252,6 +259,7 @@ class AmortizedApproximation:
         draws: int | None = None,
         random_seed: Any = None,
         as_frame: Literal[False] = False,
+        known: bool | None = None,
     ) -> xr.Dataset: ...
 
     @overload
@@ -263,6 +271,7 @@ class AmortizedApproximation:
         draws: None = None,
         random_seed: Any = None,
         as_frame: Literal[True],
+        known: bool | None = None,
     ) -> pd.DataFrame: ...
 
     @overload
@@ -274,6 +283,7 @@ class AmortizedApproximation:
         draws: int,
         random_seed: Any = None,
         as_frame: Literal[True],
+        known: bool | None = None,
     ) -> list[pd.DataFrame]: ...
 
     @double_precision()
@@ -285,6 +295,7 @@ class AmortizedApproximation:
         draws: int | None = None,
         random_seed: Any = None,
         as_frame: bool = False,
+        known: bool | None = None,
     ) -> xr.Dataset | pd.DataFrame | list[pd.DataFrame]:
         """The observed variables with each missing cell filled by its importance-weighted mean.
 
@@ -293,9 +304,10 @@ class AmortizedApproximation:
         to be missing at random.
 
         With `as_frame`, a pandas DataFrame with the data's columns, dtypes and labels, or a list of
-        them for `draws`. Means are then rounded in columns of whole numbers.
+        them for `draws`. Observed cells are copied, and means are rounded in columns of whole numbers.
         """
-        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        n_draws, seed = _limits.draws("n_samples", n_samples), self._fit.seed(random_seed)
+        fit, rows = questioned(self._fit, data, known, tells_of_fitted=True)
         if as_frame:
             frames.require_table(fit)
         if draws is None:
@@ -339,15 +351,19 @@ class AmortizedApproximation:
     ) -> xr.Dataset | pd.DataFrame:
         """Draw `n` new rows, with local variables from their prior. Potentials play no part.
 
-        `data` gives covariates, as one row or `n`; by default they come from random training rows.
+        `data` is one row or `n`. It gives the covariates, which by default come from random
+        training rows. Any observed values in it are conditions: the new rows keep them, and the
+        rest is drawn given them. The observations to draw may be NaN or left out. Where a
+        likelihood reads its own data, as `count_vae` reads each total, complete rows give only that.
+
         With `mean`, each row is the likelihood's mean rather than a draw from it. A decoder that
         reads other observed variables, or the earlier cells of its own, gets the generated ones.
         With `as_frame`, a pandas DataFrame with the training data's columns, dtypes and labels.
         """
         fit = self._fit
         n, seed = whole_number("n", n), fit.seed(random_seed)
-        found, covariates = generation.generate(fit, n, data, mean, seed)
-        return frames.generated(fit, found, covariates) if as_frame else found
+        found = generation.generate(fit, n, data, mean, seed, ready_for)
+        return frames.generated(fit, found) if as_frame else found.rows
 
     @double_precision()
     def sample(
@@ -359,6 +375,7 @@ class AmortizedApproximation:
         *,
         n_samples: int = 200,
         random_seed: Any = None,
+        known: bool | None = None,
     ) -> Any:
         """Draws from q in ArviZ's container, as one chain, with the data and the ELBO trace.
 
@@ -371,16 +388,14 @@ class AmortizedApproximation:
             By default, every free variable and deterministic.
         log_likelihood : bool
             Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
-            variables are integrated out with `n_samples` importance draws.
+            variables are integrated out with `n_samples` importance draws. A row of the fit with
+            nothing observed is left out.
         """
-        fit, count = self._fit, whole_number("draws", draws)
+        count, seed = whole_number("draws", draws), self._fit.seed(random_seed)
         n_inner = _limits.draws("n_samples", n_samples) if log_likelihood else None
-        seed, extra = (
-            fit.seed(random_seed),
-            {"elbo_trace": self.elbo_trace} if fit.state.step else {},
-        )
-        fit, rows = (fit, None) if data is None else self._ask(data, 1, None)[:2]
-        return posterior.sample(fit, rows, count, var_names, n_inner, seed, extra)
+        extra = {"elbo_trace": self.elbo_trace} if self._fit.state.step else {}
+        fit, rows = questioned(self._fit, data, known)
+        return container.sample(fit, rows, count, var_names, n_inner, seed, extra)
 
     @double_precision()
     def sample_node(

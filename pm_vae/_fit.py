@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import pymc as pm
@@ -37,6 +37,13 @@ def double_precision() -> Any:
     return pytensor.config.change_flags(floatX="float64")
 
 
+class TrainProbe(NamedTuple):
+    """A digest of each term's values on some of the training rows."""
+
+    n_rows: int
+    digests: Mapping[str, np.ndarray]
+
+
 @dataclass(frozen=True)
 class Origin:
     """What a fit was made from, as far as its file must tell."""
@@ -52,7 +59,7 @@ class Origin:
     # What a file said of the rows. These stand in for the rows that were not passed again.
     train_fingerprint: int | None = None
     validation_fingerprint: Fingerprint = None
-    train_probe: Mapping[str, np.ndarray] | None = None
+    train_probe: TrainProbe | None = None
 
 
 @dataclass(eq=False)
@@ -196,6 +203,10 @@ class Fit:
             )
         self.split.require_unchanged()
         return self.split.given
+
+    def was_given(self, rows: Rows) -> bool:
+        """Whether these are the fit's own rows, and not new ones."""
+        return self.split is not None and rows is self.split.given
 
     def continued(self, settings: Settings) -> "Fit":
         """A copy to train on, which leaves this fit as it is."""

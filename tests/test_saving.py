@@ -47,7 +47,7 @@ def test_a_loaded_fit_is_whole(saved):
     with pytest.raises(ValueError, match="without its training data"):
         loaded.refine(1)
     with np.load(path, allow_pickle=False) as file:
-        assert json.loads(file["header"].tobytes())["format_version"] == 2
+        assert json.loads(file["header"].tobytes())["format_version"] == 3
         assert all(file[name].dtype != object for name in file)
 
 
@@ -90,8 +90,8 @@ def test_truncated_foreign_and_newer_files(saved, tmp_path):
     for name in ("short", "text", "other.npz"):
         with pytest.raises(ValueError, match="not a complete file"):
             pv.load(tmp_path / name)
-    archive.write(tmp_path / "newer", {"format": "pm_vae", "format_version": 3})
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    archive.write(tmp_path / "newer", {"format": "pm_vae", "format_version": 4})
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
         pv.load(tmp_path / "newer")
 
 

@@ -25,6 +25,14 @@ def sizes(index: np.ndarray, n_rows: int) -> np.ndarray:
     return np.bincount(index[index >= 0].astype(int), minlength=n_rows)
 
 
+def rows_with(flags: np.ndarray, item: Input, batch: Batch, n_rows: int) -> np.ndarray:
+    """Whether each row has a flag in any cell of an input, or of its observations."""
+    is_flagged = flags.any(axis=tuple(range(1, flags.ndim)))
+    if item.within is None:
+        return is_flagged
+    return sizes(batch[item.within.index][is_flagged], n_rows) > 0
+
+
 def with_sizes(batch: Batch, n_rows: int) -> Batch:
     """The batch with the size of each group in place of each index."""
     return {item: sizes(x, n_rows) * 1.0 if item.is_index else x for item, x in batch.items()}

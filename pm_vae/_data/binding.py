@@ -108,15 +108,15 @@ def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
         dataset = _grouped(structure, data, given, tables)
     else:
         dataset = Dataset(tables, n_rows, None if index is None or len(index) != n_rows else index)
-    empties = {
-        item: x.iloc[:0].to_frame(item.source or item.name if x.name is None else x.name).copy()
+    frames = {
+        item: x.to_frame(item.source or item.name if x.name is None else x.name)
         if isinstance(x, pd.Series)
-        else x.iloc[:0].copy()
+        else x
         for item, x in given.items()
         if isinstance(x, pd.Series | pd.DataFrame)
     }
     columns = list(data.columns) if isinstance(data, pd.DataFrame) else []
-    return replace(dataset, columns=columns, empties=empties)
+    return replace(dataset, columns=columns, frames=frames, is_declared=data is None)
 
 
 def column_labels(dataset: Dataset, structure: Structure) -> dict[str, np.ndarray]:

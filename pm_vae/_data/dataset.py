@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,14 @@ from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Observations, Structure
 
 
+class Joined(NamedTuple):
+    """New long data as it was given, and which of its groups are which of the fit's."""
+
+    given: "Dataset"
+    groups: np.ndarray
+    fitted: np.ndarray
+
+
 @dataclass(frozen=True)
 class Dataset:
     tables: dict[Input, Table]
@@ -24,10 +32,14 @@ class Dataset:
     subset: np.ndarray | None = None
     # Where the rows are groups. These stand in for the tables of the indices.
     members: Mapping[Observations, Members] = field(default_factory=dict)
-    # For results as a frame: the columns of one that was passed whole, and each input's own as a
-    # frame without rows.
+    # For results as a frame: the columns of one that was passed whole, and the frame of each input
+    # that came as one.
     columns: Sequence[Any] = ()
-    empties: Mapping[Input, pd.DataFrame] = field(default_factory=dict)
+    frames: Mapping[Input, pd.DataFrame] = field(default_factory=dict)
+    # Whether these are the rows that the model was declared on.
+    is_declared: bool = False
+    # Where groups have their history from the fit after the observations given.
+    joined: Joined | None = None
 
     def __len__(self) -> int:
         return self.n_rows
@@ -41,7 +53,12 @@ class Dataset:
         return any(table.is_borrowed for table in self.tables.values())
 
     def copied(self) -> "Dataset":
-        return replace(self, tables={item: table.copied() for item, table in self.tables.items()})
+        tables = {item: table.copied() for item, table in self.tables.items()}
+        frames = {
+            item: frame.copy(deep=item not in tables or not tables[item].is_borrowed)
+            for item, frame in self.frames.items()
+        }
+        return replace(self, tables=tables, frames=frames)
 
     @property
     def row_size(self) -> int:
@@ -72,6 +89,14 @@ class Dataset:
             return self.members[within].find(self._stored(rows))[0]
         sizes = self.sizes(within)
         return slice(sizes[: rows.start].sum(), sizes[: rows.stop].sum())
+
+    def origins(self, within: Observations | None) -> np.ndarray:
+        """Where in the tables each row, or each observation, of a result lies."""
+        rows = self._stored(slice(None))
+        if within is None:
+            return rows
+        members = self.members[within]
+        return np.arange(len(members.codes)) if self.subset is None else members.find(rows)[0]
 
     def labels(self, structure: Structure) -> dict[str, Any]:
         """For the dims of the rows and of their observations. None where they only count."""

@@ -27,7 +27,7 @@ class Checkpoint:
         if fit.runner.process_index or ((now := time.monotonic()) < self._due and not last):
             return
         try:
-            contents.save(fit, self.path)
+            contents.save(fit, self.path, is_locked=True)
             self._failing = False
         except (OSError, MemoryError, ValueError) as error:
             if last or not self._failing:

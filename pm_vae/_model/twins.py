@@ -86,6 +86,13 @@ def obstacle(structure: Structure, item: Input) -> str | None:
     return None
 
 
+def may_be_missing(structure: Structure, item: Input) -> bool:
+    """Whether an input's missing cells drop out of the likelihood, or can be latent."""
+    if any(map(is_joint, structure.observers(item))):
+        return False
+    return item in structure.twins or not is_read(structure, item) or not obstacle(structure, item)
+
+
 def completable(structure: Structure, inputs: Collection[Input]) -> list[Input]:
     """Those of some inputs that need a twin where they are missing, and have none yet."""
     return [

@@ -91,13 +91,19 @@ def filled(fit: Fit, values: Batch, places: np.ndarray, size: int) -> Batch:
     return {item: x[0] for item, x in padded(batch, 1, size, room).items()}
 
 
+def some_rows(fit: Fit, chunk: Chunk, places: np.ndarray, size: int) -> Chunk:
+    """Some rows of a chunk, as refined there, for a kernel of another size."""
+    again, values = np.resize(places, size), filled(fit, chunk.values, places, size)
+    offsets = [x[again] for x in chunk.offsets]
+    return Chunk(slice(0, len(places)), values, chunk.keys[again], chunk.precision, offsets)
+
+
 def chunks(
     fit: Fit, rows: Rows, size: int, seed: int, refine: int | None = None, *, drawn: bool = False
 ) -> Iterator[Chunk]:
     """A row's noise follows from its contents, so it scores the same wherever it stands.
 
-    Repeats of a row are told apart by their count, which keeps their errors independent. Groups
-    have no order to count in, so they are told apart only where the `drawn` values are the result.
+    Repeats of a row are told apart by their count, which keeps their errors independent.
     `refine` steps optimize every row's q. By default only rows unlike the training rows get any.
     """
     dataset, inputs = rows.dataset, fit.structure.fit_inputs
@@ -113,7 +119,7 @@ def chunks(
             counts = []
             for fingerprint in prints.tolist():
                 counts.append(repeats[fingerprint])
-                repeats[fingerprint] += drawn or not dataset.members
+                repeats[fingerprint] += 1
         keys = np.resize(_noise.key(seed, prints, counts), size)
         chunk = Chunk(part, filled(fit, values, np.arange(n_rows), size), keys, precision)
         if refine != 0 and fit.structure.locals:

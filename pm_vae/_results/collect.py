@@ -21,6 +21,10 @@ def label(
 ) -> xr.Dataset:
     """A dataset with the model's coords. `data` labels the rows; by default they count."""
     dataset = xr.Dataset({name: (tuple(dims), x) for name, (dims, x) in variables.items()})
+    if data and data.joined:
+        # The observations that a group had in the fit were not asked about.
+        asked = {axis.dim: slice(data.joined.given.length(axis)) for axis in structure.observations}
+        dataset = dataset.isel(asked, missing_dims="ignore")
     varying = [structure.row_dim, *(axis.dim for axis in structure.observations)]
     known = structure.coords | dict.fromkeys(varying) | (data.labels(structure) if data else {})
     return dataset.assign_coords(

@@ -14,6 +14,7 @@ from pm_vae._fit import Fit
 from pm_vae._model.structure import Input, Site
 from pm_vae._model.support import support_of
 from pm_vae._results.centres import row_likelihoods
+from pm_vae._results.generation import Generated
 
 Spec = dict[str, Any]
 
@@ -78,10 +79,51 @@ def _dtype_of(spec: Spec) -> Any:
     return pd.api.types.pandas_dtype(spec["dtype"]) if spec else None
 
 
+def _own_columns(item: Input | None, dataset: Dataset | None) -> dict[str, pd.Series]:
+    """The columns in which an input came, by the text of their labels."""
+    frame = dataset.frames.get(item) if dataset and item else None
+    return {} if frame is None else {str(label): column for label, column in frame.items()}
+
+
+def _as_written(x: np.ndarray, examples: list[pd.Series]) -> np.ndarray:
+    """Labels of mixed types are known by their text, and here become the user's own again."""
+    mixed = [column.dropna().unique() for column in examples if column.dtype == object]
+    if not mixed or x.dtype != object:
+        return x
+    own = {str(value): value for values in mixed for value in values}
+    return np.array([own.get(value, value) for value in x], object)
+
+
+def _with_given_cells(filled: pd.Series, given: pd.Series) -> pd.Series:
+    """A given cell is copied, since its way through the model's floats could change it."""
+    is_given = given.notna().to_numpy()
+    cells = given[is_given]
+    has_fractions = pd.api.types.is_float_dtype(cells) and np.any(cells.astype(float) % 1)
+    if has_fractions and pd.api.types.is_integer_dtype(filled):
+        filled = filled.astype("float64")
+    filled = filled.copy()
+    filled[is_given] = cells.astype(filled.dtype).array
+    return filled
+
+
+def _given_columns(item: Input, labels: list[Any], given: Dataset) -> list[pd.Series | None]:
+    """An input's columns as the user passed them, in the order of the results."""
+    own, places = _own_columns(item, given), given.origins(item.within)
+    if own and (item.within or not given.members):
+        names = list(own) if len(own) == len(labels) == 1 else list(map(str, labels))
+        names = names if own.keys() >= set(names) else list(own)
+        return [own[name].iloc[places] for name in names]
+    if item.is_index or item.categories is not None:
+        return [None] * len(labels)
+    return [pd.Series(x) for x in given.tables[item].raw(places).reshape(len(places), -1).T]
+
+
 def _columns(
-    fit: Fit, found: xr.Dataset, inputs: Batch, dataset: Dataset | None, is_given: bool
-) -> Iterator[tuple[Any, Any]]:
+    fit: Fit, found: xr.Dataset, inputs: Batch, like: Dataset | None, given: Dataset | None
+) -> Iterator[tuple[Any, pd.Series]]:
+    """The columns have the labels and dtypes of those in `like`, and the cells in `given`."""
     structure, sites, specs = fit.structure, require_table(fit), _specs(fit)
+    training = fit.split.given.dataset if fit.split else None
     parts: list[tuple[Input | None, Site | None, np.ndarray]] = [
         (item, None, x)
         for item, x in inputs.items()
@@ -94,23 +136,28 @@ def _columns(
     for item, observed, values in parts:
         holder, values = observed or item, values.reshape(len(values), -1)
         assert holder is not None
-        empty = dataset.empties.get(item) if dataset and item else None
+        patterns = _own_columns(item, like)
         labels = _labels(fit, item, holder.name, holder.dims, values.shape[1])
-        known = {} if empty is None else {str(label): label for label in empty}
-        labels = list(known.values()) if len(known) == len(labels) == 1 else labels
-        seen = inputs[item].reshape(values.shape) if is_given and item in inputs else None
-        for j, (label, x) in enumerate(zip(labels, values.T)):
-            spec, levels = specs.get(str(label), {}), item.categories if item else None
-            label = known.get(str(label), spec.get("label", label))
-            dtype = empty[label].dtype if empty is not None and label in empty else _dtype_of(spec)
-            if observed:
-                inside = _within_support(x, observed, spec, dtype)
-                is_kept = seen is not None and not observed.discrete
-                x = np.where(np.isnan(seen[:, j]), inside, x) if is_kept else inside  # type: ignore[index]
-            if item and item.is_index and is_given and dataset:
-                levels = dataset.index
+        labels = list(patterns) if len(patterns) == len(labels) == 1 else labels
+        is_imputed = given is not None and given is like
+        cells: list[pd.Series | None] = [None] * len(labels)
+        if given and item and (is_imputed or observed):
+            cells = _given_columns(item, labels, given)
+        for label, x, kept in zip(labels, values.T, cells):
+            spec, pattern = specs.get(str(label), {}), patterns.get(str(label))
+            dtype = _dtype_of(spec) if pattern is None else pattern.dtype
+            if dtype is None and is_imputed and kept is not None and kept.dtype.kind in "iu":
+                dtype = kept.dtype
+            levels = item.categories if item else None
+            if item and item.is_index and is_imputed and given:
+                levels = given.index
             levels = levels.get(str(label)) if isinstance(levels, Mapping) else levels
-            yield label, _cast(_decoded(x, levels), dtype)
+            x = _decoded(_within_support(x, observed, spec, dtype) if observed else x, levels)
+            examples = [_own_columns(item, training).get(str(label)), kept]
+            x = _as_written(x, [column for column in examples if column is not None])
+            filled = pd.Series(_cast(x, dtype))
+            label = spec.get("label", label) if pattern is None else pattern.name
+            yield label, filled if kept is None else _with_given_cells(filled, kept)
 
 
 def _frame(fit: Fit, columns: Iterator[tuple[Any, Any]], dataset: Dataset | None) -> pd.DataFrame:
@@ -121,7 +168,8 @@ def _frame(fit: Fit, columns: Iterator[tuple[Any, Any]], dataset: Dataset | None
 
 def imputed(fit: Fit, found: xr.Dataset, dataset: Dataset, data: Any) -> pd.DataFrame:
     """A frame that was passed keeps the columns that the model does not read."""
-    frame = _frame(fit, _columns(fit, found, dataset.whole(), dataset, True), dataset)
+    dataset = dataset.joined.given if dataset.joined else dataset
+    frame = _frame(fit, _columns(fit, found, dataset.whole(), dataset, dataset), dataset)
     within, given = require_table(fit)[0].within, as_pandas(data)
     index = dataset.members[within].labels if within else dataset.index
     frame.index = frame.index if index is None else index
@@ -133,6 +181,6 @@ def imputed(fit: Fit, found: xr.Dataset, dataset: Dataset, data: Any) -> pd.Data
     return whole
 
 
-def generated(fit: Fit, found: xr.Dataset, covariates: Batch) -> pd.DataFrame:
-    dataset = fit.split.given.dataset if fit.split else None
-    return _frame(fit, _columns(fit, found, covariates, dataset, False), dataset)
+def generated(fit: Fit, new: Generated) -> pd.DataFrame:
+    training = fit.split.given.dataset if fit.split else None
+    return _frame(fit, _columns(fit, new.rows, new.covariates, training, new.conditions), training)

@@ -1,148 +1,111 @@
 """Drawing new rows from the fitted model."""
 
-import graphlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from pytensor.graph.basic import Variable
 
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
+from pm_vae._data.partial import partial_rows, read_by_rows
+from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
-from pm_vae._graph.interpret import Interpreter
 from pm_vae._limits import require_memory
-from pm_vae._model.structure import Input, Site, Structure
-from pm_vae._results.centres import Centres, row_likelihoods, summarize
+from pm_vae._model.structure import Site
+from pm_vae._results.ancestral import Ancestral, Drawn
+from pm_vae._results.causes import Causes
+from pm_vae._results.centres import Centres, has_classes, row_likelihoods, summarize
 from pm_vae._results.collect import Collector, Outputs, dims_of, label
 from pm_vae._results.forward import Forward
+from pm_vae._results.given_cells import with_given
 from pm_vae._validate import quoted, warn
 
 # New rows cycle through this many draws of the global variables.
 _GLOBAL_DRAWS = 1000
 
-Values = dict[Variable, np.ndarray]
+
+class Generated(NamedTuple):
+    rows: xr.Dataset
+    # The inputs that the rows were given.
+    covariates: Batch
+    # The row of `data` behind each new one, where that holds conditions.
+    conditions: Dataset | None
 
 
-def _own_input(structure: Structure, site: Site) -> Input | None:
-    return next((item for item in structure.inputs if site.observed is item.variable), None)
-
-
-def _in_order(structure: Structure) -> list[Site]:
-    """The variables with rows, each after those whose value or whose data it reads."""
-    sites = [site for site in structure.sites if site.per_row]
-    parents = {}
-    for site in sites:
-        read = [s for item in structure.inputs_of([site.rv]) for s in structure.observers(item)]
-        parents[site] = [
-            s for s in structure.sites_of([site.rv]) + read if s in sites and s is not site
-        ]
-    if all(sites.index(parent) < sites.index(site) for site in sites for parent in parents[site]):
-        return sites
-    try:
-        return list(graphlib.TopologicalSorter(parents).static_order())
-    except graphlib.CycleError:
-        return sites
-
-
-def _how_it_reads_itself(site: Site, item: Input, at: Callable[[Values], Interpreter]) -> str:
-    """Whether each cell reads only "earlier" cells, only the row's "total", or "other" ones."""
-    x = at({}).values[item.variable]
-    flat = x.reshape(len(x), -1)
-
-    def density(cells: np.ndarray) -> np.ndarray:
-        found = at({item.variable: cells.reshape(x.shape), site.value: x}).value(site.log_density)
-        return found.reshape(len(x), -1)
-
-    def agree(a: np.ndarray, b: np.ndarray) -> bool:
-        return np.allclose(a, b, equal_nan=True)
-
-    before = density(flat)
-    if before.shape == flat.shape:
-        other = np.where(flat == 0, 1, flat // 2 if site.discrete else flat / 2)
-        cuts = np.unique(np.linspace(0, site.size - 1, 12).astype(int))
-        edited = ((j, np.concatenate([flat[:, :j], other[:, j:]], axis=1)) for j in cuts)
-        if all(agree(density(cells)[:, : j + 1], before[:, : j + 1]) for j, cells in edited):
-            return "earlier"
-    is_total = site.discrete and site.size > 1 and agree(density(np.roll(flat, 1, axis=1)), before)
-    return "total" if is_total else "other"
-
-
-class _Generator:
-    """Ancestral sampling, in which a decoder that reads observed data gets the generated data."""
-
-    def __init__(self, forward: Forward) -> None:
-        self.forward, self.structure = forward, forward.structure
-        self.sites = _in_order(self.structure)
-        self.reading: dict[Site, str] = {}
-        # For each variable, the observed inputs that it took from given rows instead.
-        self.stale: dict[str, list[str]] = {}
-
-    def __call__(self, n_rows: int, inputs: Batch, shared: Values) -> Interpreter:
-        structure, known = self.structure, dict(shared)
-        pending = structure.inputs_of(s.observed for s in structure.observed if s.per_row)
-
-        def at(values: Values) -> Interpreter:
-            return self.forward.interpreter(n_rows, inputs, known | values)
-
-        known.update(
-            (s.value, at({}).value(s.observed)) for s in structure.observed if not s.per_row
+def _conditioned(fit: Fit, rows: Rows) -> list[Site]:
+    """The observed variables of which `rows` give any cell."""
+    structure, sites = fit.structure, row_likelihoods(fit)
+    at = Forward(fit, 0).interpreter(len(rows), rows.dataset.whole(), {})
+    holes = {site: np.isnan(at.value(site.observed)) for site in sites}
+    if not any(x.any() for x in holes.values()):
+        for site in sites:
+            if set(structure.inputs_of([site.rv])) & set(structure.inputs_of([site.observed])):
+                # Complete rows are how such a model is given its totals, or its other cells.
+                return []
+        warn(
+            "data gives every observation, so nothing is left to draw, and the result repeats it. "
+            "Leave out those that you want drawn, or set them to NaN."
         )
-        for site in self.sites:
-            item, read = _own_input(structure, site), structure.inputs_of([site.rv])
-            if item in read and item is not None and site not in self.reading:
-                self.reading[site] = _how_it_reads_itself(site, item, at)
-            how = self.reading.get(site)
-            if stale := [i for i in read if i in pending and not (i is item and how != "other")]:
-                self.stale[site.name] = [i.name for i in stale]
-            x = self.forward.observe(site, at({}))
-            if item is not None and how == "earlier":
-                flat = x.reshape(len(x), -1)
-                for j in range(1, site.size):
-                    again = self.forward.draw(
-                        site, at({item.variable: flat.reshape(x.shape) * 1.0})
-                    )
-                    flat[:, j] = again.reshape(len(x), -1)[:, j]
-                x = flat.reshape(x.shape)
-            known[site.value] = x
-            if item is not None and how in (None, "earlier"):
-                known[item.variable] = x.astype("float64")
-                pending = [other for other in pending if other is not item]
-        return at({})
+    return [site for site in sites if not holes[site].all()]
 
 
-def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> tuple[xr.Dataset, Batch]:
-    """New rows, and the inputs that they are given."""
+def _sources(fit: Fit, rows: Rows | None, n: int, is_given: bool, forward: Forward) -> Dataset:
+    """The row whose covariates and conditions each new one gets."""
+    if rows is None:
+        return Dataset({}, n)
+    if not is_given:
+        return rows.dataset.select(forward.rng.integers(len(rows), size=n))
+    return rows.dataset if len(rows) == n else rows.dataset.select(np.zeros(n, int))
+
+
+def _parts(forward: Forward, n: int) -> list[slice]:
+    """Runs of new rows, each of which has one draw of the global variables."""
+    count = min(n, _GLOBAL_DRAWS) if forward.structure.globals else 1
+    starts = [part.start for part in forward.pieces(n)]
+    bounds = sorted({*np.linspace(0, n, count + 1).astype(int).tolist(), *starts})
+    return list(map(slice, bounds, bounds[1:]))
+
+
+def _centres(centres: Centres, forward: Forward, drawn: Drawn) -> Outputs:
+    found = centres.at(forward, drawn.at)
+    for site, given in drawn.given.items():
+        if has_classes(site):
+            flags = given[..., None] == np.arange(found[site].shape[-1])
+            given = np.where(np.isnan(given)[..., None], np.nan, flags)
+        found[site] = with_given(site, found[site], given, drawn.at)
+    return found
+
+
+def generate(
+    fit: Fit, n: int, data: object, mean: bool, seed: int, ready_for: Callable[[Fit, Rows], Fit]
+) -> Generated:
+    """`ready_for` gives a fit whose q can read rows that lack what no training row lacked."""
     structure, observed = fit.structure, row_likelihoods(fit)
     shapes = {site.name: (n, *site.shape) for site in observed}
     require_memory(shapes, "Ask for fewer rows in n.", copies=2)
-    needed = structure.inputs_of(site.rv for site in structure.sites if site.per_row)
-    rows = fit.rows(data, needed) if needed or data is not None or structure.observations else None
-    if rows and data is not None and len(rows) not in (1, n):
-        raise ValueError(f"data has {len(rows)} rows. Pass one, or one for each of the {n}.")
-
-    def sources(forward: Forward) -> Dataset:
-        """The rows whose covariates the new ones get."""
-        if not rows or (data is not None and len(rows) == n):
-            return rows.dataset if rows else Dataset({}, n)
-        is_given = data is not None
-        return rows.dataset.select(
-            np.zeros(n, int) if is_given else forward.rng.integers(len(rows), size=n)
-        )
+    needed, conditioned = read_by_rows(structure), []
+    if data is None:
+        rows = fit.rows(None) if needed or structure.observations else None
+    else:
+        rows = partial_rows(structure, data)
+        if len(rows) not in (1, n):
+            raise ValueError(f"data has {len(rows)} rows. Pass one, or one for each of the {n}.")
+        conditioned = _conditioned(fit, rows)
 
     def compute(centres: Centres | None) -> Outputs:
         forward = Forward(fit, seed)
-        generator, result = _Generator(forward), Collector(dataset := sources(forward))
-        n_groups = min(n, _GLOBAL_DRAWS) if structure.globals else 1
-        starts = [part.start for part in forward.pieces(n)]
-        bounds: Sequence[int] = sorted({*np.linspace(0, n, n_groups + 1).astype(int), *starts})
-        for number, part in enumerate(map(slice, bounds, bounds[1:])):
-            inputs = dataset.read(part)
-            interpreter = generator(part.stop - part.start, inputs, forward.global_values(number))
-            drawn = {site: interpreter.value(site.value) for site in observed}
-            result[part] = centres.at(forward, interpreter) if centres else drawn
-        for name, read in generator.stale.items():
+        dataset, parts = _sources(fit, rows, n, data is not None, forward), _parts(forward, n)
+        ancestral, result = Ancestral(forward, conditioned), Collector(dataset)
+        causes = Causes(ancestral, rows, parts, ready_for) if rows and conditioned else None
+        for number, part in enumerate(parts):
+            fixed = forward.global_values(number) | (causes.draw(number) if causes else {})
+            drawn = ancestral(part.stop - part.start, dataset.read(part), fixed)
+            if centres:
+                result[part] = _centres(centres, forward, drawn)
+            else:
+                result[part] = {site: drawn.at.value(site.value) for site in observed}
+        for name, read in ancestral.stale.items():
             warn(
                 f"{name!r} reads {quoted(read)}, which also holds observations, in a way that "
                 "cannot be drawn in order. generate takes it from existing rows, so the new rows "
@@ -159,7 +122,8 @@ def generate(fit: Fit, n: int, data: Any, mean: bool, seed: int) -> tuple[xr.Dat
     # Long data means nothing without its index and its covariates.
     wanted = [i for i in needed if i.keys and not structure.observers(i)]
     wanted += [axis.index for axis in structure.observations]
-    design = sources(Forward(fit, seed)).whole() if wanted else {}
-    design = {item: x for item, x in design.items() if item in wanted}
-    coords = {item.name: (dims_of(structure, item), x) for item, x in design.items()}
-    return found.assign_coords(coords) if structure.observations else found, design
+    sources = _sources(fit, rows, n, data is not None, Forward(fit, seed))
+    design = {item: x for item, x in sources.whole().items() if item in wanted} if wanted else {}
+    if structure.observations:
+        found = found.assign_coords({i.name: (dims_of(structure, i), x) for i, x in design.items()})
+    return Generated(found, design, sources if conditioned else None)

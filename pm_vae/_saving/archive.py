@@ -2,6 +2,8 @@
 
 import json
 import os
+import shutil
+import uuid
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -14,12 +16,27 @@ Document = dict[str, Any]
 
 
 def require_folder(path: Path) -> None:
-    if path.is_dir() or not path.parent.is_dir():
+    target = Path(os.path.realpath(path))
+    if not target.parent.is_dir() or (target.exists() and not target.is_file()):
         raise ValueError(f"Cannot write to {str(path)!r}. Name a file in a folder that exists.")
 
 
-def write(path: Path, document: Document) -> None:
+def write(path: Path, document: Document, is_locked: bool = False) -> None:
+    """Write beside the file, or beside the one that a link names, and then take its place.
+
+    Each writer has a draft of its own. One that holds the file's lock always takes the same name,
+    so that it clears away the draft of a run that was killed.
+    """
     require_folder(path)
+    target = Path(os.path.realpath(path))
+    draft = target.with_name(f"{target.name if is_locked else uuid.uuid4().hex}.partial")
+    try:
+        _replace(target, draft, document)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def _replace(target: Path, draft: Path, document: Document) -> None:
     arrays: list[np.ndarray] = []
 
     # Users' names stay in the header, so that any text will do for one.
@@ -28,15 +45,19 @@ def write(path: Path, document: Document) -> None:
         return {"$array": len(arrays) - 1}
 
     text = np.frombuffer(json.dumps(document, default=refer).encode(), np.uint8)
-    partial = path.with_name(f"{path.name}.partial")
+    draft.unlink(missing_ok=True)
     try:
-        with partial.open("wb") as file:
-            np.savez(file, *arrays, header=text, allow_pickle=False)
+        with draft.open("xb") as file:
+            if target.exists():
+                # A rename would go over a file that is protected from writing.
+                target.open("r+b").close()
+                shutil.copymode(target, draft)
+            np.savez(file, *arrays, header=text)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        draft.replace(target)
     finally:
-        partial.unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
 
 
 def read(file: BinaryIO) -> tuple[Document, list[np.ndarray]]:
@@ -48,7 +69,9 @@ def read(file: BinaryIO) -> tuple[Document, list[np.ndarray]]:
     # NumPy stops reading where an array claims to end, which may be before the checksum.
     if damaged := archive.zip.testzip():
         raise ValueError(f"{damaged} fails its checksum")
-    arrays = [archive[f"arr_{i}"] for i in range(len(archive) - 1)]
+    # A file of format 1 or 2 that was written under NumPy before 2.2 has one more entry.
+    count = len(set(archive) - {"header", "allow_pickle"})
+    arrays = [archive[f"arr_{i}"] for i in range(count)]
 
     def resolve(value: Document) -> object:
         return arrays[value["$array"]] if isinstance(value.get("$array"), int) else value

@@ -9,11 +9,10 @@ import numpy as np
 from pm_vae._calibrated import Calibration
 from pm_vae._data.extent import Extent
 from pm_vae._data.sample import Scale
-from pm_vae._data.table import plain_labels
-from pm_vae._fit import Fit, Origin
+from pm_vae._fit import Fit, Origin, TrainProbe
 from pm_vae._model.structure import Factor
 from pm_vae._q.form import Form
-from pm_vae._saving import archive, migrations, options, probe, schema
+from pm_vae._saving import archive, migrations, options, privacy, probe, schema
 from pm_vae._saving.archive import Document
 from pm_vae._training.history import History, Statistic
 from pm_vae._training.optimizer import Cycle
@@ -37,6 +36,7 @@ class Saved:
     masked: list[str]
     scaling: dict[str, Scale]
     coords: dict[str, np.ndarray]
+    label_digests: dict[str, int]
     constants: dict[str, probe.Constants]
     probe_rows: probe.Arrays | Literal["ones"]
     probe_terms: probe.Arrays
@@ -81,7 +81,7 @@ def origin_of(fit: Fit) -> Origin:
     return replace(origin, train_fingerprint=split.train.fingerprint, train_probe=terms)
 
 
-def save(fit: Fit, path: Path) -> None:
+def save(fit: Fit, path: Path, is_locked: bool = False) -> None:
     program, origin, weights = fit.program, origin_of(fit), fit.weights
     stopping, validation, rows = fit.stopping, fit.history.validation, probe.made_up_rows(program)
     document = {
@@ -97,10 +97,11 @@ def save(fit: Fit, path: Path) -> None:
         "masked": sorted(item.name for item in program.masked),
         "scaling": {
             name: {"centre": np.asarray(centre), "unit": np.asarray(unit)}
-            for name, (centre, unit) in program.scaling.items()
+            for name, (centre, unit) in privacy.scaling(program).items()
         },
         "extents": {name: extent._asdict() for name, extent in origin.extents.items()},
-        "coords": {dim: plain_labels(x) for dim, x in fit.structure.coords.items()},
+        "coords": privacy.column_labels(fit.structure),
+        "label_digests": privacy.label_digests(fit.structure),
         "n_train": origin.n_train,
         "train_fingerprint": origin.train_fingerprint,
         "validation_fingerprint": origin.validation_fingerprint,
@@ -111,7 +112,7 @@ def save(fit: Fit, path: Path) -> None:
             for name, (form, digests, functions) in probe.constants(fit.structure).items()
         },
         "probe": {"rows": rows, "terms": probe.probe(program, weights, rows)},
-        "train_probe": origin.train_probe,
+        "train_probe": origin.train_probe and origin.train_probe._asdict(),
         "state": _describe_state(fit.state),
         "cycle": {"start": fit.cycle.start, "stop": fit.cycle.stop, "peak": fit.cycle.peak},
         "stopping": {
@@ -129,18 +130,21 @@ def save(fit: Fit, path: Path) -> None:
             "elbo": np.array(list(validation.values()), "float64"),
         },
     }
-    archive.write(path, document)
+    archive.write(path, document, is_locked)
 
 
 def _restore(document: Document) -> Saved:
     stopping, validation = document["stopping"], document["validation"]
     facts = ["n_train", "recipe", "start", "initial"]
-    facts += ["train_fingerprint", "validation_fingerprint", "train_probe"]
+    facts += ["train_fingerprint", "validation_fingerprint"]
+    train_probe = document["train_probe"] and TrainProbe(**document["train_probe"])
     extents = {name: Extent(**x) for name, x in document["extents"].items()}
     return Saved(
         written_by=document["written_by"],
         settings=options.restore_settings(document["settings"]),
-        origin=Origin(extents=extents, **{key: document[key] for key in facts}),
+        origin=Origin(
+            extents=extents, train_probe=train_probe, **{key: document[key] for key in facts}
+        ),
         guides={name: options.restore_guide(x) for name, x in document["local_rv"].items()},
         factor=document["group"] and Factor(**document["group"]),
         form=Form(**document["form"]),
@@ -148,6 +152,7 @@ def _restore(document: Document) -> Saved:
         masked=document["masked"],
         scaling={name: Scale(**x) for name, x in document["scaling"].items()},
         coords=document["coords"],
+        label_digests=document["label_digests"],
         constants={name: probe.Constants(**x) for name, x in document["constants"].items()},
         probe_rows=document["probe"]["rows"],
         probe_terms=document["probe"]["terms"],

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pm_vae._saving.archive import Document
+from pm_vae._saving.probe import finite_digests
 
 
 def _section(arrays: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
@@ -93,7 +94,16 @@ def _from_1(old: Document, stored: list[np.ndarray]) -> Document:
     }
 
 
-_STEPS: dict[int, Callable[[Document, list[np.ndarray]], Document]] = {1: _from_1}
+def _from_2(old: Document, stored: list[np.ndarray]) -> Document:
+    """Version 2 held the terms of single training rows, and the labels of every dim."""
+    train_probe = None
+    if terms := old["train_probe"]:
+        n_rows = max(values.size for values in terms.values())
+        train_probe = {"n_rows": n_rows, "digests": finite_digests(terms)}
+    return old | {"format_version": 3, "train_probe": train_probe, "label_digests": {}}
+
+
+_STEPS: dict[int, Callable[[Document, list[np.ndarray]], Document]] = {1: _from_1, 2: _from_2}
 
 
 def upgrade(document: Document, arrays: list[np.ndarray]) -> Document:

@@ -2,7 +2,7 @@
 
 Equal names and shapes prove little: an activation or a prior's scale may have changed. Equal graphs
 are too much to ask: another PyMC builds other ones. So a file holds the value of every term on
-made-up rows and on some training rows, and a digest of each constant.
+made-up rows, and digests of each constant and of the terms on some training rows.
 """
 
 import zlib
@@ -19,6 +19,7 @@ from pytensor.graph.basic import Constant, Variable
 
 from pm_vae import _noise
 from pm_vae._data.rows import Rows
+from pm_vae._fit import TrainProbe
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import op_of, postorder
@@ -45,15 +46,24 @@ class Constants(NamedTuple):
 
 
 def digest(values: ArrayLike) -> np.ndarray:
-    """A weighted sum that any changed entry moves, and the norm that bounds its rounding error."""
+    """A weighted sum that any changed entry moves, and the norm that bounds its rounding error.
+
+    Both keep 24 bits, since a sum to the last digit could be solved for many binary entries.
+    """
     flat = np.nan_to_num(np.ravel(values).astype("float64"), nan=0.5, posinf=1e3, neginf=-1e3)
     flat = flat.clip(-1e100, 1e100)
     weights = 2.0 * _noise.uniform(_noise.key("digest"), flat.size)[0] - 1
-    return np.array([flat @ (weights + np.sign(weights)), np.sqrt(flat @ flat)])
+    mantissas, exponents = np.frexp([flat @ (weights + np.sign(weights)), np.sqrt(flat @ flat)])
+    return np.ldexp(mantissas.astype("float32").astype("float64"), exponents)
 
 
-def same_digests(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= 1e-6 * a[..., -1:] + 1e-12))
+def same_digests(a: np.ndarray, b: np.ndarray, rtol: float = 1e-6, atol: float = 1e-12) -> bool:
+    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= rtol * a[..., -1:] + atol))
+
+
+def finite_digests(terms: Arrays) -> dict[str, np.ndarray]:
+    """Releases may differ on where a term overflows, so such a term has no digest."""
+    return {name: digest(values) for name, values in terms.items() if np.isfinite(values).all()}
 
 
 def _variables(graphs: list[Variable]) -> Iterator[Variable]:
@@ -159,11 +169,20 @@ def probe(
 
 def probe_of_rows(
     program: Program, weights: Arrays, rows: Rows, count: int | None = None
-) -> dict[str, np.ndarray]:
+) -> TrainProbe:
     rows = rows.spread(count or int(np.clip(2**17 // program.structure.width, 4, 256)))
     values = rows.dataset.read(slice(0, len(rows)))
     arrays = {item.name: np.asarray(x, "float64") for item, x in values.items()}
-    return probe(program, weights, arrays, rows.missing, len(rows))
+    terms = probe(program, weights, arrays, rows.missing, len(rows))
+    return TrainProbe(len(rows), finite_digests(terms))
+
+
+def changed_on_rows(saved: TrainProbe, found: TrainProbe) -> list[str]:
+    return [
+        name
+        for name, old in saved.digests.items()
+        if name not in found.digests or not same_digests(old, found.digests[name], 1e-4, 1e-4)
+    ]
 
 
 def probe_of_ones(program: Program, weights: Arrays) -> dict[str, np.ndarray]:
@@ -176,20 +195,13 @@ def probe_of_ones(program: Program, weights: Arrays) -> dict[str, np.ndarray]:
     return {n: x.sum(keepdims=True) for n, x in _terms(program, weights, rows, 2, frozenset())}
 
 
-def changed_terms(
-    saved: Arrays, found: Arrays, is_made_up: bool, tolerance: float = 1e-4
-) -> list[str]:
+def changed_terms(saved: Arrays, found: Arrays, tolerance: float) -> list[str]:
     def agree(old: np.ndarray, new: np.ndarray) -> bool:
         if old.shape != new.shape:
             return bool(np.isnan(old).all())
         # Releases may differ on a made-up row that is outside the support, or that overflows.
-        return bool(
-            np.all(
-                np.isclose(new, old, tolerance, tolerance)
-                | ~np.isfinite(old)
-                | (np.isinf(new) & is_made_up)
-            )
-        )
+        is_close = np.isclose(new, old, tolerance, tolerance)
+        return bool(np.all(is_close | ~np.isfinite(old) | np.isinf(new)))
 
     return sorted(saved.keys() ^ found.keys()) or [
         n for n in saved if not agree(saved[n], found[n])

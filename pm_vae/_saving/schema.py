@@ -13,7 +13,7 @@ import numpy as np
 from pm_vae import _limits
 from pm_vae._saving.archive import Document
 
-VERSION = 2
+VERSION = 3
 
 _STEP, _COUNT, _HASH = range(_limits.MOST_STEPS + 1), range(1, 2**63), range(2**64)
 _NUMBER = (int, float)
@@ -72,6 +72,7 @@ SCHEMA = {
         str: {"low": _REALS, "high": _REALS, "often_missing": np.bool_, "most_missing": _STEP}
     },
     "coords": {str: np.ndarray},
+    "label_digests": {str: _HASH},
     "n_train": _COUNT,
     "train_fingerprint": _HASH,
     "validation_fingerprint": (None, "unknown", _HASH),
@@ -79,7 +80,7 @@ SCHEMA = {
     "initial": (None, _BY_NAME),
     "constants": {str: {"form": _HASH, "digests": _REALS, "functions": [str]}},
     "probe": {"rows": ("ones", _BY_NAME), "terms": _BY_NAME},
-    "train_probe": (None, _BY_NAME),
+    "train_probe": (None, {"n_rows": range(1, 257), "digests": _BY_NAME}),
     "state": _STATE,
     "cycle": {"start": _STEP, "stop": _STEP, "peak": _NUMBER},
     "stopping": {"best": (None, _STATE), "best_score": _REALS, "waited": _STEP, "stopped": bool},

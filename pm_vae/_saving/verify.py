@@ -5,7 +5,7 @@ import numpy as np
 from pm_vae._fit import Fit
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._q.q import unconstrained_shape
-from pm_vae._saving import probe
+from pm_vae._saving import privacy, probe
 from pm_vae._saving.contents import Saved
 from pm_vae._validate import quoted, warn
 
@@ -44,6 +44,9 @@ def require_same_variables(structure: Structure, saved: Saved) -> None:
         for dim, length in zip(item.dims, item.shape):
             if len(saved.coords.get(dim, range(length))) != length:
                 raise Mismatch(f"The file has another number of labels for {dim!r} than the model")
+    for dim, digest in privacy.label_digests(structure).items():
+        if dim not in saved.coords and saved.label_digests.get(dim, digest) != digest:
+            raise Mismatch(f"The labels of {dim!r} are not those that were saved, in their order")
 
 
 def restore(fit: Fit, saved: Saved) -> None:
@@ -72,12 +75,11 @@ def _require_same_program(fit: Fit, saved: Saved) -> None:
         found, tolerance = probe.probe_of_ones(program, weights), 1e-3
     else:
         found, tolerance = probe.probe(program, weights, saved.probe_rows), 1e-4
-    names = probe.changed_terms(saved.probe_terms, found, True, tolerance)
-    terms, fingerprint = saved.origin.train_probe, saved.origin.train_fingerprint
-    if not names and terms and split and split.train.fingerprint == fingerprint:
-        count = max(x.size for x in terms.values())
-        found = probe.probe_of_rows(program, weights, split.train, count)
-        names = probe.changed_terms(terms, found, is_made_up=False)
+    names = probe.changed_terms(saved.probe_terms, found, tolerance)
+    on_rows, fingerprint = saved.origin.train_probe, saved.origin.train_fingerprint
+    if not names and on_rows and split and split.train.fingerprint == fingerprint:
+        again = probe.probe_of_rows(program, weights, split.train, on_rows.n_rows)
+        names = probe.changed_on_rows(on_rows, again)
     if names:
         raise Mismatch(f"The density or the q of {quoted(names)} is not the one that was saved")
     for name, new in probe.constants(program.structure).items():

@@ -1,0 +1,212 @@
+"""ArviZ's container, with the data and the labels that ``pm.sample`` would give it.
+
+PyMC's predictive sampling holds those against the model's, and draws again from its prior whatever
+depends on one that differs.
+"""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from pymc.backends.arviz import find_constants
+
+from pm_vae import _compat
+from pm_vae._calibrated import Calibration
+from pm_vae._data.batch import Batch
+from pm_vae._data.dataset import Dataset
+from pm_vae._data.rows import Rows
+from pm_vae._data.table import has_labels, plain_labels
+from pm_vae._fit import Fit
+from pm_vae._graph.walk import postorder
+from pm_vae._limits import require_memory
+from pm_vae._model.structure import Quantity
+from pm_vae._results import pointwise, posterior
+from pm_vae._results.collect import dims_of, label, shape_of
+from pm_vae._results.forward import Forward
+from pm_vae._validate import quoted, warn
+from pm_vae._version import __version__
+
+Variables = dict[str, tuple[Sequence[str], np.ndarray]]
+
+
+def _observed(fit: Fit, dataset: Dataset, inputs: Batch, seed: int) -> xr.Dataset:
+    structure, variables = fit.structure, Variables()
+    interpreter = Forward(fit, seed).interpreter(len(dataset), inputs, {})
+    for site in structure.observed:
+        values = interpreter.value(site.observed)
+        is_whole = site.discrete and not np.isnan(values).any()
+        dtype = "int64" if is_whole else "float64"
+        variables[site.name] = (dims_of(structure, site), values.astype(dtype))
+    return _in_user_order(label(structure, variables, dataset), structure.observed)
+
+
+def _covariates(fit: Fit, inputs: Batch) -> Variables:
+    structure = fit.structure
+    return Variables(structure.constant_data) | {
+        item.name: (dims_of(structure, item), values)
+        for item, values in inputs.items()
+        if item.keys and not structure.observers(item)
+    }
+
+
+def _declared_dims(fit: Fit, name: str, ndim: int) -> list[str]:
+    given = [*fit.model.named_vars_to_dims.get(name, ()), *[None] * ndim]
+    return [given[axis] or f"{name}_dim_{axis}" for axis in range(ndim)]
+
+
+def _constants(fit: Fit, dataset: Dataset, inputs: Batch) -> Variables:
+    """The containers that PyMC would list, as they were in the fit.
+
+    A covariate that `data=` replaced has the rows of the fit, so that PyMC can see the change.
+    """
+    structure, ours = fit.structure, _covariates(fit, inputs)
+    by_name = {key: item for item in structure.inputs for key in item.keys}
+    lengths = {structure.row_dim: len(dataset)}
+    lengths |= {axis.dim: dataset.length(axis) for axis in structure.observations}
+    found = {name: x for name, x in ours.items() if name not in fit.model.named_vars}
+    for name, now in find_constants(fit.model).items():
+        values, item = np.array(fit.held.get(name, now)), by_name.get(name)
+        dims = _declared_dims(fit, name, values.ndim)
+        fits = all(lengths.get(dim, n) == n for dim, n in zip(dims, values.shape))
+        if item is not None:
+            fits &= values.shape[item.axis] == dataset.length(item.within)
+            fits &= dataset.is_declared or bool(structure.observers(item))
+        if fits:
+            found[name] = (dims, values)
+        elif name in ours:
+            found[name] = ours[name]
+    return found
+
+
+def _warn_of_holes(fit: Fit, constants: Variables) -> None:
+    """NaN never equals itself, so PyMC takes a container with a missing cell as changed."""
+    read = {var.name for var in postorder(fit.model.free_RVs)}
+    holed = [name for name, (_, x) in constants.items() if name in read and np.isnan(x).any()]
+    if holed:
+        warn(
+            f"{quoted(holed)} has missing cells, so pm.sample_posterior_predictive would draw the "
+            "variables that depend on it from their prior. Give them dims in place of its shape, "
+            "or use approx.impute(draws=...)."
+        )
+
+
+def _in_user_order(dataset: xr.Dataset, quantities: Sequence[Quantity]) -> xr.Dataset:
+    ordered = {q.label: dataset[q.label].transpose(..., *q.user_dims) for q in quantities}
+    return dataset.assign(ordered)
+
+
+def _as_declared(fit: Fit, dataset: xr.Dataset) -> xr.Dataset:
+    """With the model's own label objects, and PyMC's names for the axes that it left unnamed.
+
+    An axis keeps its name where the data has brought labels for it, which the model lacks.
+    """
+    declared = {dim: np.asarray(x) for dim, x in fit.model.coords.items() if x is not None}
+    same = {
+        dim: labels
+        for dim, labels in declared.items()
+        if dim in dataset.coords
+        if np.array_equal(plain_labels(labels), dataset[dim].to_numpy())
+    }
+    dataset = dataset.assign_coords({dim: x for dim, x in same.items() if x.ndim == 1})
+    variables = {}
+    for name, array in dataset.items():
+        own = [dim for dim in array.dims if dim not in ("chain", "draw")]
+        if name in fit.model.named_vars and len(own) == fit.model[name].ndim:
+            for dim, theirs in zip(own, _declared_dims(fit, str(name), len(own))):
+                is_unnamed = theirs != dim and theirs not in fit.model.coords
+                if is_unnamed and (dim in same or not has_labels(array[dim].to_numpy())):
+                    array = array.assign_coords({dim: np.arange(array.sizes[dim])})
+                    array = array.rename({dim: theirs})
+        variables[name] = array
+    return xr.Dataset(variables) if variables else dataset
+
+
+def _checks(fit: Fit, found: Calibration) -> xr.Dataset:
+    variables: dict[str, Any] = {k: x for k, x in vars(found).items() if isinstance(x, int | float)}
+    for p in (p for p in fit.structure.plain_parameters if p.name in found.standard_errors):
+        value = p.constrained(fit.weights[p.name])
+        dims = [f"{p.name}_dim_{axis}" for axis in range(value.ndim)]
+        variables[f"{p.name}_estimate"] = (dims, value)
+        variables[f"{p.name}_standard_error"] = (dims, found.standard_errors[p.name])
+    return xr.Dataset(
+        variables, attrs={"method": found.method, "warnings": "\n".join(found.warnings)}
+    )
+
+
+def _chain(fit: Fit, dataset: Dataset, draws: posterior.Draws, n_draws: int) -> xr.Dataset:
+    structure = fit.structure
+    variables = {
+        q.label: (("chain", "draw", *dims_of(structure, q)), x[None]) for q, x in draws.items()
+    }
+    found = _in_user_order(label(structure, variables, dataset), list(draws))
+    return found.assign_coords(chain=[0], draw=np.arange(n_draws))
+
+
+def require_drawable(
+    fit: Fit, rows: Rows, n_draws: int, names: Sequence[str] | None, n_inner: int | None
+) -> None:
+    """Raise now what `sample` would raise after its work."""
+    copies = {item.name: (2, *shape_of(rows.dataset, item)) for item in rows.dataset.tables}
+    require_memory(copies, "Pass fewer rows as data.")
+    if n_inner:
+        pointwise.require_possible(fit, rows, n_draws, n_inner)
+    posterior.shapes_of(fit, rows, posterior.chosen(fit, rows, names), n_draws)
+
+
+def sample(
+    fit: Fit,
+    rows: Rows,
+    n_draws: int,
+    names: Sequence[str] | None,
+    n_inner: int | None,
+    seed: int,
+    extra_groups: Mapping[str, xr.Dataset],
+) -> Any:
+    """`n_inner` is the number of importance draws for the log-likelihood, if that is wanted."""
+    require_drawable(fit, rows, n_draws, names, n_inner)
+    structure, dataset, is_new = fit.structure, rows.dataset, not fit.was_given(rows)
+    draws = posterior.draw(fit, rows, posterior.chosen(fit, rows, names), n_draws, seed)
+    inputs = dataset.whole()
+    observed = _observed(fit, dataset, inputs, seed)
+    if is_new:
+        local = {q: x for q, x in draws.items() if q.per_row}
+        shared = {q: x for q, x in draws.items() if not q.per_row}
+        covariates = label(structure, _covariates(fit, inputs), dataset)
+        groups = {
+            "posterior": _as_declared(fit, _chain(fit, dataset, shared, n_draws)),
+            "predictions": _chain(fit, dataset, local, n_draws),
+            "predictions_constant_data": xr.merge([observed, covariates]),
+        }
+    else:
+        constants = _constants(fit, dataset, inputs)
+        _warn_of_holes(fit, constants)
+        groups = {
+            "posterior": _as_declared(fit, _chain(fit, dataset, draws, n_draws)),
+            "observed_data": _as_declared(fit, observed),
+            "constant_data": _as_declared(fit, label(structure, constants, dataset)),
+        }
+    if n_inner:
+        found = pointwise.log_likelihood(fit, rows, n_draws, n_inner, seed, is_new=is_new)
+        if is_new:
+            groups["predictions_log_likelihood"] = found
+        else:
+            groups["log_likelihood"] = found if structure.observations else _as_declared(fit, found)
+        if not is_new and structure.used_parameters:
+            warn(
+                "The model has point estimates, which az.loo cannot leave a row out of, so its "
+                "result is too optimistic. Compare such fits on held-out rows, with pv.compare."
+            )
+
+    attrs = {
+        "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
+        "arviz_version": _compat.arviz_version(),
+        "inference_library": "pm_vae",
+        "inference_library_version": __version__,
+    }
+    groups.update(extra_groups)
+    if fit.calibration:
+        groups["calibration"] = _checks(fit, fit.calibration)
+    kept = {name: x for name, x in groups.items() if x.data_vars or name == "posterior"}
+    return _compat.inference_data({name: x.assign_attrs(attrs) for name, x in kept.items()})

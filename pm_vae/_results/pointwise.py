@@ -1,0 +1,84 @@
+"""The log-likelihood of each row given each draw of the global variables, for ``az.loo``."""
+
+import numpy as np
+import xarray as xr
+
+from pm_vae._data.batch import rows_with
+from pm_vae._data.rows import Rows
+from pm_vae._fit import Fit
+from pm_vae._limits import require_memory
+from pm_vae._model.structure import Input, Structure
+from pm_vae._results import kernels
+from pm_vae._results.bounds import (
+    WEIGHTS,
+    log_mean_exp,
+    require_room_for_weights,
+    warn_if_unnormalized,
+)
+from pm_vae._results.chunks import chunks
+from pm_vae._results.collect import all_of, label
+
+
+def _name(structure: Structure) -> str:
+    """A row's terms share its local variables, so they have one joint likelihood."""
+    observed = [site.name for site in structure.observed if site.per_row]
+    return "_".join(observed or [term.name for term in structure.potentials if term.per_row])
+
+
+def require_possible(fit: Fit, rows: Rows, n_draws: int, n_inner: int) -> None:
+    if not _name(fit.structure):
+        because = fit.structure.whole_because or "nothing in it is observed row by row"
+        raise ValueError(
+            f"log_likelihood=True leaves one row out, but the model has no rows, since {because}. "
+            "Leave it out, and call pm.compute_log_likelihood on the result."
+        )
+    shapes = {"log_likelihood": (n_draws, len(rows))}
+    require_memory(shapes, "Pass fewer rows as data, or ask for fewer draws.")
+    require_room_for_weights(min(len(rows), 256), n_inner)
+
+
+def _by_draw(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
+    """log p(row | global variables), by (draw, row), with the local variables integrated out."""
+    structure = fit.structure
+    n_inner = n_inner if structure.locals else 1
+    kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_inner, shared_globals=True)
+    result = np.empty((n_draws if structure.globals else 1, len(rows)))
+    for chunk in chunks(fit, rows, kernel.n_rows, seed):
+        for number in range(len(result)):
+            # The same local noise for every draw, so that its error does not pass for variation
+            # of the likelihood, which az.loo would count as parameters.
+            draws = kernel.draws(fit, chunk, n_inner, seed, globals_of=number)
+            result[number, chunk.rows] = log_mean_exp(all_of(draws)["weight"])
+    return np.broadcast_to(result, (n_draws, len(rows))).copy()
+
+
+def _outcomes(structure: Structure) -> list[Input]:
+    """The data that the likelihood explains. For a potential, that may be any that it reads."""
+    graphs = [site.observed for site in structure.observed]
+    graphs += [term.value for term in structure.potentials]
+    return [item for item in structure.inputs_of(graphs) if not item.is_index]
+
+
+def _has_data(structure: Structure, rows: Rows) -> np.ndarray:
+    outcomes, found = _outcomes(structure), np.zeros(len(rows), bool)
+    for part in rows.dataset.chunks():
+        batch = rows.dataset.raw(part)
+        for item in outcomes:
+            found[part] |= rows_with(~np.isnan(batch[item]), item, batch, part.stop - part.start)
+    return found if found.any() else ~found
+
+
+def log_likelihood(
+    fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int, *, is_new: bool
+) -> xr.Dataset:
+    """Of the fit's own rows, those with nothing observed have nothing to leave out."""
+    structure = fit.structure
+    warn_if_unnormalized(fit)
+    values = _by_draw(fit, rows, n_draws, n_inner, seed)
+    if joined := rows.dataset.joined:
+        # The new observations are scored given the group's history.
+        history = fit.rows(None).select(joined.fitted)
+        values[:, joined.groups] -= _by_draw(fit, history, n_draws, n_inner, seed)
+    variables = {_name(structure): (("chain", "draw", structure.row_dim), values[None])}
+    found = label(structure, variables, rows.dataset)
+    return found if is_new else found.isel({structure.row_dim: _has_data(structure, rows)})
