@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae import _noise
 from pm_vae._data import annotated
+from pm_vae._data.by_rows import by_rows
 from pm_vae._data.table import Table, coded, has_labels, plain_labels
 
 _MOST_CELLS_TO_EXPAND = 2**22
@@ -53,6 +54,7 @@ def Data(
         values = annotated.matrix(name, values, source)
     elif source is None and isinstance(values, pd.Series) and values.name is not None:
         source = str(values.name)
+    values = by_rows(name, values)
     table = Table(name, values if categories is None else coded(name, values, categories))
     if isinstance(categories, Mapping):
         categories = {str(label): categories.get(str(label)) for label in table.labels[1]}

@@ -74,7 +74,7 @@ def by_input(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[I
     required = [x for x in needed if x not in structure.twins] or list(needed)
     named, frame = [item for item in required if item.keys], as_pandas(data)
     if annotated.is_anndata(data):
-        found = _from_frame(data.obs, structure, required, data)
+        found = _from_frame(annotated.obs(data), structure, required, data)
     elif isinstance(data, Mapping):
         found = _from_mapping(data, structure)
     elif isinstance(frame, pd.DataFrame) and (

@@ -15,6 +15,7 @@ import xarray as xr
 
 from pm_vae import _noise
 from pm_vae._data import annotated
+from pm_vae._data.by_rows import by_rows
 from pm_vae._validate import quoted
 
 _MOST_BYTES_TO_COPY = 2**28
@@ -130,6 +131,7 @@ class Table:
             self.labels = {i: data.indexes[d] for i, d in enumerate(data.dims) if d in data.indexes}
             self.index = self.labels.pop(0, None)
             data = data.data
+        data = by_rows(name, data)
         if scipy.sparse.issparse(data):
             data = scipy.sparse.csr_array(data)
         elif isinstance(data, np.ndarray | pd.Index) or not hasattr(data, "chunks"):

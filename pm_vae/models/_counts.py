@@ -117,7 +117,7 @@ def _count_vae(
 
 
 def _from_anndata(cells: Any, layer: str | None, batch: Any, covariates: Any) -> list[Any]:
-    if isinstance(batch, list | tuple) and len(batch) != len(cells):
+    if isinstance(batch, list | tuple) and len(batch) != cells.shape[0]:
         raise ValueError("batch takes one column of obs. Name the others in covariates.")
     keys = [covariates] if isinstance(covariates, str) else covariates
     if isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys):
@@ -148,7 +148,7 @@ def count_vae(
     Parameters
     ----------
     data : AnnData, or array_like of shape (cells, genes)
-        Raw counts: dense, sparse or backed by a file.
+        Raw counts: dense, sparse or backed by a file. An AnnData's ``raw`` serves too.
     latent : int
         The number of dimensions of ``z``.
     batch : str or array_like, optional
