@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 from scipy import special, stats
 
 from pm_vae import _limits, _noise
 from pm_vae._approximation import AmortizedApproximation, fit_of
-from pm_vae._data.annotated import is_anndata
+from pm_vae._data.annotated import is_anndata, obs
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit, double_precision
 from pm_vae._model.structure import Site
@@ -37,35 +38,76 @@ def _counts(fit: Fit) -> Site:
     return tables[0]
 
 
+def _names(rows: Rows) -> pd.Index:
+    index = rows.dataset.index
+    return pd.Index([] if index is None else index)
+
+
+def _by_name(chosen: pd.Index, names: pd.Index) -> np.ndarray | str:
+    """The positions of the named cells, or else what is wrong."""
+    asked = chosen.value_counts(dropna=False)
+    held = names.value_counts(dropna=False).reindex(asked.index, fill_value=0)
+    if (held == 0).any():
+        return f"has the unknown {quoted(asked.index[held == 0].tolist(), 3)}"
+    if (asked > held).any():
+        return f"repeats {quoted(asked.index[asked > held].tolist(), 3)}"
+    if (asked < held).any():
+        return (
+            f"has {quoted(asked.index[asked < held].tolist(), 3)}, which other cells are called "
+            "too; obs_names_make_unique() before the fit tells them apart"
+        )
+    return np.flatnonzero(names.isin(chosen))
+
+
+def _in_order(name: str, mask: pd.Series, names: pd.Index) -> pd.Series:
+    """A mask in the order of the cells, if it is labelled with their names."""
+    if mask.index.equals(names) or not mask.index.isin(names).any():
+        return mask
+    if names.is_unique and names.isin(mask.index).all():
+        return mask.reindex(names)
+    if mask.index.equals(pd.RangeIndex(len(mask))):
+        return mask  # pandas' own numbering says nothing about the cells
+    if names.is_unique:
+        cause = f"lacks {quoted(names[~names.isin(mask.index)].tolist(), 3)}"
+    else:
+        repeated = names[names.duplicated()].unique().tolist()
+        cause = f"is in another order, and several cells are called {quoted(repeated, 3)}"
+    raise ValueError(
+        f"The mask {name} cannot be matched to the cells by name, since it {cause}. Make it from "
+        "the obs of these cells as they are, or pass a plain array in their order."
+    )
+
+
+def _is_mask(values: np.ndarray, rows: Rows) -> bool:
+    return values.shape == (len(rows),) and set(values.tolist()) <= {0, 1}
+
+
 def _positions(values: np.ndarray, rows: Rows) -> np.ndarray | str:
     """Of the cells that were chosen, or else what is wrong."""
     if values.ndim != 1:
         return f"has shape {values.shape}"
-    is_flags = len(values) == len(rows) and set(values.tolist()) <= {0, 1}
-    if values.dtype == bool and not is_flags:
-        return f"is a mask of length {len(values):,}"
-    if is_flags:
+    if _is_mask(values, rows):
         return np.flatnonzero(values)
+    if values.dtype == bool:
+        return f"is a mask of length {len(values):,}"
     if values.dtype.kind not in "iu":
-        index = rows.dataset.index
-        found = pd.Index([] if index is None else index).get_indexer_for(values)
-        return f"has the unknown {quoted(values[found < 0].tolist(), 3)}" if -1 in found else found
+        return _by_name(pd.Index(values), _names(rows))
     if len(np.unique(values)) < len(values):
         return "repeats a position"
     return values if np.all((values >= 0) & (values < len(rows))) else "has other positions"
 
 
 def _chosen(name: str, cells: Any, rows: Rows) -> np.ndarray:
-    index = rows.dataset.index
-    if isinstance(cells, pd.Series) and isinstance(index, pd.Index) and index.is_unique:
-        is_shuffled = len(cells) == len(index) and index.isin(cells.index).all()
-        cells = cells.reindex(index) if is_shuffled else cells
-    found = _positions(np.asarray(cells.obs_names if is_anndata(cells) else cells), rows)
+    if isinstance(cells, xr.DataArray) and cells.ndim == 1:
+        cells = cells.to_series()
+    if isinstance(cells, pd.Series) and _is_mask(np.asarray(cells), rows):
+        cells = _in_order(name, cells, _names(rows))
+    found = _positions(np.asarray(obs(cells).index if is_anndata(cells) else cells), rows)
     if isinstance(found, str) or not len(found):
         raise ValueError(
             f"{name} must choose some of the {len(rows):,} cells, but it "
             f"{found if isinstance(found, str) else 'chooses none'}. Pass a mask with one entry "
-            "for each cell, positions, or the cells' names."
+            "for each cell, positions, or names that are unique."
         )
     return np.sort(found)
 

@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._data.table import as_pandas, plain_labels
+from pm_vae._validate import quoted
 
 # For one column its categories; for a table, those of each column, or None for one of numbers.
 Levels = list[Any] | dict[str, list[Any] | None]
@@ -31,7 +32,13 @@ def levels_of(covariates: Any, coded: Levels | Collection[str] = ()) -> Levels |
     if isinstance(covariates, pd.DataFrame):
         names = [key for key, x in coded.items() if x] if isinstance(coded, dict) else coded
         levels = {str(key): _column_levels(x, str(key) in names) for key, x in covariates.items()}
-        return levels if any(levels.values()) else None
+        if not any(levels.values()):
+            return None
+        if (labels := covariates.columns.map(str)).has_duplicates:
+            raise ValueError(
+                f"The covariates repeat {quoted(labels[labels.duplicated()])}. Rename one."
+            )
+        return levels
     is_column = isinstance(covariates, pd.Series | pd.Categorical | list | np.ndarray)
     if is_column and np.ndim(covariates) == 1:
         return _column_levels(pd.Series(covariates), bool(coded))

@@ -108,15 +108,19 @@ def _from_observations(table: Table, labels: np.ndarray) -> pd.Series:
     return pd.Series(first, groups)
 
 
+def _is_deliberate(index: pd.Index) -> bool:
+    """pandas' own numbering of rows may hold the groups' labels by chance."""
+    return bool(index.name) or index.dtype.kind not in "iu"
+
+
 def _rows_by_label(
     table: Table, columns: Mapping[Input, pd.Series], seen: pd.Index, is_frame: bool
 ) -> pd.Series:
     """The row of a table that each group has."""
     own, length = table.index, len(table)
     long = [index for index in columns.values() if len(index) == length]
-    # pandas' own numbering of rows may hold the groups' labels by chance.
     covers = own is not None and own.is_unique and seen.isin(own).all()
-    is_meant = own is not None and own.is_unique and (own.name or own.dtype.kind not in "iu")
+    is_meant = own is not None and own.is_unique and _is_deliberate(own)
     is_named = covers and is_meant
     is_column = own is not None and any(
         index.attrs["has_index"] and index.index.equals(own) for index in long
@@ -129,6 +133,11 @@ def _rows_by_label(
         raise ValueError(
             f"{table.name!r} has no entry for the groups {quoted(seen.difference(own).tolist())}. "
             "Label it as the index labels the groups, or pass a plain array in their sorted order."
+        )
+    if own is not None and own.has_duplicates and own.isin(seen).all() and _is_deliberate(own):
+        raise ValueError(
+            f"{table.name!r} has several entries for the groups "
+            f"{quoted(own[own.duplicated()].unique().tolist())}. Keep one for each group."
         )
     if length == len(seen):
         if long and not seen.equals(pd.Index(long[0])):
