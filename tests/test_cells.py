@@ -143,3 +143,47 @@ def test_differential_expression_finds_the_genes_and_not_the_donors(approx):
 def test_a_gene_without_counts_has_not_changed():
     approx = fit(300, model=pv.models.count_vae(COUNTS[:150] * (np.arange(GENES) > 0), 2))
     assert pv.cells.differential_expression(approx, np.arange(74)).probability.max() < 0.1
+
+
+def test_repeated_names_never_pick_other_cells():
+    data = cells()[:8].copy()
+    data.obs_names = list("abcdcdef")
+    with pytest.warns(UserWarning, match="not unique"):
+        data = data.copy()
+        rows = fit(0, model=pv.models.count_vae(data, 1, layer="counts", hidden=[2]))._fit.rows(
+            None
+        )
+        first_sample = data[:4]
+    late = pd.Series(np.arange(8) >= 4, data.obs_names)
+    for chosen, expected in [
+        (late, [4, 5, 6, 7]),
+        (late.reset_index(drop=True), [4, 5, 6, 7]),
+        (["f", "a"], [0, 7]),
+        (["c", "a", "c"], [0, 2, 4]),
+    ]:
+        assert pv.cells._chosen("first", chosen, rows).tolist() == expected
+    for chosen, why in [
+        (first_sample, "'c', 'd', which other cells are called too"),
+        (["a", "a"], "repeats 'a'"),
+        (late[::-1], "another order, and several cells are called 'c', 'd'"),
+        (xr.DataArray(late[::-1]), "another order"),
+    ]:
+        with pytest.raises(ValueError, match=why):
+            pv.cells._chosen("first", chosen, rows)
+
+
+@pytest.mark.parametrize("backed", [None, "r"])
+def test_the_raw_of_an_anndata(backed, tmp_path):
+    data = cells()
+    data.raw = anndata.AnnData(sparse.csc_matrix(COUNTS), var=data.var)
+    data[:, :5].copy().write_h5ad(tmp_path / "cells.h5ad")
+    stored = anndata.read_h5ad(tmp_path / "cells.h5ad", backed=backed)
+    approx = fit(0, model=pv.models.count_vae(stored.raw, 1, batch="donor", hidden=[2]))
+    for given, count in [(None, N), (stored.raw, N), (stored[:7].raw, 7)]:
+        dataset = approx._fit.rows(given).dataset
+        found = {item.name: x for item, x in dataset.whole().items()}
+        np.testing.assert_array_equal(found["x"], COUNTS[:count])
+        np.testing.assert_array_equal(found["batch"], DONOR[:count])
+        assert list(dataset.index) == list(data.obs_names[:count])
+    with pytest.raises(ValueError, match="raw has no layers"):
+        pv.models.count_vae(stored.raw, layer="counts")

@@ -1,5 +1,6 @@
 """Rows that are read from a file in blocks."""
 
+import anndata
 import dask.array
 import h5py
 import numpy as np
@@ -9,8 +10,10 @@ import xarray as xr
 import zarr
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 import pm_vae as pv
+from pm_vae._data import by_rows
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.order import BlockOrder, Order
 from pm_vae._data.table import Table
@@ -88,3 +91,25 @@ def test_an_interrupted_fit_of_a_file_resumes_in_the_same_order(tmp_path):
     options = {"model": TRUTH.model(), "data": stored("memmap", TRUTH.x, tmp_path)}
     assert len(fit(20, **options, checkpoint=tmp_path / "fit", callbacks=[interrupt]).hist) == 8
     assert_same_fit(fit(20, **options, checkpoint=tmp_path / "fit"), fit(20, **options))
+
+
+@pytest.mark.parametrize("density", [0, 0.2])
+def test_a_file_stored_by_columns_is_read_twice_in_blocks(density, tmp_path, monkeypatch, rng):
+    x = rng.integers(1, 9, (300, 40)) * (rng.random((300, 40)) < density)
+    x[:, [0, 17, 39]] = x[[0, 150, 299]] = 0
+    anndata.AnnData(sparse.csc_matrix(x)).write_h5ad(tmp_path / "cells.h5ad")
+    cells = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
+    sizes, read = [], type(cells.X).__getitem__
+
+    def counted(matrix, index):
+        block = read(matrix, index)
+        sizes.append(block.nnz)
+        return block
+
+    monkeypatch.setattr(type(cells.X), "__getitem__", counted)
+    monkeypatch.setattr(by_rows, "_ENTRIES_PER_BLOCK", 200)
+    for source in (cells, cells.X):
+        table = Table("x", source)
+        for rows in (slice(None), slice(290, 400), slice(5, 5), rng.permutation(300)[:99]):
+            np.testing.assert_array_equal(table.raw(rows), x[rows])
+    assert table.on_disk and max(sizes) < 300 and sum(sizes) == 2 * 2 * np.count_nonzero(x)

@@ -12,7 +12,8 @@ from pytensor.graph.basic import Variable
 from pm_vae import _noise
 from pm_vae._data import annotated
 from pm_vae._data.by_rows import by_rows
-from pm_vae._data.table import Table, coded, has_labels, plain_labels
+from pm_vae._data.misread import examine_numbers
+from pm_vae._data.table import Table, as_pandas, coded, has_labels, plain_labels
 
 _MOST_CELLS_TO_EXPAND = 2**22
 
@@ -49,6 +50,19 @@ def Data(
     >>> site = pv.Data("site", frame["site"], "row", categories=["north", "south"])
     >>> x = pv.Data("x", frame[["height", "weight"]], ("row", "measure"))
     """
+    examine_numbers(name, as_pandas(values), categories)
+    return hold(name, values, dims, categories=categories, source=source)
+
+
+def hold(
+    name: str,
+    values: Any,
+    dims: str | Sequence[str] | None = None,
+    *,
+    categories: Sequence[Any] | Mapping[str, Any] | None = None,
+    source: str | None = None,
+) -> Variable:
+    """`Data` for a builder, which has examined its tables already."""
     model, dims = pm.modelcontext(None), (dims,) if isinstance(dims, str) else tuple(dims or ())
     if annotated.is_anndata(values):
         values = annotated.matrix(name, values, source)

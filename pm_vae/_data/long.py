@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pm_vae._data.table import Table, as_pandas, coded, plain_labels
+from pm_vae._data.misread import examine_labels
+from pm_vae._data.table import Table, as_pandas, coded, has_labels, plain_labels
 from pm_vae._model.structure import Input, Observations, Structure
 from pm_vae._validate import quoted, warn
 
@@ -77,9 +78,13 @@ def declared_groups(structure: Structure, tables: Mapping[Input, Table]) -> Grou
         values = values if item.categories is None else coded(item.name, values, item.categories)
         codes[axis] = _checked(item, column(item, values), n_groups)
     labelled = (table.index for table in tables.values() if table.index is not None)
-    return Groups(
-        n_groups, structure.coords.get(structure.row_dim, next(labelled, None)), codes, dict(tables)
-    )
+    labels = structure.coords.get(structure.row_dim, next(labelled, None))
+    index = structure.observations[0].index
+    if has_labels(labels):
+        examine_labels(structure.row_dim, pd.Series(plain_labels(labels)), "groups")
+    elif index.categories is not None:
+        examine_labels(index.name, pd.Series(list(index.categories)), "groups")
+    return Groups(n_groups, labels, codes, dict(tables))
 
 
 def _sorted(name: str, parts: list[Any]) -> pd.Index:
@@ -167,6 +172,7 @@ def labelled_groups(
         columns[item] = pd.Series(_checked(item, index, None), index.index)
         columns[item].attrs["has_index"] = isinstance(values, pd.Series | pd.DataFrame)
     seen = _sorted(name, [index.unique() for index in columns.values()])
+    examine_labels(name, pd.Series(seen), "groups")
     if seen.empty and (is_frame or not tables):
         raise ValueError(f"The index {name!r} is empty. Pass at least one observation.")
     rows = {item: _rows_by_label(x, columns, seen, is_frame) for item, x in tables.items()}

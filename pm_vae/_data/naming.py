@@ -8,6 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from pm_vae._data import annotated
+from pm_vae._data.layout import require_layout
+from pm_vae._data.misread import examine_numbers
 from pm_vae._data.table import as_pandas
 from pm_vae._model.structure import Input, Structure
 from pm_vae._validate import quoted
@@ -73,6 +75,8 @@ def by_input(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[I
     """Labels that may be missing may also be left out."""
     required = [x for x in needed if x not in structure.twins] or list(needed)
     named, frame = [item for item in required if item.keys], as_pandas(data)
+    if isinstance(frame, pd.DataFrame):
+        require_layout(frame)
     if annotated.is_anndata(data):
         found = _from_frame(annotated.obs(data), structure, required, data)
     elif isinstance(data, Mapping):
@@ -93,6 +97,8 @@ def by_input(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[I
             f"The model has the per-row inputs {quoted([item.name for item in named])}, so "
             "one array is ambiguous. Pass a dict with an array for each."
         )
+    for item in (item for item in found if not item.is_index):
+        examine_numbers(item.name, as_pandas(found[item]), item.categories, as_pandas(item.values))
     given = next((item for item in found if not item.within), None)
     for item in (x for x in needed if x in structure.twins and x not in found):
         if given is not None and (shape := np.shape(found[given])):

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import scipy.sparse
@@ -16,6 +15,9 @@ import xarray as xr
 from pm_vae import _noise
 from pm_vae._data import annotated
 from pm_vae._data.by_rows import by_rows
+from pm_vae._data.layout import require_layout
+from pm_vae._data.misread import explained, explained_labels, explained_names
+from pm_vae._data.native import as_pandas, without_arrow
 from pm_vae._validate import quoted
 
 _MOST_BYTES_TO_COPY = 2**28
@@ -49,6 +51,8 @@ class Binarized:
 def _is_numeric(column: pd.Series) -> bool:
     if isinstance(column.dtype, pd.CategoricalDtype):
         return pd.api.types.is_numeric_dtype(column.dtype.categories)
+    if isinstance(column.dtype, pd.ArrowDtype):
+        return _is_numeric(without_arrow(column))
     if column.dtype == object:
         return all(
             isinstance(value, numbers.Real | np.bool_ | Decimal) for value in column.dropna()
@@ -60,11 +64,15 @@ def _from_frame(name: str, frame: pd.DataFrame) -> np.ndarray:
     if all(isinstance(dtype, np.dtype) and dtype.kind in "buif" for dtype in frame.dtypes):
         values = frame.to_numpy()
         return values.astype("float64") if values.dtype == object else values
-    text = [label for label, column in frame.items() if not _is_numeric(column)]
+    text = [(label, column) for label, column in frame.items() if not _is_numeric(column)]
     if text:
+        require_layout(frame)
+        fix = explained(text) or (
+            "Drop them, convert them with pd.to_numeric, or code groups with pd.factorize."
+        )
         raise ValueError(
-            f"In the data for {name!r}, the column(s) {quoted(text)} hold text or dates. Drop "
-            "them, convert them with pd.to_numeric, or code groups with pd.factorize."
+            f"In the data for {name!r}, the column(s) {quoted([label for label, _ in text])} hold "
+            f"text or dates. {fix}"
         )
     return frame.astype(object).where(frame.notna(), np.nan).to_numpy("float64")
 
@@ -80,22 +88,6 @@ def _from_array(name: str, data: Any) -> np.ndarray:
         flat = pd.DataFrame(np.ma.filled(values, None).reshape(len(values), -1))
         return _from_frame(name, flat).reshape(values.shape)
     return np.asarray(values) if isinstance(values, np.matrix) else values
-
-
-def as_pandas(data: Any) -> Any:
-    """A polars or Arrow frame or column as pandas, with its column labels. All else stays."""
-    if isinstance(data, pd.DataFrame | pd.Series):
-        return data
-    found = nw.from_native(data, pass_through=True, allow_series=True)
-    if found is data and hasattr(data, "schema") and hasattr(data, "__arrow_c_stream__"):
-        found = nw.from_arrow(data, backend="pyarrow")  # such as a RecordBatch
-    found = found.collect() if isinstance(found, nw.LazyFrame) else found
-    if isinstance(found, nw.DataFrame):
-        return pd.DataFrame({name: as_pandas(found[name]) for name in found.columns})
-    if not isinstance(found, nw.Series):
-        return data
-    is_coded = found.dtype in (nw.Categorical, nw.Enum)
-    return pd.Series(found.to_list(), dtype="category") if is_coded else pd.Series(found.to_numpy())
 
 
 class Table:
@@ -120,7 +112,8 @@ class Table:
 
         if isinstance(data, pd.DataFrame | pd.Series):
             self.index = data.index if has_index else None
-            values = _from_frame(name, pd.DataFrame(data))
+            is_nameless = isinstance(data, pd.Series) and data.name is None
+            values = _from_frame(name, data.to_frame(name) if is_nameless else pd.DataFrame(data))
             if isinstance(data, pd.DataFrame):
                 self.labels[1] = data.columns
             data = values if data.ndim == 2 else values[:, 0]
@@ -192,6 +185,7 @@ class Table:
                 table._selections[axis] = self._positions(self.labels[axis], coords[dim], dim)
         if [n for n in self.shape[1:] if n != 1] != [n for n in shape if n != 1]:
             hint = " For one row, pass data[None]." if self.shape == shape else ""
+            hint += explained_names(self.labels.get(1, ()))
             raise ValueError(
                 f"Each row of the data for {self.name!r} has shape {self.shape[1:]}, but the model "
                 f"expects {shape}. Reshape it to {('rows', *shape)}.{hint}"
@@ -213,6 +207,7 @@ class Table:
             raise ValueError(
                 f"Along {dim!r}, the data for {self.name!r} {' and '.join(found) or 'differs'}. "
                 "Pass the columns that the model was fitted on, with NaN for missing ones."
+                + explained_names(problems["has the unknown"].tolist())
             )
         return pd.Index(have).get_indexer(want)
 
@@ -288,10 +283,11 @@ def coded(name: str, labels: Any, categories: Sequence[Any] | Mapping[str, Any])
         pd.Index([*map(str, values[lost])], object)
     )
     if (unknown := lost & (codes < 0)).any():
-        raise ValueError(
+        message = (
             f"{name!r} has {values[unknown][0]!r} in row {np.argwhere(unknown)[0, 0]}, which the "
             f"model does not know. Use {quoted(list(categories))}, or drop those rows."
         )
+        raise ValueError(message + explained_labels(name, values, values[unknown], categories))
     found = np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
     return found if index is None else pd.Series(found, index)
 

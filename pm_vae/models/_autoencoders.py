@@ -7,12 +7,15 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, guides, nets
-from pm_vae._data.container import Data
+from pm_vae._data.container import hold
+from pm_vae._data.misread import examine_numbers
+from pm_vae._data.table import as_pandas
 from pm_vae._model.parameters import param
 from pm_vae._q.encoder import side_by_side
 from pm_vae._training.objectives import ELBO, Warmup
@@ -39,7 +42,7 @@ def _shared_options(
 
 
 def _rows_and_latents(x: Any, dims: list[str], latent: int) -> tuple[Variable, tuple[int, ...]]:
-    held = Data("x", x, dims)
+    held = hold("x", x, dims)
     pm.modelcontext(None).add_coord("latent", range(latent))
     return held, held.get_value(borrow=True).shape[1:]
 
@@ -101,7 +104,7 @@ def _vae(
         given, count = predictors(covariates, dims[0], covariate_scales, covariates_levels)
         h, width = pt.concatenate([h, given], axis=1), width + count
     if labels_levels is not None:
-        count, known = len(labels_levels), Data("labels", labels, dims[0], categories=labels_levels)
+        count, known = len(labels_levels), hold("labels", labels, dims[0], categories=labels_levels)
         weights = param("label_weights", np.full(count, 1 / count), Softmax())
         label = pm.Categorical("label", weights, observed=known, dims=dims[0])
         h, width = pt.concatenate([h, pt.eye(count)[label]], axis=1), width + count
@@ -164,6 +167,7 @@ def vae(
     options |= {"covariate_scales": None} | describe_covariates(covariates)
     if labels is not None:
         options["labels_levels"] = levels = classes_of("labels", labels)
+        examine_numbers("labels", pd.Series(as_pandas(labels)))
         if len(levels) < 2:
             raise ValueError(
                 f"labels has the classes {levels}. Label some rows of each of two or more."

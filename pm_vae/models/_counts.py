@@ -11,7 +11,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae import _limits, guides, nets
 from pm_vae._data import annotated
-from pm_vae._data.container import Data
+from pm_vae._data.container import hold
 from pm_vae._data.sample import moments
 from pm_vae._data.table import plain_labels
 from pm_vae._model.parameters import param
@@ -25,7 +25,7 @@ from pm_vae.models._rebuild import build, declarer
 
 @declarer
 def _topic_model(x: Any, dims: list[str], n_topics: int, alpha: float, usage: list[float]) -> None:
-    x = Data("x", x, dims)
+    x = hold("x", x, dims)
     pm.modelcontext(None).add_coord("topic", range(n_topics))
     _limits.require_room_for("topics", (n_topics, len(usage)))
     start = np.asarray(usage) * np.random.default_rng(0).lognormal(0, 0.1, (n_topics, len(usage)))
@@ -77,12 +77,12 @@ def _count_vae(
     covariates_levels: Any = None,
 ) -> None:
     sources = sources or {}
-    x = Data("x", x, dims, source=sources.get("x"))
+    x = hold("x", x, dims, source=sources.get("x"))
     n_genes = x.get_value(borrow=True).shape[1]
     pm.modelcontext(None).add_coord("latent", range(latent))
     h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
     if batch_levels is not None:
-        codes = Data("batch", batch, dims[0], categories=batch_levels, source=sources.get("batch"))
+        codes = hold("batch", batch, dims[0], categories=batch_levels, source=sources.get("batch"))
         h = pt.concatenate([h, pt.eye(len(batch_levels))[codes]], axis=1)
     if covariate_scales is not None:
         given, _ = predictors(covariates, dims[0], covariate_scales, covariates_levels)

@@ -8,7 +8,7 @@ from pymc.distributions.transforms import ordered
 from scipy.special import logit
 
 from pm_vae import _limits, guides
-from pm_vae._data.container import Data
+from pm_vae._data.container import hold
 from pm_vae._data.sample import moments
 from pm_vae._data.table import as_pandas, coded, plain_labels
 from pm_vae._model.parameters import param
@@ -23,7 +23,7 @@ _MOST_GRADES = 30
 def _item_response(
     x: Any, dims: list[str], kind: str, easiness: Any, slopes: Any = None, x_levels: Any = None
 ) -> None:
-    x, n_items = Data("x", x, dims, categories=x_levels), len(easiness)
+    x, n_items = hold("x", x, dims, categories=x_levels), len(easiness)
     if slopes is None or np.ndim(slopes) == 1:
         start = np.ones(n_items) if slopes is None else slopes
         slope = param("discrimination", 1.0 if kind == "1PL" else start)

@@ -7,17 +7,25 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pm_vae._data.layout import require_layout
+from pm_vae._data.misread import (
+    explained,
+    explained_emptiness,
+    misreading,
+    warn_of_misreading,
+    warn_of_spellings,
+)
+from pm_vae._data.missing_codes import MOST_POINTS
+from pm_vae._data.native import without_arrow
 from pm_vae._data.table import as_pandas, plain_labels
-from pm_vae._validate import one_of, quoted, warn
+from pm_vae._validate import one_of, quoted
 
 KINDS = ("real", "positive", "count", "boolean", "category", "ordered")
-# A rating scale has at most this many points, and a category this many labels.
-_MOST_POINTS, _MOST_LABELS = 11, 200
+# A column with more labels than this is no category.
+_MOST_LABELS = 200
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
 _TIMES = ("datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period")
 _NAME_OF_ID = re.compile(r"(^|[\W_])(?i:id)$|[a-z](Id|ID)$|^Unnamed: ")
-_NUMERAL = r"\s*[-+]?[\d.,]*\d([eE][-+]?\d+)?\s*"
-_DATE = r"(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4})([ T].*)?"
 
 
 def table_of(frame: Any) -> pd.DataFrame:
@@ -38,22 +46,25 @@ def _unusable(label: str, seen: pd.Series, x: np.ndarray | None) -> str | None:
     """Why no likelihood is chosen for a column."""
     distinct = seen.nunique()
     if x is None:
-        values = pd.Series(seen.unique()).astype(object)
-        if (
-            pd.api.types.infer_dtype(values) in _TIMES
-            or values.astype(str).str.fullmatch(_DATE).all()
-        ):
+        if pd.api.types.infer_dtype(pd.Series(seen.unique()).astype(object)) in _TIMES:
             return "holds dates or times. Drop it, or turn it into a number such as an age"
-        is_number = values.astype(str).str.fullmatch(_NUMERAL)
-        if distinct > 2 * _MOST_POINTS and is_number.mean() > 0.8:
-            return "holds numbers as text. Convert it with pd.to_numeric, minding any commas"
         if distinct > min(_MOST_LABELS, max(4, len(seen) / 2)):
             return f"has {distinct:,} labels, like an identifier or free text. Drop it"
-    elif np.all(x % 1 == 0) and distinct > _MOST_POINTS:
+    elif np.all(x % 1 == 0) and distinct > MOST_POINTS:
         is_serial = distinct == len(x) and np.ptp(x) < 2 * len(x)
         if is_serial or _NAME_OF_ID.search(label):
             return "looks like an identifier. Drop it, or make it the index"
     return None
+
+
+def _require_usable(label: str, seen: pd.Series, x: np.ndarray | None) -> None:
+    """Raise for a column that gets no likelihood, and blame its reading where that is the cause."""
+    why = _unusable(label, seen, x)
+    found = misreading(label, seen) if why or x is None else None
+    if found and (why or found.is_certain):
+        raise ValueError(f"{found.about(label)} Or name its kind in likelihoods=.")
+    if why:
+        raise ValueError(f"The column {label!r} {why}, or name its kind in likelihoods=.")
 
 
 def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
@@ -64,12 +75,12 @@ def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
     if x is None or np.ptp(x) == 0:
         return "category"
     if x.min() < 0:
-        return "ordered" if np.all(x % 1 == 0) and np.ptp(x) < _MOST_POINTS else "real"
+        return "ordered" if np.all(x % 1 == 0) and np.ptp(x) < MOST_POINTS else "real"
     mean, sd = x.mean(), x.std()
     if np.all(x % 1 == 0):
         # A count thins out towards its largest value, and a long scale need not.
         has_top = x.max() <= 7 or np.sum(x == x.max()) >= max(3, 0.03 * len(x))
-        if x.max() < _MOST_POINTS and ((x.min() > 0 and has_top) or sd**2 < 0.7 * mean):
+        if x.max() < MOST_POINTS and ((x.min() > 0 and has_top) or sd**2 < 0.7 * mean):
             return "ordered"
         # Ages and years are whole too, but lie too far from zero for a count's spread.
         if sd**2 > 0.7 * mean and (x.min() <= 1 or mean < 20):
@@ -81,53 +92,51 @@ def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
 def _require_support(label: str, kind: str, seen: pd.Series, x: np.ndarray | None) -> None:
     if kind in ("category", "ordered"):
         if kind == "ordered" and x is None and not isinstance(seen.dtype, pd.CategoricalDtype):
-            raise ValueError(
-                f"The column {label!r} is text, whose order is unknown. Make it a pd.Categorical "
-                "with its categories in order."
+            fix = (
+                explained([(label, seen)])
+                or "Make it a pd.Categorical with its categories in order."
             )
+            raise ValueError(f"The column {label!r} is text, whose order is unknown. {fix}")
         return
+    if x is None and (cause := explained([(label, seen)])):
+        raise ValueError(f"The column {label!r} cannot be {kind!r} as it is. {cause}")
     bad = np.ones(len(seen), bool) if x is None else ~np.isfinite(x)
     if x is not None and kind != "real":
         bad |= (x < 0) | ((kind != "positive") & (x % 1 != 0)) | ((kind == "boolean") & (x > 1))
     if bad.any():
+        fix = explained([(label, seen)]) or "Correct it, or choose another likelihood."
         raise ValueError(
             f"The column {label!r} cannot be {kind!r}, since row {seen.index[bad.argmax()]} has "
-            f"{seen.tolist()[bad.argmax()]!r}. Correct it, or choose another likelihood."
-        )
-
-
-def _warn_of_spellings(label: str, levels: list[str]) -> None:
-    plain = pd.Index(levels).str.normalize("NFKC").str.strip().str.rstrip(".").str.casefold()
-    if alike := [x for x, is_alike in zip(levels, plain.duplicated(False)) if is_alike]:
-        warn(
-            f"The column {label!r} has {quoted(alike)}, which count as different categories. If "
-            "they are spellings of one, make them the same."
+            f"{seen.tolist()[bad.argmax()]!r}. {fix}"
         )
 
 
 def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, Any]:
-    name, seen = str(label), column.dropna()
+    name, seen = str(label), without_arrow(column).dropna()
     if seen.empty:
-        raise ValueError(f"The column {name!r} has nothing observed. Drop it.")
+        raise ValueError(
+            f"The column {name!r} has nothing observed. Drop it.{explained_emptiness([label])}"
+        )
     if seen.dtype == object and not all(map(pd.api.types.is_hashable, seen)):
         raise ValueError(f"The column {name!r} holds lists or the like. Drop it, or spread it out.")
     x = _numbers(seen)
     with np.errstate(invalid="ignore"):  # an infinite value gets its own error
-        if chosen is None and (why := _unusable(name, seen, x)):
-            raise ValueError(f"The column {name!r} {why}, or name its kind in likelihoods=.")
+        if chosen is None:
+            _require_usable(name, seen, x)
         kind = chosen or _kind(seen, x)
         _require_support(name, kind, seen, x)
     found: dict[str, Any] = {
         "label": label if isinstance(label, str | int | np.integer) else name,
         "kind": kind,
         "is_chosen": chosen is not None,
-        "dtype": str(column.dtype),
+        # pandas cannot make Arrow's decimal type from its name, as a loaded fit must.
+        "dtype": "float64" if str(column.dtype).startswith("decimal") else str(column.dtype),
         "is_ordered": bool(getattr(column.dtype, "ordered", False)),
         "levels": None,
     }
     if kind in ("category", "ordered") or x is None:
         counts = seen.astype("category").value_counts(sort=False)
-        _warn_of_spellings(name, [str(level) for level in counts.index[counts > 0]])
+        warn_of_spellings(f"The column {name!r}", counts.index[counts > 0])
         logits = np.log(counts.to_numpy("float64") + 0.5)
         return found | {
             "levels": plain_labels(counts.index).tolist(),
@@ -149,6 +158,8 @@ def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, An
 
 def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> list[dict[str, Any]]:
     chosen = dict(chosen or {})
+    if not set(frame.columns) <= set(chosen):
+        require_layout(frame)
     if unknown := [label for label in chosen if label not in frame.columns]:
         raise ValueError(
             f"likelihoods has {quoted(unknown)}, which the frame lacks. Use "
@@ -156,7 +167,9 @@ def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> l
         )
     for label, kind in chosen.items():
         one_of(f"The likelihood of {label!r}", kind, KINDS)
-    return [_describe(label, column, chosen.get(label)) for label, column in frame.items()]
+    columns = [_describe(label, column, chosen.get(label)) for label, column in frame.items()]
+    warn_of_misreading(frame, chosen, "name its kind in likelihoods=")
+    return columns
 
 
 def column_likelihoods(frame: Any, likelihoods: Mapping[Any, str] | None = None) -> pd.Series:

@@ -6,7 +6,7 @@ import numpy as np
 import pymc as pm
 
 from pm_vae import _limits, guides
-from pm_vae._data.container import Data
+from pm_vae._data.container import hold
 from pm_vae._model.parameters import param
 from pm_vae._validate import one_of
 from pm_vae.models._columns import Above, Columns, InUnits
@@ -17,7 +17,7 @@ from pm_vae.models._rebuild import build, declarer
 def _factor_analysis(
     x: Any, dims: list[str], n_factors: int, isotropic: bool, centre: Any, unit: Any
 ) -> None:
-    x, centre, unit = Data("x", x, dims), np.asarray(centre), np.asarray(unit)
+    x, centre, unit = hold("x", x, dims), np.asarray(centre), np.asarray(unit)
     pm.modelcontext(None).add_coord("factor", range(n_factors))
     _limits.require_room_for("loadings", (n_factors, len(unit)))
     start = np.random.default_rng(0).normal(0, 0.1, (n_factors, len(unit)))

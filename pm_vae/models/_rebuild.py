@@ -16,6 +16,8 @@ import pymc as pm
 import xarray as xr
 
 from pm_vae import _limits
+from pm_vae._data.misread import examine_numbers
+from pm_vae._data.table import as_pandas
 from pm_vae._model.recipe import remember
 
 Declare = Callable[..., None]
@@ -47,6 +49,7 @@ def build(function: Declare, inputs: Mapping[str, Any], **options: Any) -> pm.Mo
     lengths = {name: np.shape(values)[0] for name, values in inputs.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The inputs differ in their number of rows: {lengths}. Make them equal.")
+    examine_numbers("x", as_pandas(inputs.get("x")))
     recipe = {
         "builder": function.__name__.strip("_"),
         "shapes": {name: np.shape(values)[1:] for name, values in inputs.items()},

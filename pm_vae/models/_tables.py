@@ -13,7 +13,7 @@ from pytensor.graph.basic import Variable
 from scipy.special import logit
 
 from pm_vae import _limits, nets
-from pm_vae._data.container import Data
+from pm_vae._data.container import hold
 from pm_vae._model.parameters import param
 from pm_vae._training.objectives import IWAE
 from pm_vae._training.preferences import Preferences, prefer
@@ -95,7 +95,7 @@ def _tabular_vae(
         model.add_coord(f"{name}_column", labels)
         part = frame.iloc[:, frame.columns.map(str).get_indexer(labels)]
         dims = ("row", f"{name}_column")
-        held[name] = Data(f"{name}_data", part, dims, categories=frame_levels[labels[0]])
+        held[name] = hold(f"{name}_data", part, dims, categories=frame_levels[labels[0]])
     model.add_coord("latent", range(latent))
     z = pm.Normal("z", 0, 1, dims=("row", "latent"))
     output = nets.MLP([*hidden, sum(map(_width, columns))], name="decoder")(z)
@@ -136,7 +136,13 @@ def tabular_vae(
     Raises
     ------
     ValueError
-        For a column of identifiers, dates or free text.
+        For a column of identifiers, dates or free text, or a table with the wrong header.
+
+    Warns
+    -----
+    UserWarning
+        For a column that looks misread, such as numbers with "-" or -999 for missing cells, unless
+        it is a Categorical or is named in `likelihoods`.
 
     Examples
     --------
