@@ -14,7 +14,7 @@ from scipy import special, stats
 
 from pm_vae import _limits, _noise
 from pm_vae._approximation import AmortizedApproximation, fit_of
-from pm_vae._data.annotated import is_anndata, obs
+from pm_vae._data.annotated import is_anndata
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit, double_precision
 from pm_vae._model.structure import Site
@@ -102,7 +102,7 @@ def _chosen(name: str, cells: Any, rows: Rows) -> np.ndarray:
         cells = cells.to_series()
     if isinstance(cells, pd.Series) and _is_mask(np.asarray(cells), rows):
         cells = _in_order(name, cells, _names(rows))
-    found = _positions(np.asarray(obs(cells).index if is_anndata(cells) else cells), rows)
+    found = _positions(np.asarray(cells.obs_names if is_anndata(cells) else cells), rows)
     if isinstance(found, str) or not len(found):
         raise ValueError(
             f"{name} must choose some of the {len(rows):,} cells, but it "

@@ -185,5 +185,8 @@ def test_the_raw_of_an_anndata(backed, tmp_path):
         np.testing.assert_array_equal(found["x"], COUNTS[:count])
         np.testing.assert_array_equal(found["batch"], DONOR[:count])
         assert list(dataset.index) == list(data.obs_names[:count])
+    if backed:
+        with pytest.raises(ValueError, match="choice of genes from a backed raw"):
+            approx.encode(stored.raw[:, ::-1])
     with pytest.raises(ValueError, match="raw has no layers"):
         pv.models.count_vae(stored.raw, layer="counts")

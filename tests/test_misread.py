@@ -306,3 +306,14 @@ def test_repeated_names_among_covariates_are_refused():
     covariates = pd.DataFrame([["a", 0.5, 1.5]] * 9, columns=["site", "dose", "dose"])
     with pytest.raises(ValueError, match="covariates repeat 'dose'"):
         pv.models.vae(np.ones((9, 2)), covariates=covariates)
+
+
+def test_values_of_groups_are_not_matched_by_labels_that_repeat():
+    with pm.Model():
+        child, age = pm.Data("index", np.array([0, 0, 1, 2, 2])), pm.Data("age", np.arange(3.0))
+        level = pm.Normal("level", pm.Normal("slope") * age)
+        pm.Normal("y", level[child], observed=pm.Data("values", np.arange(5.0)))
+        rows = fit(0, group="level")._fit.rows
+    ages = pd.Series([7.0, 8.0, 9.0], ["c", "a", "a"])
+    with pytest.raises(ValueError, match="'age' has several entries for the groups 'a'"):
+        rows({"index": list("aabc"), "values": np.zeros(4), "age": ages})

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from pm_vae._data.by_rows import by_rows
@@ -34,21 +35,30 @@ def obs(cells: Any) -> pd.DataFrame:
     if not _is_raw(cells):
         return cells.obs
     # The public way to it, `to_adata`, would copy the whole matrix.
-    found = cells._adata.obs
-    if len(found) != cells.shape[0]:
-        raise ValueError(
-            f"This slice of raw has {cells.shape[0]:,} rows, but the names of {len(found):,} "
-            "cells. Choose the cells first, as in adata[chosen].raw."
-        )
-    return found
+    return cells._adata.obs
 
 
-def matrix(name: str, cells: Any, layer: str | None) -> Labelled:
-    if _is_raw(cells) and layer is not None:
+def _require_usable_raw(name: str, raw: Any, layer: str | None) -> None:
+    if layer is not None:
         raise ValueError(
             f"{name!r} is read from the layer {layer!r}, and an AnnData's raw has no layers. Pass "
             "the AnnData itself, or build the model without layer=."
         )
+    if np.shape(raw.X)[0] != len(raw.obs_names):
+        raise ValueError(
+            f"The raw for {name!r} has not as many rows as cells. Load it with adata.to_memory(), "
+            "and choose the cells first, as in adata[chosen].raw."
+        )
+    if raw._adata.isbacked and not raw.var_names.equals(raw._adata.raw.var_names):
+        raise ValueError(
+            f"The data for {name!r} is a choice of genes from a backed raw, in which anndata picks "
+            "their names but not their counts. Load it first, with adata.to_memory()."
+        )
+
+
+def matrix(name: str, cells: Any, layer: str | None) -> Labelled:
+    if _is_raw(cells):
+        _require_usable_raw(name, cells, layer)
     values = cells.X if layer is None else cells.layers.get(layer)
     if values is None:
         what = "X" if layer is None else f"layer {layer!r}"
@@ -56,13 +66,7 @@ def matrix(name: str, cells: Any, layer: str | None) -> Labelled:
             f"The AnnData for {name!r} has no {what}. Its layers are "
             f"{quoted([x for x in cells.layers if x]) or 'none'}; add that one, or name another."
         )
-    found = Labelled(by_rows(name, values), obs(cells).index, cells.var_names)
-    if values.shape != found.shape:
-        raise ValueError(
-            f"The matrix for {name!r} has shape {values.shape}, but its labels have {found.shape}, "
-            "as a slice of a backed raw does. Load it first, with adata.to_memory()."
-        )
-    return found
+    return Labelled(by_rows(name, values), cells.obs_names, cells.var_names)
 
 
 def column(name: str, cells: Any, key: str) -> pd.Series:

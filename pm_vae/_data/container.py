@@ -51,14 +51,13 @@ def Data(
     >>> x = pv.Data("x", frame[["height", "weight"]], ("row", "measure"))
     """
     examine_numbers(name, as_pandas(values), categories)
-    return hold(name, values, dims, categories=categories, source=source)
+    return hold(name, values, dims, categories, source)
 
 
 def hold(
     name: str,
     values: Any,
-    dims: str | Sequence[str] | None = None,
-    *,
+    dims: str | Sequence[str] | None,
     categories: Sequence[Any] | Mapping[str, Any] | None = None,
     source: str | None = None,
 ) -> Variable:
