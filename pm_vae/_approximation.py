@@ -304,7 +304,7 @@ class AmortizedApproximation:
         to be missing at random.
 
         With `as_frame`, a pandas DataFrame with the data's columns, dtypes and labels, or a list of
-        them for `draws`. Observed cells are copied, and means are rounded in columns of whole numbers.
+        them for `draws`. Observed cells are copied. Means are rounded in columns of whole numbers.
         """
         n_draws, seed = _limits.draws("n_samples", n_samples), self._fit.seed(random_seed)
         fit, rows = questioned(self._fit, data, known, tells_of_fitted=True)
@@ -354,7 +354,7 @@ class AmortizedApproximation:
         `data` is one row or `n`. It gives the covariates, which by default come from random
         training rows. Any observed values in it are conditions: the new rows keep them, and the
         rest is drawn given them. The observations to draw may be NaN or left out. Where a
-        likelihood reads its own data, as `count_vae` reads each total, complete rows give only that.
+        likelihood reads its own data, as `count_vae` reads totals, complete rows give only that.
 
         With `mean`, each row is the likelihood's mean rather than a draw from it. A decoder that
         reads other observed variables, or the earlier cells of its own, gets the generated ones.

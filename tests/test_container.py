@@ -23,6 +23,7 @@ LABELS = {
     "numbers": np.arange(N) * 7 + 100,
     "dates": DAYS.date,
     "times": DAYS,
+    "zoned times": DAYS.tz_localize("Europe/Oslo"),
     "periods": DAYS.to_period("D"),
     "intervals": pd.interval_range(0, N),
     "durations": [datetime.timedelta(days=i) for i in range(N)],
@@ -116,7 +117,9 @@ def test_data_and_labels_are_those_of_pm_sample(declare):
             assert group != "constant_data" or found.dtype == expected.dtype
 
 
-@pytest.mark.parametrize("declare", [shaped_by_its_data, groups_labelled_by("dates")])
+@pytest.mark.parametrize(
+    "declare", [shaped_by_its_data, groups_labelled_by("dates"), groups_labelled_by("times")]
+)
 def test_posterior_predictive_draws_follow_the_data(declare):
     with pm.Model():
         declare()

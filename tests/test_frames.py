@@ -87,3 +87,10 @@ def test_covariates_of_a_written_model(form):
         "ticks": TICKS[:2].tolist(),
         "y": [0.1, 0.0],
     }
+
+
+def test_whole_numbers_with_holes_in_polars():
+    frame = pl.DataFrame({"ticks": [None, *TICKS[1:].tolist()], "x": RNG.normal(size=40)})
+    approx = fit(0, model=pv.models.tabular_vae(frame, 1, hidden=[4]))
+    for data in (None, frame):
+        assert approx.impute(data, 10, as_frame=True).ticks[1:].tolist() == TICKS[1:].tolist()

@@ -88,7 +88,7 @@ def test_a_cause_is_drawn_given_its_effect_under_a_global_variable(y):
 
 def test_a_count_that_no_q_could_give():
     with pm.Model():
-        n = pm.Poisson("n", 6, observed=np.full(9, 6))
+        n = pm.Poisson("n", pv.param("rate", 6.0), observed=np.full(9, 6))
         pm.Binomial("k", n, 0.5, observed=np.full(9, 3))
         drawn = fit(0).generate(4000, {"k": [5]})
     # Those that were not counted are Poisson, whatever was counted.

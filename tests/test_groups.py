@@ -82,12 +82,12 @@ def test_future_observations_are_predicted_in_the_order_given(known):
     x, unseen = np.c_[np.ones(17), new.t], new.y.isna()
     expected = ((BETA + mean)[new.idx] * x).sum(axis=1)
     sd = np.sqrt(np.einsum("ij,ijk,ik->i", x, cov[new.idx], x) + SIGMA**2)
-    found = known.reconstruct(new, 4000)["y"]
+    found = known.reconstruct(new, 4000, known=False)["y"]
     assert found["visit"].values.tolist() == new.index.tolist()
     np.testing.assert_array_less(np.abs(found - expected) / sd, 0.07)
-    filled = known.impute(new, 4000)["y"]
+    filled = known.impute(new, 4000, known=False)["y"]
     np.testing.assert_array_less(np.abs(filled - new.y.where(~unseen, expected)) / sd, 0.07)
-    draws = known.impute(new, 10, draws=400)["y"]
+    draws = known.impute(new, 10, draws=400, known=False)["y"]
     np.testing.assert_allclose(draws.std("draw"), sd * unseen, rtol=0.15, atol=1e-9)
     np.testing.assert_array_less(np.abs(draws.mean("draw") - filled) / sd, 0.25)
 
@@ -138,9 +138,9 @@ def test_global_posterior_and_leaving_a_group_out():
     beta = idata.posterior["beta"].values[0, 7]
     moved = TRAIN.assign(y=TRAIN.y - (beta - BETA) @ np.stack([np.ones(len(TRAIN)), TRAIN.t]))
     found = idata.log_likelihood["y"][0, 7]
-    np.testing.assert_allclose(found, exact(moved, range(60))[2], atol=1e-5)
+    np.testing.assert_allclose(found, exact(moved, range(1, 60))[2], atol=1e-5)
     with warnings.catch_warnings(action="ignore"):
-        assert az.loo(idata.isel(patient=slice(1, None), missing_dims="ignore")).n_data_points == 59
+        assert az.loo(idata).n_data_points == 59
     assert not approx.diagnose().warnings
 
 

@@ -94,6 +94,8 @@ def test_what_is_left_out_or_unknown_is_said(approx):
     np.testing.assert_array_less((np.abs(found - mean) / sd)[1:], 0.07)
     with pytest.warns(UserWarning, match="The fit had no groups 77"):
         approx.encode(both, known=True)
+    with pytest.warns(UserWarning, match="'P005 ', which count as new groups"):
+        approx.encode(NEXT.assign(idx="P005 "))
     with pytest.raises(ValueError, match="known must be one of"):
         approx.encode(both, known="yes")
 
@@ -127,7 +129,7 @@ def _level_of(approx, name, label, arm=1.0):
 def test_a_number_that_is_a_label_and_a_position_is_never_guessed():
     approx = _levels([1, 2, 3])
     assert _level_of(approx, "subject", 2) == pytest.approx(0, abs=1e-3)
-    with pytest.raises(ValueError, match="'g', 2 could name more than one group.*'subject'"):
+    with pytest.raises(ValueError, match=r"'g', 2 could name more than one group.*'subject'"):
         _level_of(approx, "g", 2)
     with pytest.raises(ValueError, match="'arm' has one entry per group, and for 2 it is not"):
         _level_of(approx, "subject", 2, arm=0.0)

@@ -27,7 +27,7 @@ def sizes(index: np.ndarray, n_rows: int) -> np.ndarray:
 
 def rows_with(flags: np.ndarray, item: Input, batch: Batch, n_rows: int) -> np.ndarray:
     """Whether each row has a flag in any cell of an input, or of its observations."""
-    is_flagged = flags.any(axis=tuple(range(1, flags.ndim)))
+    is_flagged = np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
     if item.within is None:
         return is_flagged
     return sizes(batch[item.within.index][is_flagged], n_rows) > 0

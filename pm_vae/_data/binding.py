@@ -13,6 +13,7 @@ from pm_vae._data.dataset import Dataset
 from pm_vae._data.long import declared_groups, labelled_groups
 from pm_vae._data.members import Members
 from pm_vae._data.naming import by_input
+from pm_vae._data.native import as_frame
 from pm_vae._data.table import Table, as_pandas, can_match, coded, has_labels
 from pm_vae._model.structure import Input, Structure
 from pm_vae._validate import quoted, warn
@@ -108,15 +109,13 @@ def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
         dataset = _grouped(structure, data, given, tables)
     else:
         dataset = Dataset(tables, n_rows, None if index is None or len(index) != n_rows else index)
-    frames = {
-        item: x.to_frame(item.source or item.name if x.name is None else x.name)
-        if isinstance(x, pd.Series)
-        else x
-        for item, x in given.items()
-        if isinstance(x, pd.Series | pd.DataFrame)
-    }
-    columns = list(data.columns) if isinstance(data, pd.DataFrame) else []
-    return replace(dataset, columns=columns, frames=frames, is_declared=data is None)
+    frames = {item: as_frame(item.source or item.name, as_pandas(x)) for item, x in given.items()}
+    return replace(
+        dataset,
+        columns=list(data.columns) if isinstance(data, pd.DataFrame) else [],
+        frames={item: frame for item, frame in frames.items() if frame is not None},
+        is_declared=data is None,
+    )
 
 
 def column_labels(dataset: Dataset, structure: Structure) -> dict[str, np.ndarray]:

@@ -1,6 +1,6 @@
 """Checking data against the model before anything is compiled, one chunk at a time."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 import pymc as pm
@@ -47,8 +47,16 @@ def _refuser(dataset: Dataset, first_row: int | None) -> Refuse:
     return refuse
 
 
-def check(structure: Structure, dataset: Dataset, chunks: Iterable[slice]) -> frozenset[Input]:
-    """Raise for data that the model cannot have produced. Return the inputs with missing cells."""
+def check(
+    structure: Structure,
+    dataset: Dataset,
+    chunks: Iterable[slice],
+    may_lack: Collection[Input] = (),
+) -> frozenset[Input]:
+    """Raise for data that the model cannot have produced. Return the inputs with missing cells.
+
+    The missing cells of those in `may_lack` will be drawn, so no likelihood has to do without them.
+    """
     structure = structure.as_declared or structure
     supports = {site: support_of(site.rv) for site in structure.observed}
     for site in structure.observed:
@@ -75,7 +83,8 @@ def check(structure: Structure, dataset: Dataset, chunks: Iterable[slice]) -> fr
         batch = dataset.whole() if dataset.members else dataset.raw(rows)
         for item, values in ((i, batch[i]) for i in dataset.tables if len(batch[i])):
             if _check_input(item, values, dataset, item in bounds, refuse) and item not in missing:
-                _check_missing(structure, item, values, refuse)
+                if item not in may_lack:
+                    _check_missing(structure, item, values, refuse)
                 missing.add(item)
         # Binarized rows will be 0 or 1.
         batch |= {i: np.sign(batch[i]) for i, table in dataset.tables.items() if table.binarize}

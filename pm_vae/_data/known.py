@@ -9,6 +9,7 @@ import pandas as pd
 from pm_vae._data.batch import Batch, rows_with, sizes
 from pm_vae._data.dataset import Dataset, Joined
 from pm_vae._data.members import Members
+from pm_vae._data.misread import warn_of_other_spellings
 from pm_vae._data.rows import Rows
 from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Structure
@@ -136,6 +137,9 @@ def with_history(
         return rows
 
     fitted, is_ambiguous = _readings(structure, own, pd.Index(new.index), is_by_dim)
+    if own.index is not None and (fitted == _NEW).any():
+        strangers = pd.Index(new.index)[fitted == _NEW]
+        warn_of_other_spellings(structure.observations[0].index.name, strangers, own.index)
     conflicts = _conflicts(structure.fit_inputs, own, batch, fitted)
     for item, differs in conflicts.items():
         if not known and structure.observers(item):

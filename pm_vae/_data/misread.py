@@ -11,6 +11,7 @@ import pandas as pd
 
 from pm_vae._data.layout import misread_name, require_layout, row_of_totals
 from pm_vae._data.missing_codes import missing_codes
+from pm_vae._data.native import as_frame
 from pm_vae._data.text import Misreading, blank_labels, is_text, misread_text
 from pm_vae._validate import quoted, warn
 
@@ -107,17 +108,11 @@ def warn_of_misreading(
         warn(totals)
 
 
-def _as_frame(name: str, values: object) -> pd.DataFrame | None:
-    if isinstance(values, pd.Series):
-        return values.to_frame(name if values.name in (None, "") else values.name)
-    return values if isinstance(values, pd.DataFrame) else None
-
-
 def examine(name: str, values: object) -> None:
     """Warn of what looks misread in a frame or a Series whose text is taken for categories."""
     if isinstance(values, pd.DataFrame):
         require_layout(values)
-    if (frame := _as_frame(name, values)) is not None:
+    if (frame := as_frame(name, values)) is not None:
         warn_of_misreading(frame)
         for label, column in frame.items():
             if is_text(column) or isinstance(column.dtype, pd.CategoricalDtype):
@@ -134,7 +129,7 @@ def examine_numbers(
     """
     if isinstance(values, pd.DataFrame):
         require_layout(values)
-    frame, before = _as_frame(name, values), _as_frame(name, known)
+    frame, before = as_frame(name, values), as_frame(name, known)
     if frame is None or not isinstance(categories, Mapping | None):
         return
     old = {} if before is None else dict(before.items())
@@ -147,12 +142,31 @@ def examine_numbers(
     warn_of_misreading(frame, {label for label, x in frame.items() if is_settled(label, x)})
 
 
+def _texts(labels: Iterable[object]) -> pd.Index:
+    return pd.Index([str(x) for x in labels if isinstance(x, str)], object).unique()
+
+
+def _plain(texts: pd.Index) -> pd.Index:
+    """The labels without case, spaces or a final point."""
+    # Spaces between digits stay, since "1 12" is no spelling of "11 2".
+    joined = texts.str.normalize("NFKC").str.replace(r"(?<!\d)\s+|\s+(?!\d)", "", regex=True)
+    return joined.str.rstrip(".").str.casefold()
+
+
+def warn_of_other_spellings(name: str, new: Iterable[object], fitted: Iterable[object]) -> None:
+    """Warn of new groups whose labels are fitted ones but for their spelling."""
+    texts = _texts(new)
+    if alike := texts[_plain(texts).isin(_plain(_texts(fitted)))].tolist():
+        warn(
+            f"{name!r} has {quoted(alike)}, which count as new groups, though the fit had them in "
+            "another spelling. If they are the same groups, spell them as there."
+        )
+
+
 def warn_of_spellings(subject: str, labels: Iterable[object], what: str = "categories") -> None:
     """Warn of labels that differ only in case, in spaces or in a final point."""
-    texts = pd.Index([str(x) for x in labels if isinstance(x, str)], object).unique()
-    # Spaces between digits stay, since "1 12" is no spelling of "11 2".
-    plain = texts.str.normalize("NFKC").str.replace(r"(?<!\d)\s+|\s+(?!\d)", "", regex=True)
-    if alike := texts[plain.str.rstrip(".").str.casefold().duplicated(False)].tolist():
+    texts = _texts(labels)
+    if alike := texts[_plain(texts).duplicated(False)].tolist():
         warn(
             f"{subject} has {quoted(alike)}, which count as different {what}. If they are "
             "spellings of one, make them the same."

@@ -9,6 +9,9 @@ import pandas as pd
 def _from_series(series: nw.Series) -> pd.Series:
     if isinstance(series.dtype, nw.Enum):
         return pd.Series(pd.Categorical(series.to_list(), series.dtype.categories, ordered=True))
+    if series.dtype.is_integer() and series.null_count():
+        # NumPy would hold them as floats, which changes the largest.
+        return pd.Series(series.to_list(), dtype=str(series.dtype))
     if series.dtype != nw.Categorical:
         return pd.Series(series.to_numpy())
     if series.implementation.is_pyarrow() and series.to_native().type.ordered:
@@ -55,3 +58,10 @@ def as_pandas(data: Any) -> Any:
     if isinstance(found, nw.DataFrame):
         return pd.DataFrame({name: _from_series(found[name]) for name in found.columns})
     return _from_series(found) if isinstance(found, nw.Series) else data
+
+
+def as_frame(name: str, values: object) -> pd.DataFrame | None:
+    """A frame as it is, or a Series as one, under `name` if it has none. None for all else."""
+    if isinstance(values, pd.Series):
+        return values.to_frame(name if values.name in (None, "") else values.name)
+    return values if isinstance(values, pd.DataFrame) else None

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import pytensor.tensor as pt
 from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
+from pytensor.scalar.basic import Cast
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import MakeVector
 from pytensor.tensor.einsum import Einsum
@@ -126,3 +127,10 @@ def one_step(node: Apply) -> tuple[list[Variable], list[Variable]]:
     """The entries and the outputs of some step of a scan, as graphs on the scan's inputs."""
     entries = scan.some_entries(node)
     return entries, inline(node, entries + scan.parts(node.op, node.inputs).fixed)
+
+
+def uncast(var: Variable) -> Variable:
+    """The variable as it was before any changes of dtype."""
+    while isinstance(op_of(var), Cast) or isinstance(getattr(op_of(var), "scalar_op", 0), Cast):
+        var = var.owner.inputs[0]
+    return var

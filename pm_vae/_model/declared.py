@@ -16,12 +16,11 @@ from pymc.distributions.simulator import SimulatorRV
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable
-from pytensor.scalar.basic import Cast
 from pytensor.tensor.random.type import RandomType
 
 from pm_vae._graph import masks, random
 from pm_vae._graph.interpret import Interpreter, ShapeReader
-from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute
+from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute, uncast
 from pm_vae._model.labelled import as_distribution, is_labelled, lower, with_dims
 from pm_vae._model.parameters import Parameters
 from pm_vae._model.refusals import Refusal, blaming
@@ -47,13 +46,6 @@ def _stand_in(var: Variable) -> tuple[Variable, Variable]:
 
 def _like(var: Variable, tensor: Variable) -> Variable:
     return with_dims(tensor, var.type.dims) if is_labelled(var) else tensor
-
-
-def _uncast(var: Variable) -> Variable:
-    """Observations before PyMC's cast to the distribution's dtype, which truncates."""
-    while isinstance(op_of(var), Cast) or isinstance(getattr(op_of(var), "scalar_op", 0), Cast):
-        var = var.owner.inputs[0]
-    return var
 
 
 def _container(source: Any) -> Container:
@@ -99,7 +91,8 @@ class Declared:
             return [whole[var]] if var in whole else inputs_of(var)
 
         rvs = [var for var in postorder(model.basic_RVs, parents) if var in named]
-        observations = {rv.name: _uncast(model.rvs_to_values[rv]) for rv in model.observed_RVs}
+        # PyMC casts observations to the distribution's dtype, which truncates.
+        observations = {rv.name: uncast(model.rvs_to_values[rv]) for rv in model.observed_RVs}
         # With total_size, PyMC's ordered distributions leave one that is no array.
         deterministics = [var for var in model.deterministics if hasattr(var.type, "ndim")]
         derived = [*model.potentials, *deterministics]

@@ -19,7 +19,7 @@ from pytensor.scan.op import Scan
 
 from pm_vae._graph import random
 from pm_vae._graph.orient import Transposed
-from pm_vae._graph.walk import leaves, op_of, postorder, substitute
+from pm_vae._graph.walk import leaves, op_of, postorder, substitute, uncast
 from pm_vae._model.densities import log_density
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._model.support import support_of, with_floor
@@ -46,7 +46,7 @@ def is_read(structure: Structure, item: Input) -> bool:
     graphs += [site.observed for site in structure.observed if site not in observers]
     variables = set(postorder(graphs))
     is_expected = any(
-        isinstance(op_of(var), ps.IsNan) and var.owner.inputs[0] is item.variable
+        isinstance(op_of(var), ps.IsNan) and uncast(var.owner.inputs[0]) is item.variable
         for var in variables
     )
     return (item.variable in variables and not is_expected) or any(

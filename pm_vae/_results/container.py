@@ -97,6 +97,15 @@ def _in_user_order(dataset: xr.Dataset, quantities: Sequence[Quantity]) -> xr.Da
     return dataset.assign(ordered)
 
 
+def _comparable(labels: np.ndarray) -> np.ndarray:
+    """Times in microseconds, since NumPy finds nanoseconds unequal to the model's Timestamps."""
+    plain = plain_labels(labels)
+    if labels.dtype != object or plain.dtype.kind not in "mM":
+        return labels
+    coarse = plain.astype(f"{plain.dtype.kind}8[us]")
+    return coarse if np.array_equal(coarse, plain) else labels
+
+
 def _as_declared(fit: Fit, dataset: xr.Dataset) -> xr.Dataset:
     """With the model's own label objects, and PyMC's names for the axes that it left unnamed.
 
@@ -109,7 +118,7 @@ def _as_declared(fit: Fit, dataset: xr.Dataset) -> xr.Dataset:
         if dim in dataset.coords
         if np.array_equal(plain_labels(labels), dataset[dim].to_numpy())
     }
-    dataset = dataset.assign_coords({dim: x for dim, x in same.items() if x.ndim == 1})
+    dataset = dataset.assign_coords({dim: _comparable(x) for dim, x in same.items() if x.ndim == 1})
     variables = {}
     for name, array in dataset.items():
         own = [dim for dim in array.dims if dim not in ("chain", "draw")]

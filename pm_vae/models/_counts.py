@@ -89,7 +89,7 @@ def _count_vae(
         h = pt.concatenate([h, given], axis=1)
     logits = nets.MLP([*hidden, n_genes], name="decoder")(h)
     # The total is of the genes that were measured, so their proportions must sum to 1.
-    missing = pt.isnan(x)
+    missing = pt.isnan(x.astype("float64"))
     library = pt.maximum(pt.switch(missing, 0, x).sum(axis=1, keepdims=True), least_total)
     proportions = pt.special.softmax(logits, axis=1)
     unmeasured = pt.switch(missing, proportions, 0).sum(axis=1, keepdims=True)
