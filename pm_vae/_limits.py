@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import psutil
 
+from pm_vae import _cgroups
 from pm_vae._validate import whole_number
 
 MOST_STEPS = 10**9
@@ -32,8 +33,10 @@ def depth(name: str, value: object) -> int:
     return whole_number(name, value, 1, (MOST_LAYERS, "layers"))
 
 
-def _free_bytes() -> int:
-    free, process = psutil.virtual_memory().available, psutil.Process()
+def _free_bytes() -> float:
+    # psutil reports the host's memory, even inside a container.
+    free = max(0, min(psutil.virtual_memory().available, _cgroups.free_bytes()))
+    process = psutil.Process()
     # A cluster's scheduler may cap the process far below what the machine has.
     cap = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
     return free if cap < 0 else max(0, min(free, cap - process.memory_info().vms))
