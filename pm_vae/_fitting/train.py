@@ -16,6 +16,7 @@ from pm_vae._fit import Fit
 from pm_vae._fitting.checkpoint import Checkpoint
 from pm_vae._fitting.conditions import broken_condition, require_valid
 from pm_vae._results import bounds
+from pm_vae._runners.interrupts import listening
 from pm_vae._training.history import Series
 from pm_vae._training.optimizer import Cycle
 from pm_vae._training.progress import progress_bar
@@ -63,8 +64,11 @@ def plan(fit: Fit, n: int) -> Stretch:
     return Stretch(stop, cycle, stopping)
 
 
-def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
-    """However this ends, the steps taken are in the fit and in its checkpoint."""
+def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> bool:
+    """Whether the training came to an end, rather than being interrupted.
+
+    However this ends, the steps taken are in the fit and in its checkpoint.
+    """
     if fit.calibration is not None and stretch.stop > fit.state.step:
         fit.trainer()  # a refusal must come before anything changes
         warn("Training on undoes the calibration. Call calibrate again afterwards.")
@@ -81,7 +85,8 @@ def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
     try:
         if fit.state.step == 0:
             require_valid(fit)
-        if _run(fit, trainer, stretch.stop, watchers):
+        has_ended = _run(fit, trainer, stretch.stop, watchers)
+        if has_ended:
             require_valid(replace(fit, state=fit.stopping.kept(fit.state)), is_last=True)
     except BaseException as error:
         vars(error)["approx"] = watchers.approx
@@ -103,12 +108,13 @@ def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
             "If the same rows fail in every epoch, they are not being fitted.",
             RuntimeWarning,
         )
+    return has_ended
 
 
 def _run(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> bool:
-    """Whether the training came to an end, rather than being interrupted."""
     try:
-        _take_steps(fit, trainer, stop, watchers)
+        with listening():
+            _take_steps(fit, trainer, stop, watchers)
     except KeyboardInterrupt:
         _log.info(f"Interrupted at step {fit.state.step:,}. approx.refine(n) trains on.")
         return False

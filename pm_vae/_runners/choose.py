@@ -5,6 +5,7 @@ from typing import Any
 
 from pm_vae._graph.precision import Precision
 from pm_vae._runners.base import Runner
+from pm_vae._runners.forks import require_own_jax
 from pm_vae._runners.numba_runner import NumbaRunner
 from pm_vae._validate import one_of, whole_number
 
@@ -27,6 +28,8 @@ def make_runner(backend: str, dtype: Any, devices: int | str | Sequence[Any] | N
 
     load_translations()
 
+    if devices is not None:
+        require_own_jax()
     if isinstance(devices, str):
         one_of("devices", devices, ("all",))
         devices = jax.devices()

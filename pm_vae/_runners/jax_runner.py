@@ -19,6 +19,8 @@ from pm_vae._graph.mapping import Map
 from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._runners.base import Function, Loop, Runner, StepGraph
+from pm_vae._runners.forks import require_own_jax
+from pm_vae._runners.interrupts import raise_if_pressed
 from pm_vae._runners.jax_precision import MixedTracer
 from pm_vae._runners.jax_special import SpecialTracer
 from pm_vae._runners.jax_translations import translations
@@ -56,7 +58,10 @@ class JaxRunner(Runner):
             self.n_processes = len({device.process_index for device in devices})
             self.process_index = jax.process_index() if self.n_processes > 1 else 0
 
-    def own_dtype(self) -> AbstractContextManager[None]:
+    def computing(self) -> AbstractContextManager[None]:
+        """The context of every computation and transfer, which sets this runner's precision."""
+        require_own_jax()
+        raise_if_pressed()
         return jax.enable_x64(self.dtype == np.float64)
 
     def trace(
@@ -93,7 +98,7 @@ class JaxRunner(Runner):
         return jax.default_backend() != "cpu" or all(ours)
 
     def place(self, values: Sequence[Any]) -> list[Any]:
-        with self.own_dtype():
+        with self.computing():
             return jax.device_put(super().place(values))
 
     def distribute(self, value: np.ndarray, row_axis: int | None = None) -> Any:
@@ -111,12 +116,13 @@ class JaxRunner(Runner):
                 return self.trace(inputs, values, outputs)
 
         def call(values: Sequence[Any]) -> list[Any]:
-            with self.own_dtype():
+            with self.computing():
                 return compiled(list(values))
 
         return call
 
     def loop(self, graph: StepGraph) -> Loop:
+        require_own_jax()
         return _Loop(self, graph)
 
 
@@ -153,7 +159,7 @@ class _Loop(Loop):
 
     def stage(self, block: list[np.ndarray]) -> list[Any]:
         axes = [self.graph.row_axes.get(var) for var in self.graph.feed]
-        with self.runner.own_dtype():
+        with self.runner.computing():
             return [
                 self.runner.distribute(values, None if axis is None else axis + 1)
                 for values, axis in zip(block, axes)
@@ -163,7 +169,7 @@ class _Loop(Loop):
         self, state: list[Any], block: list[Any], start: int, stop: int
     ) -> tuple[list[Any], np.ndarray, bool]:
         runner = self.runner
-        with runner.own_dtype():
+        with runner.computing():
             state = [
                 x if isinstance(x, jax.Array) else runner.distribute(np.array(x, runner.dtype))
                 for x in state

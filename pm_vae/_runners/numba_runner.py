@@ -10,6 +10,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._graph.walk import substitute
 from pm_vae._runners.base import Function, Loop, Runner, StepGraph
+from pm_vae._runners.interrupts import raise_if_pressed
 
 
 @final
@@ -29,6 +30,7 @@ class NumbaRunner(Runner):
             )
 
         def call(values: Sequence[Any]) -> list[Any]:
+            raise_if_pressed()
             try:
                 return compiled(*(np.asarray(x, var.dtype) for x, var in zip(values, inputs)))
             except SystemError as error:
