@@ -2,6 +2,7 @@
 
 import inspect
 
+import jax
 import numpy as np
 import pytensor
 import pytensor.scalar as ps
@@ -78,4 +79,34 @@ def test_incomplete_functions_of_any_size(size):
 def test_scipy_is_reached_from_large_and_mapped_arrays(dtype, rng):
     x, stack, values = pt.dmatrix(), pt.dtensor3(), rng.random((3, 500, 400)).astype(dtype)
     (found,) = run([stack], mapped([pt.gammainc(2.0, x)], {x: stack}), [values], dtype)
+    np.testing.assert_allclose(found, special.gammainc(2, values), rtol=100 * np.finfo(dtype).eps)
+
+
+def traced(dtype):
+    x, stack, runner = pt.dmatrix(), pt.dtensor3(), make_runner("jax", dtype, None)
+    outputs = mapped([pt.gammainc(2.0, x)], {x: stack})
+    return runner, jax.jit(lambda values: runner.trace([stack], [values], outputs)[0])
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_only_a_cpu_hands_scipy_its_own_buffers(platform, monkeypatch):
+    def marked(compute, result, words, **options):
+        return jax.lax.population_count(words[..., :1])
+
+    # JAX lowers the real pure_callback only for a device that is present.
+    monkeypatch.setattr(jax, "pure_callback", marked)
+    runner, function = traced("float32")
+    with runner.computing():
+        staged = function.trace(np.ones((2, 3, 4), "float32"))
+        text = staged.lower(lowering_platforms=(platform,)).as_text()
+    assert ("xla_buffer_python" in text) == (platform == "cpu")
+    assert ("popcnt" in text) == (platform != "cpu")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_way_of_other_devices_to_scipy_gives_its_values(dtype, rng, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
+    (runner, function), values = traced(dtype), rng.random((2, 3, 4)).astype(dtype)
+    with runner.computing():
+        found = function(values)
     np.testing.assert_allclose(found, special.gammainc(2, values), rtol=100 * np.finfo(dtype).eps)

@@ -50,15 +50,23 @@ def _on_host(node: Apply, inputs: list[Any]) -> list[jax.Array]:
     dtype = jax.dtypes.canonicalize_dtype("float64")
     stacked = jnp.stack(jnp.broadcast_arrays(*(jnp.asarray(x, dtype) for x in inputs)), axis=-1)
 
-    def compute(context: object, result: Buffer, words: Buffer) -> None:
+    def compute(words: Buffer | jax.Array) -> np.ndarray:
         values = np.moveaxis(np.ascontiguousarray(words).view(dtype), -1, 0)
         found = _evaluate(node, list(values))
-        np.asarray(result).view(dtype)[...] = np.stack(found, axis=-1)
+        return np.ascontiguousarray(np.stack(found, axis=-1), dtype).view("uint32")
+
+    def fill(context: object, result: Buffer, words: Buffer) -> None:
+        np.asarray(result)[...] = compute(words)
 
     shape = (*stacked.shape[:-1], len(node.outputs) * dtype.itemsize // 4)
     result = jax.ShapeDtypeStruct(shape, np.uint32)
-    # pure_callback copies its input on XLA's threads, and waits forever if none is free.
-    words = buffer_callback(compute, result, vmap_method="broadcast_all")(stacked.view("uint32"))
+    words = jax.lax.platform_dependent(
+        stacked.view("uint32"),
+        # On a CPU, pure_callback copies on XLA's threads, and waits forever if none is free.
+        cpu=buffer_callback(fill, result, vmap_method="broadcast_all"),
+        # NumPy cannot read a GPU's buffers, so there JAX must bring them to the host.
+        default=lambda x: jax.pure_callback(compute, result, x, vmap_method="broadcast_all"),
+    )
     return list(jnp.moveaxis(words.view(dtype), -1, 0))
 
 
