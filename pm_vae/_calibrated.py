@@ -30,7 +30,7 @@ class Calibration:
     log_marginal_likelihood, log_marginal_likelihood_error : float
         Of the training rows, at the point estimates, and its Monte Carlo standard error.
     standard_errors : dict
-        Of each `param`, on its own scale.
+        Of each `param`, on its own scale. NaN for an entry on a boundary, or not identified.
     draws_per_row : int
         The points with which each row's local variables are integrated out.
     row_error : float

@@ -221,7 +221,7 @@ class AmortizedADVI(Inference):
                 fit.mirrors, fit_of(before).mirrors = fit_of(before).mirrors, {}
             self._approx = approx
             try:
-                train(
+                self._train(
                     fit, stretch, Watchers(approx, callbacks, file, progressbar, progressbar_theme)
                 )
             except BaseException:
@@ -229,6 +229,10 @@ class AmortizedADVI(Inference):
                 raise
         self._fit, self._settings = fit, fit.settings
         return approx
+
+    def _train(self, fit: Fit, stretch: Stretch, watchers: Watchers) -> None:
+        """`pv.sample` adds its refusals before this, and its answer to Ctrl-C after."""
+        train(fit, stretch, watchers)
 
     def refine(self, n: int, progressbar: bool = True, progressbar_theme: Any = None) -> None:
         """Train the latest result for `n` more steps."""

@@ -9,38 +9,46 @@ import numpy as np
 
 from pm_vae._calibrated import Calibration
 from pm_vae._calibration import nuts, reweighting
+from pm_vae._calibration.errors import standard_errors, warnings_about
 from pm_vae._calibration.layout import Layout
+from pm_vae._calibration.marginal import require_room_for_rows
+from pm_vae._calibration.maximum import Maximum
 from pm_vae._calibration.peak import Peak
 from pm_vae._calibration.progress import Progress
 from pm_vae._calibration.reweighting import Posterior
 from pm_vae._calibration.search import Search
 from pm_vae._fit import Fit
-from pm_vae._model.parameters import Parameter, first_weights
+from pm_vae._limits import require_memory
+from pm_vae._model.parameters import first_weights
 from pm_vae._q.form import Form
 from pm_vae._q.integrand import continuous
 from pm_vae._q.precision import needed
 from pm_vae._q.program import Program
 from pm_vae._results import symbolic
+from pm_vae._runners.interrupts import listening
 from pm_vae._training.history import History
 from pm_vae._training.state import EarlyStopping, TrainState
 from pm_vae._validate import quoted, warn
 
 # Below this many numbers in an evaluation, all draws are reweighted whatever the first few say.
 _CHEAP, _DEAR, _WORK = 2**16, 2**19, 2**26
+# Rows of the table of global draws for each effective draw, and how many such tables are held at
+# once while it is shuffled and standardized.
+_KEPT_PER_DRAW, _COPIES_OF_THE_DRAWS = 4, 6
 
 
 class Stage(NamedTuple):
-    """The best answer so far. `points` is the peak of the point estimates, if there are any."""
+    """The best answer so far. `points` has the point estimates, if there are any."""
 
     posterior: Posterior
-    points: Peak | None
+    points: Maximum | None
 
 
 def stages(
     search: Search, wanted: int, progress: Progress, may_sample: bool = True
 ) -> Iterator[Stage]:
     """Answers that get better. The last has failed, with the method "mode", only without NUTS."""
-    layout, rng, count = search.layout, search.rng, 4 * wanted
+    layout, rng, count = search.layout, search.rng, _KEPT_PER_DRAW * wanted
     progress.stage("finding the mode")
     peak, points = search.mode(), None
     if not math.isfinite(peak.value):
@@ -51,12 +59,13 @@ def stages(
             + f" If the data puts hard bounds on {local}, use pm.sample."
             * bool(local)
         )
-    if peak.is_mode or not layout.n_variables:
-        peak = search.refined(peak)
     if not layout.n_variables:
-        found = Calibration("mode", [], peak.value, 0.0)
-        yield Stage(Posterior(np.zeros((1, 0)), found), peak if layout.free else None)
+        alone = search.estimates_alone(peak)
+        found = Calibration("mode", [], alone.peak.value, 0.0)
+        yield Stage(Posterior(np.zeros((1, 0)), found), alone)
         return
+    if peak.is_mode:
+        peak = search.refined(peak)
     if layout.free:
         progress.stage("finding the point estimates")
         points, peak = search.estimates(peak)
@@ -97,30 +106,12 @@ def _start_of_chains(search: Search, peak: Peak) -> Peak:
     return start
 
 
-def _standard_error(parameter: Parameter, value: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """On its own scale, by the delta method."""
-    moves = 1e-6 * root.T.reshape(-1, *value.shape) / max(1, np.abs(root).max())
-    changes = [parameter.constrained(value + x) - parameter.constrained(value - x) for x in moves]
-    return np.asarray(np.linalg.norm(changes, axis=0) / 2e-6 * max(1, np.abs(root).max()))
-
-
 def _report(search: Search, stage: Stage) -> Calibration:
     layout, found, points = search.layout, stage.posterior.found, stage.points
-    warnings, errors, count = search.warnings + found.warnings, {}, layout.n_variables
+    warnings, errors = search.warnings + found.warnings, {}
     if points is not None:
-        values = layout.split(np.r_[np.zeros(count), points.point])
-        places = layout.split(np.arange(len(layout.names)) - count)
-        for p in layout.free:
-            errors[p.name] = _standard_error(p, values[p.name], points.root[places[p.name].ravel()])
-        is_loose = (points.sd > 10) & layout.is_bounded[count:]
-        if not points.is_mode or is_loose.any():
-            is_loose = is_loose if is_loose.any() else points.sd > 0.1 * points.sd.max()
-            warnings.append(
-                f"The marginal likelihood has no clear maximum in "
-                f"{layout.named(np.r_[np.zeros(count, bool), is_loose])}, so those estimates and "
-                "their standard errors mean little. They may lie on a boundary, or not be "
-                "identified. Give them priors."
-            )
+        errors = standard_errors(layout, points)
+        warnings = search.warnings_beside(points) + found.warnings + warnings_about(points, errors)
     fixed = [p for p in search.fit.structure.used_parameters if p not in layout.free]
     return replace(
         found,
@@ -159,7 +150,7 @@ def _calibrated(search: Search, stage: Stage, found: Calibration) -> Fit:
         for name, x in weights.items()
         if name in old and name not in spreads and old[name].shape == x.shape
     }
-    weights |= search.layout.split(np.r_[mean, stage.points.point if stage.points else []])
+    weights |= search.layout.split(np.r_[mean, stage.points.peak.point if stage.points else []])
     return Fit(
         fit.model,
         program,
@@ -176,34 +167,48 @@ def _calibrated(search: Search, stage: Stage, found: Calibration) -> Fit:
     )
 
 
-def require_within_limits(fit: Fit) -> None:
-    if why := Layout.of(fit).obstacle(fit):
+def require_within_limits(fit: Fit, wanted: int) -> None:
+    layout = Layout.of(fit)
+    if why := layout.obstacle(fit):
         raise ValueError(
             f"This fit cannot be calibrated: {why}. Pass group= if those are the effects of "
             "groups; otherwise use pv.fit alone, or pm.sample."
         )
+    table = {"the global draws": (_KEPT_PER_DRAW * wanted, layout.n_variables)}
+    require_memory(table, "Ask for fewer draws.", "Calibration", _COPIES_OF_THE_DRAWS)
+    require_room_for_rows(fit, fit.n_train)
+
+
+def until_interrupted(fit: Fit, wanted: int, seed: int, progressbar: bool) -> tuple[Fit, bool]:
+    """The best answer so far, which may be `fit` itself, and whether Ctrl-C has ended the work."""
+    require_within_limits(fit, wanted)
+    rows, stage, is_interrupted = fit.train_rows("be calibrated"), None, False
+    try:
+        with listening(), Progress(progressbar and fit.runner.process_index == 0) as progress:
+            search = Search(fit, rows, Layout.of(fit), seed, progress.tick)
+            for stage in stages(search, wanted, progress):  # noqa: B007
+                pass
+            assert stage is not None
+            found = _report(search, stage)
+            result = _calibrated(search, stage, found)
+    except KeyboardInterrupt:
+        if stage is None:
+            return fit, True
+        found, is_interrupted = _report(search, stage), True
+        if found.method == "mode" and search.layout.n_variables:
+            found.warnings.append(
+                "Calibration was interrupted, so its posterior is a Gaussian at the mode, which no "
+                "weights have checked. Call calibrate on it again."
+            )
+        result = _calibrated(search, stage, found)
+    for message in found.warnings:
+        warn(message)
+    return result, is_interrupted
 
 
 def calibrate(fit: Fit, wanted: int, seed: int, progressbar: bool) -> Fit:
     """After Ctrl-C, the best answer so far, which may be `fit` itself."""
-    require_within_limits(fit)
-    rows, stage, is_stopped = fit.train_rows("be calibrated"), None, False
-    with Progress(progressbar and fit.runner.process_index == 0) as progress:
-        try:
-            search = Search(fit, rows, Layout.of(fit), seed, progress.tick)
-            for stage in stages(search, wanted, progress):  # noqa: B007
-                pass
-        except KeyboardInterrupt:
-            is_stopped = True
-    if stage is None:
+    result, _ = until_interrupted(fit, wanted, seed, progressbar)
+    if result is fit:
         warn("Calibration was interrupted before it had an answer. This is the fit as it was.")
-        return fit
-    found = _report(search, stage)
-    if is_stopped:
-        found.warnings.append(
-            "Calibration was interrupted, so its posterior is a Gaussian at the mode, which no "
-            "weights have checked. Call calibrate on it again."
-        )
-    for message in found.warnings:
-        warn(message)
-    return _calibrated(search, stage, found)
+    return result

@@ -93,6 +93,12 @@ def cost(fit: Fit, rule: Rule) -> int:
     return fit.program.row_width * n_outcomes(fit.program) * rule.n_points
 
 
+def require_room_for_rows(fit: Fit, n_rows: int) -> None:
+    size = size_of(continuous(fit.program))
+    shape = (n_rows, n_outcomes(fit.program), size, size + 2)
+    require_memory({"each row's covariance": shape}, "Use fewer rows.", "Calibration", 2)
+
+
 class Marginal:
     """A function of the global variables, unconstrained, and then of the `free` point estimates.
 
@@ -114,8 +120,7 @@ class Marginal:
         self.runner = fit.runner.alone().at(Precision.DOUBLE)
         self.n_rows = even_size(len(rows), _NUMBERS_PER_CALL // cost(fit, rule))
         self.model = model = Integrand(fit.program, rows.missing, self.n_rows, free)
-        shape = (len(rows), model.n_outcomes, model.size, model.size + 2)
-        require_memory({"each row's covariance": shape}, "Use fewer rows.", "Calibration", 2)
+        require_room_for_rows(fit, len(rows))
         self._weights = self.runner.place([fit.weights[p.name] for p in model.fixed])
         self._means = first_means(fit, rows, seed)
         self._function = cache(self._compile)

@@ -45,7 +45,7 @@ class Peak(NamedTuple):
         return self.value + self.log_volume
 
 
-def _change(
+def gradient_change(
     target: Target, point: np.ndarray, gradient: np.ndarray | None, move: np.ndarray
 ) -> np.ndarray:
     """Of the gradient along a move, from one side or, without `gradient`, from both."""
@@ -58,14 +58,20 @@ def _change(
 
 
 def curvature(
-    target: Target, point: np.ndarray, gradient: np.ndarray | None, root: np.ndarray | None
+    target: Target,
+    point: np.ndarray,
+    gradient: np.ndarray | None,
+    root: np.ndarray | None,
+    is_bounded: np.ndarray,
 ) -> tuple[np.ndarray, bool]:
     """A new root from an old one, and whether the density curves down in every direction."""
     is_first = root is None
     root = np.diag(1 + np.abs(point)) if root is None else root
     step = 1e-7 if is_first else 0.5 if gradient is None else 0.1
-    changes = np.array([_change(target, point, gradient, step * move) for move in root.T])
-    hessian = -changes @ root / step
+    # Near a boundary a standard deviation is vast, and half of one would end in rounding errors.
+    steps = np.minimum(step, _LONGEST / np.abs(root[is_bounded]).max(axis=0, initial=1e-300))
+    changes = np.array([gradient_change(target, point, gradient, x) for x in (root * steps).T])
+    hessian = -changes @ root / steps[:, None]
     units = np.sqrt(np.abs(np.diag(hessian))) if is_first else np.ones(len(point))
     units = np.where(units > 1e-6, units, 1)
     values, vectors = np.linalg.eigh((hessian + hessian.T) / 2 / units / units[:, None])
@@ -109,9 +115,9 @@ def find_peak(
     if not (math.isfinite(value) and len(start)):
         return Peak(start, value, np.eye(len(start)), math.isfinite(value))
     age = 0 if root is None else 1
-    peak = Peak(
-        start, value, curvature(target, start, gradient, None)[0] if root is None else root, False
-    )
+    if root is None:
+        root, _ = curvature(target, start, gradient, None, is_bounded)
+    peak = Peak(start, value, root, False)
     # How often in a row the curvature was measured at this very point.
     looks = 0
     for _ in range(_MOST_STEPS):
@@ -126,9 +132,8 @@ def find_peak(
             if age < 2 * len(start) + 10:
                 continue
         is_small = len(start) <= 30
-        root, is_curved = curvature(
-            target, peak.point, None if found is None and is_small else gradient, peak.root
-        )
+        known = None if found is None and is_small else gradient
+        root, is_curved = curvature(target, peak.point, known, peak.root, is_bounded)
         # It was measured over a fair distance only if the old root was about right.
         ratios = np.linalg.svd(np.linalg.solve(peak.root, root), compute_uv=False)
         is_sure = ratios.min() > 0.2 and ratios.max() < 20

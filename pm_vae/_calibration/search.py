@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
-from scipy import special
 
 from pm_vae import _noise
+from pm_vae._calibration.averaged import Averaged
 from pm_vae._calibration.layout import Layout
 from pm_vae._calibration.marginal import Marginal, Rule, first_rule
+from pm_vae._calibration.maximum import Maximum, maximum
 from pm_vae._calibration.peak import Peak, Target, find_peak
 from pm_vae._data.rows import Rows
 from pm_vae._fit import Fit
@@ -25,6 +26,8 @@ _MORE_STARTS, _SCREENED = 20, 200
 _FEWEST = 2
 # Of a global mean, in posterior standard deviations: what is aimed at, and what gets a warning.
 _ERROR, _LARGE_ERROR = 0.07, 0.15
+# On a log scale, how far a search that finds no mode may take a start: about nine digits.
+_FARTHEST = 20.0
 _MOST_POINTS, _MOST_WORK = 2**13, 2**27
 
 
@@ -39,6 +42,8 @@ class Search:
     # What the rows' points do to the mode, and to the log marginal likelihood.
     row_error: float = 0.0
     variance: float = 0.0
+    # For each warning about other modes, the entries in which those differ.
+    _apart: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._use(first_rule(self.fit))
@@ -114,25 +119,36 @@ class Search:
                 "found the highest, so there may be a higher one. Give the variables an initval or "
                 "a narrower prior, or use pm.sample_smc."
             )
+            differ = [_differing(other, modes[0]) for other in modes[1:]]
+            self._apart[self.warnings[-1]] = np.flatnonzero(np.any(differ, axis=0))
         # On a part of the rows, values are off by about a root of the number of rows.
         close = [peak for peak in modes if peak.value >= best - 10 - 0.1 * len(self.rows)]
         peaks = [self._from(target, x.point, x.root if x.is_mode else None) for x in close[:4]]
         peak = max(peaks, key=lambda x: (x.is_mode, round(x.log_mass, 1)))
         for other in (x for x in peaks if x.is_mode and not _is_near(x, peak)):
             if other.log_mass > peak.log_mass - 3 and not self.warnings:
-                apart = np.abs(other.point - peak.point) / peak.sd
+                apart = _differing(other, peak)
                 self.warnings.append(
                     f"The posterior has another mode of about the same mass, in "
-                    f"{self.layout.named(apart >= min(3, apart.max()))}, which the result may "
+                    f"{self.layout.named(apart)}, which the result may "
                     "leave out. If the modes differ only in labels or signs, order or constrain "
                     "those variables. Otherwise use pm.sample_smc."
                 )
+                self._apart[self.warnings[-1]] = np.flatnonzero(apart)
         return peak
+
+    def warnings_beside(self, found: Maximum) -> list[str]:
+        """Without those about starts that ended at different places of one ridge or plain."""
+        loose = self.layout.n_variables + np.flatnonzero(found.is_loose)
+        mistaken = [text for text, apart in self._apart.items() if np.isin(apart, loose).all()]
+        return [text for text in self.warnings if text not in mistaken]
 
     def _errors(self, theta: np.ndarray, root: np.ndarray) -> tuple[float, float]:
         """How far other points would move the mode, and that over what is tolerated."""
         found = [self.marginal.evaluate(theta, variant=i) for i in range(3)]
         pulls = np.array([x.gradient[: len(root)] @ root for x in found])
+        # An estimate that is held on a boundary has no standard deviation to be measured in.
+        root = root[root.any(axis=1)]
         shifts = (pulls @ root.T).std(axis=0, ddof=1) / np.linalg.norm(root, axis=1)
         self.variance = float(np.var([x.rows for x in found], axis=0, ddof=1).sum())
         # The logarithm of a noisy mean is too low, by half its variance.
@@ -144,7 +160,7 @@ class Search:
 
     def refined(self, peak: Peak, search: bool = True) -> Peak:
         """Raise the points of each row until their error is small. The mode is found again."""
-        while self.marginal.model.size and len(peak.point) and not self.marginal.rule.exact:
+        while self.marginal.model.size and peak.root.any() and not self.marginal.rule.exact:
             theta = self._at(peak.point)
             self.row_error, excess = self._errors(theta, peak.root)
             count = self.marginal.rule.n_points
@@ -186,7 +202,10 @@ class Search:
             self._use(Rule(2 * size, exact=True))
         if count and len(self.points) and len(self.start) <= FEW_VALUES and not self.fit.state.step:
             # Nothing has moved the point estimates yet.
-            self.start = self.highest(self.start).point
+            joint = self.highest(self.start)
+            # With its effects among the variables, a variance can fall without end.
+            reach = np.where(self.layout.is_bounded & (not joint.is_mode), _FARTHEST, math.inf)
+            self.start = np.clip(joint.point, self.start - reach, self.start + reach)
             start, self.points = self.start[:count], self.start[count:]
         peak = self.highest(start)
         # A slope that began at zero may have hidden a curve.
@@ -201,47 +220,40 @@ class Search:
     def _is_linear(self, theta: np.ndarray) -> bool:
         return self.marginal.evaluate(theta).is_gaussian
 
-    def estimates(self, peak: Peak) -> tuple[Peak, Peak]:
-        """The point estimates with the variables integrated out too, and the variables there.
+    def estimates_alone(self, peak: Peak) -> Maximum:
+        """The point estimates of a model without global variables, with enough points."""
+        found, rule = self._maximum_from(peak.point), self.marginal.rule
+        peak = self.refined(found.peak, search=not found.rivals)
+        return found if self.marginal.rule == rule else self._maximum_from(peak.point)
 
-        Draws of the variables move with the point estimates, so the few that are used suffice.
-        """
+    def _maximum_from(self, start: np.ndarray) -> Maximum:
+        self.marginal.restart()
+        return maximum(self.whole, start, self.layout.is_bounded)
+
+    def estimates(self, peak: Peak) -> tuple[Maximum, Peak]:
+        """The point estimates with the variables integrated out too, and the variables there."""
         count, root = len(peak.point), None
+        is_bounded, units = self.layout.is_bounded[count:], np.zeros(len(self.points))
         half = self.rng.normal(size=(int(np.clip(count, 8, 32)), count))
         if count <= len(half):
             half = half @ np.linalg.inv(np.linalg.cholesky(half.T @ half / len(half))).T
         noise = np.r_[half, -half]
         for _ in range(8):
-            origin, at = self.points, np.r_[peak.point, self.points]
-            steps = (
-                1e-5 * (1 + np.abs(origin)) if root is None else 0.1 * np.linalg.norm(root, axis=1)
-            )
-            moves, pull = np.c_[np.zeros((len(steps), count)), np.diag(steps)], self.whole(at)[1]
-            crossed = np.array([self.whole(at + x)[1] - pull for x in moves])[:, :count].T / steps
-            slopes, draws = peak.root @ peak.root.T @ crossed, peak.point + noise @ peak.root.T
-
-            def averaged(
-                points: np.ndarray,
-                draws: np.ndarray = draws,
-                slopes: np.ndarray = slopes,
-                origin: np.ndarray = origin,
-            ) -> tuple[float, np.ndarray]:
-                moved = draws + slopes @ (points - origin)
-                values, gradients = map(
-                    np.array, zip(*(self.whole(np.r_[x, points]) for x in moved))
-                )
-                log_weights = values + (noise**2).sum(axis=1) / 2
-                if not np.isfinite(values).any():
-                    return -math.inf, np.zeros(len(points))
-                mean = special.softmax(log_weights) @ np.nan_to_num(gradients)
-                return float(special.logsumexp(log_weights)), mean[count:] + mean[:count] @ slopes
-
-            found = find_peak(averaged, origin, self.layout.is_bounded[count:], root)
-            self.points, root = found.point, found.root
-            peak = self._from(self.target, peak.point + slopes @ (found.point - origin), peak.root)
-            if np.all(np.abs(found.point - origin) < 0.2 * found.sd):
+            origin = self.points
+            steps = np.where(units > 0, 1e-3 * units, 1e-5 * (1 + np.abs(origin)))
+            averaged = Averaged(self.whole, peak, origin, noise, steps, is_bounded)
+            # A search would wander over a plain, so only `maximum` goes on from one.
+            is_plain = root is not None and not units.all()
+            end = origin if is_plain else find_peak(averaged, origin, is_bounded, root).point
+            found = maximum(averaged, end, is_bounded)
+            self.points, root, sd = found.peak.point, found.peak.root, found.peak.sd
+            # The draws hold over about one unit of a logarithm, however large its error.
+            units = np.where(is_bounded, np.minimum(sd, 1), sd)
+            peak = self._from(self.target, averaged.centre(self.points), peak.root)
+            # On a plain, one more step from the boundary makes no difference.
+            if np.all(np.abs(self.points - origin) < np.where(units > 0, 0.2 * units, 1.5)):
                 return found, peak
-        return found._replace(is_mode=False), peak
+        return found._replace(peak=found.peak._replace(is_mode=False)), peak
 
 
 def _distinct(peaks: list[Peak]) -> list[Peak]:
@@ -250,6 +262,12 @@ def _distinct(peaks: list[Peak]) -> list[Peak]:
     for peak in sorted((x for x in peaks if x.is_mode), key=lambda x: -x.value):
         found += [] if any(_is_near(peak, other) for other in found) else [peak]
     return found
+
+
+def _differing(other: Peak, peak: Peak) -> np.ndarray:
+    """The entries that are three standard deviations apart, or else the farthest."""
+    apart = np.abs(other.point - peak.point) / peak.sd
+    return apart >= min(3, apart.max())
 
 
 def _is_near(a: Peak, b: Peak) -> bool:
