@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pymc as pm
+import pytensor.tensor as pt
 import pytest
 
 import pm_vae as pv
+from pm_vae._runners.choose import make_runner
 from tests.truth import Hierarchy, fit
 
 TRUTH = Hierarchy()
@@ -32,8 +34,13 @@ def take(route, approx=None):
     ROUTES[route](INHERITED["approx"] if approx is None else approx)
 
 
-def steps(backend):
-    return len(fit(5, model=TRUTH.model(), backend=backend).hist)
+def steps():
+    return len(fit(5, model=TRUTH.model()).hist)
+
+
+def doubled_by_numba(value):
+    x = pt.dscalar()
+    return make_runner("numba", None, None).function([x], [2 * x])([value])[0]
 
 
 def in_child(function, *args):
@@ -42,7 +49,7 @@ def in_child(function, *args):
 
 
 def fork_before_and_after_a_fit(folder):
-    assert in_child(steps, "jax") == 5
+    assert in_child(steps) == 5
     approx = fit(5, model=TRUTH.model())
     approx.elbo()
     INHERITED.update(approx=approx, path=Path(folder, "fit"))
@@ -50,7 +57,7 @@ def fork_before_and_after_a_fit(folder):
     for args in [*((route,) for route in ROUTES), ("compiled", approx), ("refine", approx)]:
         with pytest.raises(RuntimeError, match='"spawn"'):
             in_child(take, *args)
-    assert in_child(steps, "numba") == 5
+    assert in_child(doubled_by_numba, 3) == 6
     with approx.model:
         idata = pm.sample(300, tune=300, chains=2, cores=2, mp_ctx="fork", random_seed=1)
     assert idata.posterior["mu"].mean() == pytest.approx(TRUTH.mean, abs=0.5 * TRUTH.sd)
