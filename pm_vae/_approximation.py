@@ -32,6 +32,7 @@ from pm_vae._results import (
     frames,
     generation,
     latents,
+    pointwise,
     symbolic,
 )
 from pm_vae._saving import contents, pickling
@@ -373,7 +374,7 @@ class AmortizedApproximation:
         var_names: Sequence[str] | None = None,
         log_likelihood: bool = False,
         *,
-        n_samples: int = 200,
+        n_samples: int = pointwise.IMPORTANCE_DRAWS,
         random_seed: Any = None,
         known: bool | None = None,
     ) -> Any:

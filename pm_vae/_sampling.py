@@ -17,7 +17,8 @@ from pm_vae._fit import Fit, double_precision
 from pm_vae._fitting.conditions import require_valid
 from pm_vae._fitting.train import Stretch, Watchers, train
 from pm_vae._inference import AmortizedADVI, fit, untrained
-from pm_vae._results.posterior import require_drawable
+from pm_vae._results.container import require_drawable
+from pm_vae._results.pointwise import IMPORTANCE_DRAWS
 from pm_vae._runners.interrupts import listening
 from pm_vae._validate import quoted, warn
 
@@ -48,11 +49,9 @@ def _require_possible(
     whole: Fit, draws: int, var_names: Sequence[str] | None, log_likelihood: bool
 ) -> None:
     """Raise now what a later stage would raise."""
-    require_drawable(whole, draws, var_names)
+    n_inner = IMPORTANCE_DRAWS if log_likelihood else None
+    require_drawable(whole, whole.rows(None), draws, var_names, n_inner)
     require_within_limits(whole, max(draws, _FEWEST_DRAWS))
-    if log_likelihood:
-        shape = (draws, len(whole.rows(None)))
-        _limits.require_memory({"log_likelihood": shape}, "Ask for fewer draws.")
 
 
 def _trained(

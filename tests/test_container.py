@@ -12,6 +12,7 @@ import xarray as xr
 from scipy import stats
 
 import pm_vae as pv
+from pm_vae._runners.jax_runner import JaxRunner
 from tests.truth import fit
 
 N = 12
@@ -160,3 +161,13 @@ def test_a_row_with_nothing_observed_is_not_left_out():
         pm.Normal("y", z, 0.3, observed=pv.Data("held", np.where(np.arange(N) == 4, np.nan, Y)))
         found = fit(0).sample(3, log_likelihood=True, n_samples=10).log_likelihood["y"]
     assert found[found.dims[-1]].values.tolist() == [i for i in range(N) if i != 4]
+
+
+@pytest.mark.parametrize("options", [{}, {"n": 10**6}])
+def test_a_log_likelihood_without_rows_is_refused_before_any_work(options, monkeypatch):
+    monkeypatch.setattr(
+        JaxRunner, "trace", lambda *args, **kwargs: pytest.fail("It began to compute.")
+    )
+    with pm.Model(), pytest.raises(ValueError, match=r"has no rows.*pm.compute_log_likelihood"):
+        pm.AR("y", pm.Normal("rho", shape=1), init_dist=pm.Normal.dist(), observed=Y)
+        pv.sample(log_likelihood=True, progressbar=False, **options)

@@ -12,7 +12,7 @@ import pytest
 import pm_vae as pv
 from pm_vae import _inference
 from pm_vae._calibration import nuts, progress, reweighting
-from pm_vae._results import conditional, posterior
+from pm_vae._results import conditional, pointwise
 from pm_vae._runners import jax_special
 from pm_vae._runners.choose import make_runner
 from pm_vae._runners.interrupts import listening
@@ -108,7 +108,7 @@ def test_in_the_local_draws(monkeypatch):
 
 @pytest.mark.slow
 def test_in_the_log_likelihood(monkeypatch):
-    monkeypatch.setattr(posterior, "_log_likelihood", press)
+    monkeypatch.setattr(pointwise, "log_likelihood", press)
     with pytest.warns(UserWarning, match="interrupted while it computed the log-likelihood"):
         idata = sample(log_likelihood=True)
     assert_posterior(idata)

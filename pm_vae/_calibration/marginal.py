@@ -166,7 +166,7 @@ class Marginal:
         return _Part(chunk.rows, self.runner.place([*data, counted, *points]))
 
     def _parts(self, variant: int) -> Iterator[_Part]:
-        found = chunks(self.fit, self.rows, self.n_rows, self.seed, 0, drawn=True)
+        found = chunks(self.fit, self.rows, self.n_rows, self.seed, 0)
         parts = (self._prepared(chunk, variant) for chunk in found)
         size = self.rows.dataset.row_size + self.rule.n_points * (self.model.size + 1)
         if variant or len(self.rows) * size > _MOST_KEPT:

@@ -104,5 +104,5 @@ def run(
     n_rows = even_size(fit.n_train, 2**16 // (width * (n_fresh + 1)))
     key = (rows.missing, n_rows, n_fresh)
     chain = fit.compiled((_Chain, *key), lambda: _Chain(fit, *key))
-    for chunk in chunks(fit, rows, n_rows, seed, 0, drawn=True):
+    for chunk in chunks(fit, rows, n_rows, seed, 0):
         yield chunk.rows, chain.run(fit, chunk, means[chunk.rows], thetas)

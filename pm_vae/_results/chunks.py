@@ -99,7 +99,7 @@ def some_rows(fit: Fit, chunk: Chunk, places: np.ndarray, size: int) -> Chunk:
 
 
 def chunks(
-    fit: Fit, rows: Rows, size: int, seed: int, refine: int | None = None, *, drawn: bool = False
+    fit: Fit, rows: Rows, size: int, seed: int, refine: int | None = None
 ) -> Iterator[Chunk]:
     """A row's noise follows from its contents, so it scores the same wherever it stands.
 

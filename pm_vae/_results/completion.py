@@ -157,7 +157,7 @@ def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr
     result = {name: np.empty(shape) for name, shape in shapes.items()}
     query = Query(_weighted_latents, enumerate=False)
     kernel = kernels.kernel(fit, query, rows.missing, n_draws, shared_globals=True)
-    for chunk in chunks(fit, rows, kernel.n_rows, seed, drawn=True):
+    for chunk in chunks(fit, rows, kernel.n_rows, seed):
         observations = _observations(forward, sites, rows, chunk.rows)
         inputs = rows.dataset.read(chunk.rows)
         for number in range(count):

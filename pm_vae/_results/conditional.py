@@ -106,7 +106,7 @@ def local_draws(
     most = min(2**18 // (program.row_width * _POINTS), 2**21 // (n_draws * size_of(sites)))
     key = (rows.missing, even_size(fit.n_train, most))
     lines = fit.compiled((_Lines, *key), lambda: _Lines(fit, *key))
-    for chunk in chunks(fit, rows, key[1], seed, 0, drawn=True):
+    for chunk in chunks(fit, rows, key[1], seed, 0):
         first, found = chunk.rows.start, lines.draws(fit, chunk, means[chunk.rows], noise)
         if found is None:
             rest = rows.select(np.arange(first, len(rows)))

@@ -39,8 +39,6 @@ class Query:
     outputs: Callable[[Terms], Mapping[Any, Variable]]
     closed_form: frozenset[Q] = frozenset()
     enumerate: bool = True
-    # Whether the draws themselves are the result, rather than an average of them.
-    drawn: bool = False
 
 
 @dataclass
@@ -204,7 +202,7 @@ def run(
     """For each chunk of rows, the query's outputs by (row, draw), a few draws at a time."""
     chunk_size = chunk_size and min(chunk_size, max(len(rows), _MOST_ROWS))
     compiled = kernel(fit, query, rows.missing, n_draws, chunk_size=chunk_size)
-    for chunk in chunks(fit, rows, compiled.n_rows, seed, refine, drawn=query.drawn):
+    for chunk in chunks(fit, rows, compiled.n_rows, seed, refine):
         yield chunk.rows, compiled.draws(fit, chunk, n_draws, seed)
 
 

@@ -18,6 +18,9 @@ from pm_vae._results.bounds import (
 from pm_vae._results.chunks import chunks
 from pm_vae._results.collect import all_of, label
 
+# The default number of draws with which a row's local variables are integrated out.
+IMPORTANCE_DRAWS = 200
+
 
 def _name(structure: Structure) -> str:
     """A row's terms share its local variables, so they have one joint likelihood."""

@@ -64,10 +64,6 @@ def shapes_of(
     return shapes
 
 
-def require_drawable(fit: Fit, n_draws: int, names: Sequence[str] | None) -> None:
-    shapes_of(fit, fit.rows(None), chosen(fit, fit.rows(None), names), n_draws)
-
-
 def _dtype(fit: Fit, quantity: Quantity, shape: tuple[int, ...]) -> str:
     """Half the memory, for a gigabyte of draws whose rounding is far below their spread."""
     is_large = fit.calibration and math.prod(shape) > 2**27 and quantity.value.dtype == "float64"
@@ -82,7 +78,7 @@ def draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) 
     shapes = shapes_of(fit, rows, wanted, n_draws)
     draws: Draws = {q: np.empty(shape, _dtype(fit, q, shape)) for q, shape in shapes.items()}
     if local := [site for site in latents if site.per_row]:
-        query = Query(_local_draws, enumerate=False, drawn=True)
+        query = Query(_local_draws, enumerate=False)
         for part, outputs in (
             conditional.local_draws(fit, rows, n_draws, seed)
             if fit.calibration
