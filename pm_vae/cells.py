@@ -12,15 +12,16 @@ import pandas as pd
 import xarray as xr
 from scipy import special, stats
 
-from pm_vae import _limits, _noise
-from pm_vae._approximation import AmortizedApproximation, fit_of
+from pm_vae._api.approximation import AmortizedApproximation, fit_of
+from pm_vae._base import hashed, limits
+from pm_vae._base.compat import double_precision
+from pm_vae._base.validate import non_negative, positive, quoted, warn
 from pm_vae._data.annotated import is_anndata
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit, double_precision
 from pm_vae._model.structure import Site
 from pm_vae._results import decoding, posterior
 from pm_vae._results.centres import row_likelihoods
-from pm_vae._validate import non_negative, positive, quoted, warn
+from pm_vae._variational.fit import Fit
 
 __all__ = ["differential_expression", "normalized_expression"]
 
@@ -119,7 +120,7 @@ def _proportions(
 
     With `like`, each is decoded with the batch and the covariates of a random one of those cells.
     """
-    site, rng = _counts(fit), _noise.generator(seed, "like")
+    site, rng = _counts(fit), hashed.generator(seed, "like")
     for part in rows.dataset.chunks(max(1, _NUMBERS_PER_PART // site.size)):
         some = rows.select(np.arange(part.start, part.stop))
         draws = posterior.local_values(fit, some, n_draws, seed)
@@ -157,9 +158,9 @@ def normalized_expression(
     n_samples : int
         Draws from q for each cell.
     """
-    fit, n_draws = fit_of(approx), _limits.draws("n_samples", n_samples)
+    fit, n_draws = fit_of(approx), limits.draws("n_samples", n_samples)
     rows, genes, total = fit.rows(data), _genes(fit), positive("total", total)
-    _limits.require_memory({"the result": (len(rows), len(genes))}, "Pass fewer cells.")
+    limits.require_memory({"the result": (len(rows), len(genes))}, "Pass fewer cells.")
     reference = None if like is None else rows.select(_chosen("like", like, rows))
     result = np.zeros((len(rows), len(genes)))
     for part, found in _proportions(fit, rows, reference, n_draws, fit.seed(random_seed)):
@@ -195,7 +196,7 @@ def _draws_of_mean(
     fit: Fit, rows: Rows, weights: np.ndarray, n_draws: int, seed: int
 ) -> np.ndarray:
     """Of a population's mean proportions, by (draw, gene)."""
-    site, rng = _counts(fit), _noise.generator(seed, "bootstrap")
+    site, rng = _counts(fit), hashed.generator(seed, "bootstrap")
     rows, weights = rows.select(np.flatnonzero(weights)), weights[weights > 0]
     sums = np.zeros((_DRAWS, site.size))
     for i, (part, found) in enumerate(_proportions(fit, rows, None, n_draws, seed)):
@@ -259,14 +260,14 @@ def differential_expression(
         `log2_fold_change` of the first set over the second, and its `sd`; and each set's mean per
         10,000 counts, as `first` and `second`.
     """
-    fit, n_draws = fit_of(approx), min(_limits.draws("n_samples", n_samples), _DRAWS)
+    fit, n_draws = fit_of(approx), min(limits.draws("n_samples", n_samples), _DRAWS)
     rows, delta, seed = fit.rows(data), non_negative("delta", delta), fit.seed(random_seed)
     ones = _chosen("first", first, rows)
     rest = np.setdiff1d(np.arange(len(rows)), ones)
     others = _chosen("second", rest if second is None else second, rows)
     sets = [ones, others]
     a, b = (
-        _draws_of_mean(fit, rows.select(cells), weights, n_draws, int(_noise.key(seed, i)[0]))
+        _draws_of_mean(fit, rows.select(cells), weights, n_draws, int(hashed.key(seed, i)[0]))
         for i, (cells, weights) in enumerate(zip(sets, _balanced(_strata(fit, rows), sets)))
     )
     change = np.log2(a / b)

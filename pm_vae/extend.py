@@ -7,6 +7,6 @@ from pm_vae._q.encoder import Encoder
 from pm_vae._q.families import Family
 from pm_vae._q.guide import Guide
 from pm_vae._q.terms import Terms
-from pm_vae._training.objective import Bound, Objective, Sampling, log_mean_exp
+from pm_vae._variational.objective import Bound, Objective, Sampling, log_mean_exp
 
 __all__ = ["Bound", "Encoder", "Family", "Guide", "Objective", "Sampling", "Terms", "log_mean_exp"]

@@ -11,7 +11,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits
+from pm_vae._base import limits
 from pm_vae._q import families
 from pm_vae._q.encoder import Encoder, lower_triangle
 from pm_vae._q.families import Family, Params
@@ -61,11 +61,11 @@ class LowRank(Guide):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "rank", _limits.size("rank", self.rank))
+        object.__setattr__(self, "rank", limits.size("rank", self.rank))
 
     def build(self, encoder: Encoder) -> tuple[Family, Params]:
         size, loc, scale = encoder.size, encoder.loc, encoder.scale
-        _limits.require_room_for(f"{encoder.name}.covariance", (8, size, size))
+        limits.require_room_for(f"{encoder.name}.covariance", (8, size, size))
         factor = encoder.output("factor", size * self.rank, gain=1).reshape((-1, size, self.rank))
         chol = pt.linalg.cholesky(np.eye(size) + factor @ factor.mT)
         return families.MvNormal(), [loc, scale[:, :, None] * chol]
@@ -91,8 +91,8 @@ class IAF(Guide):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "n_flows", _limits.depth("n_flows", self.n_flows))
-        object.__setattr__(self, "flow_hidden", _limits.size("flow_hidden", self.flow_hidden))
+        object.__setattr__(self, "n_flows", limits.depth("n_flows", self.n_flows))
+        object.__setattr__(self, "flow_hidden", limits.size("flow_hidden", self.flow_hidden))
 
     def build(self, encoder: Encoder) -> tuple[Family, Params]:
         params = [encoder.loc, encoder.scale, encoder.output("context", self.flow_hidden, gain=1)]

@@ -14,13 +14,13 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits
+from pm_vae._base import limits
+from pm_vae._base.validate import non_negative, one_of, warn_if_channels_first
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.dropout import Dropped, with_dropout
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import leaves
 from pm_vae._model.parameters import Fixed, declare
-from pm_vae._validate import non_negative, one_of, warn_if_channels_first
 
 __all__ = ["MLP", "Conv2D", "ConvTranspose2D", "Dense", "Dropout", "LayerNorm", "Sequential"]
 
@@ -83,7 +83,7 @@ class _Layer(ABC):
 
     def _declare(self, input_size: int, shape: tuple[int, ...]) -> list[Variable]:
         if not self._weights:
-            _limits.require_room_for(f"{self._name}.weight", shape)
+            limits.require_room_for(f"{self._name}.weight", shape)
             if self._glorot:
                 limit = math.sqrt(6 / (math.prod(shape[:-2]) * sum(shape[-2:])))
             else:
@@ -131,7 +131,7 @@ class Dense(_Layer):
         init: str = "auto",
         name: str = "dense",
     ) -> None:
-        super().__init__(_limits.size("size", size), activation, init, name)
+        super().__init__(limits.size("size", size), activation, init, name)
 
     def _linear(self, x: Variable) -> Variable:
         if x.ndim < 2:
@@ -148,7 +148,7 @@ def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, Sequence) else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be one number or two, not {value!r}.")
-    return _limits.size(name, values[0], minimum), _limits.size(name, values[1], minimum)
+    return limits.size(name, values[0], minimum), limits.size(name, values[1], minimum)
 
 
 class _Convolutional(_Layer):
@@ -164,7 +164,7 @@ class _Convolutional(_Layer):
         init: str = "auto",
         name: str = "conv",
     ) -> None:
-        super().__init__(_limits.size("channels", channels), activation, init, name)
+        super().__init__(limits.size("channels", channels), activation, init, name)
         self._kernel, self._stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
         if isinstance(padding, str):
             one_of("padding", padding, ("valid", "same"))

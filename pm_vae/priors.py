@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits
+from pm_vae._base import limits
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._model.parameters import param
 from pm_vae.distributions import DiagonalNormalMixture
@@ -32,12 +32,12 @@ def mixture(name: str, n_components: int, *, shape: Any = None, dims: Any = None
     --------
     >>> z = pv.priors.mixture("z", 10, shape=(x.shape[0], 20))
     """
-    count = _limits.size("n_components", n_components)
+    count = limits.size("n_components", n_components)
     if shape is None and dims is None:
         raise ValueError(f"{name!r} needs its size. Pass shape=(rows, latent) or dims.")
     length = pm.modelcontext(None).dim_lengths[dims[-1]] if shape is None else shape[-1]
     size = (count, int(ShapeReader({}).value(pt.as_tensor(length))))
-    _limits.require_room_for(f"{name}_means", size)
+    limits.require_room_for(f"{name}_means", size)
     weights = param(f"{name}_weights", np.full(count, 1 / count), "simplex") if count > 1 else [1.0]
     means = param(f"{name}_means", np.random.default_rng(0).normal(0, 0.5, size))
     sigmas = param(f"{name}_sigmas", np.ones(size), "positive")

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pm_vae as pv
-from pm_vae._calibration import nuts, progress
-from pm_vae._calibration.peak import find_peak
+from pm_vae._marginal import nuts, progress
+from pm_vae._marginal.peak import find_peak
 from tests.truth import Hierarchy, fit, small_vae
 
 QUIET = {"random_seed": 1, "progressbar": False}

@@ -10,12 +10,12 @@ import pymc.dims as pmd
 import pytensor.tensor as pt
 import pytest
 
-from pm_vae._compat import PYTENSOR_3
-from pm_vae._fitting.assemble import Request, _read
+from pm_vae._base.compat import PYTENSOR_3
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.random import undrawn
 from pm_vae._model.validity import invalid_parameters
-from pm_vae._q.start import locate
+from pm_vae._problem.start import locate
+from pm_vae._variational.assemble import Request, _read
 from tests.catalogue import CATALOGUE, exported
 from tests.truth import fit
 

@@ -10,9 +10,10 @@ import pytensor.tensor as pt
 import pytest
 
 import pm_vae as pv
-from pm_vae import _inference
-from pm_vae._calibration import nuts, progress, reweighting
-from pm_vae._results import conditional, pointwise
+from pm_vae._api import inference
+from pm_vae._integrate import conditional
+from pm_vae._marginal import nuts, progress, reweighting
+from pm_vae._results import pointwise
 from pm_vae._runners import jax_special
 from pm_vae._runners.choose import make_runner
 from pm_vae._runners.interrupts import listening
@@ -50,7 +51,7 @@ def assert_posterior(idata):
 
 
 def test_while_the_model_is_read(monkeypatch):
-    monkeypatch.setattr(_inference, "assemble", press)
+    monkeypatch.setattr(inference, "assemble", press)
     with pytest.raises(KeyboardInterrupt) as caught:
         sample()
     assert not hasattr(caught.value, "approx")

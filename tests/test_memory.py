@@ -5,7 +5,7 @@ import pymc as pm
 import pytest
 
 import pm_vae as pv
-from pm_vae import _cgroups
+from pm_vae._base import cgroups
 from pm_vae._runners.jax_runner import JaxRunner
 from tests.truth import fit
 
@@ -43,7 +43,7 @@ def mount(tmp_path, monkeypatch):
             for file, content in files.items():
                 (folder / name / file).write_text(f"{content}\n")
 
-    monkeypatch.setattr(_cgroups, "PROCESS", tmp_path)
+    monkeypatch.setattr(cgroups, "PROCESS", tmp_path)
     return make
 
 
@@ -60,11 +60,11 @@ def mount(tmp_path, monkeypatch):
 )
 def test_the_tightest_group_counts_without_its_cache(mount, version, top, own, groups, free):
     mount(version, own, groups, top)
-    assert _cgroups.free_bytes() == free * MB
+    assert cgroups.free_bytes() == free * MB
 
 
 def test_a_system_without_groups_has_no_limit(mount):
-    assert _cgroups.free_bytes() == np.inf
+    assert cgroups.free_bytes() == np.inf
 
 
 def never(*args):

@@ -10,10 +10,10 @@ from pymc.dims.distributions.transforms import IntervalTransform, LogTransform
 from scipy import stats
 
 import pm_vae as pv
-from pm_vae._fitting.assemble import Request, _read
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._model import densities
 from pm_vae._model.validity import invalid_parameters
+from pm_vae._variational.assemble import Request, _read
 from tests.truth import fit
 
 N = 12

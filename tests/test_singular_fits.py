@@ -9,7 +9,7 @@ import pytensor.tensor as pt
 import pytest
 
 import pm_vae as pv
-from pm_vae._calibration.maximum import maximum
+from pm_vae._marginal.maximum import maximum
 from tests.truth import fit
 
 GROUPS, SIZE = 30, 6

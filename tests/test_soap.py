@@ -14,7 +14,7 @@ from scipy.stats import ortho_group
 import pm_vae as pv
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._saving import contents
-from pm_vae._training import eigenbasis
+from pm_vae._variational import eigenbasis
 from tests import worker
 from tests.saved import fits
 from tests.truth import LinearGaussian, assert_same_fit, fit

@@ -6,7 +6,7 @@ import pytensor
 import pytest
 from scipy import stats
 
-from pm_vae._approximation import fit_of
+from pm_vae._api.approximation import fit_of
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._q.draws import Plan, given
 from pm_vae._q.terms import Terms, total

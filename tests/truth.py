@@ -5,8 +5,8 @@ import pymc as pm
 from scipy import stats
 
 import pm_vae as pv
-from pm_vae._approximation import fit_of
-from pm_vae._diagnosis.variance import estimates
+from pm_vae._api.approximation import fit_of
+from pm_vae._results.diagnosis.variance import estimates
 
 
 def fit(n=None, **options):

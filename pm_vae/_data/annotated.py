@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pm_vae._base.validate import quoted
 from pm_vae._data.by_rows import by_rows
-from pm_vae._validate import quoted
 
 
 @dataclass(frozen=True, eq=False)

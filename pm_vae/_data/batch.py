@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._model.structure import Input, Observations, Structure
 
 Batch = dict[Input, np.ndarray]
@@ -85,10 +85,10 @@ def padded(batch: Batch, n_batches: int, n_rows: int, room: Room) -> Batch:
 def fingerprints(batch: Batch, n_rows: int, inputs: Sequence[Input]) -> np.ndarray:
     """A key for each row from its contents, whatever the order of its observations."""
     items = [item for item in inputs if item in batch]
-    parts = [_noise.fingerprints(batch[item]) for item in items if not item.within]
+    parts = [hashed.fingerprints(batch[item]) for item in items if not item.within]
     for index in (item for item in items if item.is_index):
         own = [batch[item] for item in items if item.within is index.within and item is not index]
-        keys = _noise.key(np.zeros(len(batch[index]), int), *map(_noise.fingerprints, own))
+        keys = hashed.key(np.zeros(len(batch[index]), int), *map(hashed.fingerprints, own))
         parts.append(np.zeros(n_rows, "uint64"))
         np.add.at(parts[-1], batch[index].astype(int), keys)
-    return _noise.key(np.zeros(n_rows, int), *parts)
+    return hashed.key(np.zeros(n_rows, int), *parts)

@@ -8,15 +8,16 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data import annotated
 from pm_vae._data.dataset import Dataset
+from pm_vae._data.labels import can_match, coded, has_labels
 from pm_vae._data.long import declared_groups, labelled_groups
 from pm_vae._data.members import Members
 from pm_vae._data.naming import by_input
-from pm_vae._data.native import as_frame
-from pm_vae._data.table import Table, as_pandas, can_match, coded, has_labels
+from pm_vae._data.native import as_frame, as_pandas
+from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Structure
-from pm_vae._validate import quoted, warn
 
 
 def _table(item: Input, values: Any, structure: Structure) -> Table:

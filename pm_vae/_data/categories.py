@@ -8,8 +8,9 @@ import pandas as pd
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._data.table import as_pandas, plain_labels
-from pm_vae._validate import quoted
+from pm_vae._base.validate import quoted
+from pm_vae._data.labels import plain_labels
+from pm_vae._data.native import as_pandas
 
 # For one column its categories; for a table, those of each column, or None for one of numbers.
 Levels = list[Any] | dict[str, list[Any] | None]

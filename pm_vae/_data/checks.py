@@ -6,6 +6,7 @@ import numpy as np
 import pymc as pm
 from pytensor.graph.basic import Constant, Variable
 
+from pm_vae._base.validate import warn
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 from pm_vae._graph import random
@@ -14,7 +15,6 @@ from pm_vae._graph.walk import leaves, op_of, postorder
 from pm_vae._model import twins
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._model.support import Support, support_of
-from pm_vae._validate import warn
 
 _FIXES = {
     "binary": "For grey levels, pass data=pv.Binarized(images), threshold them, or use a "

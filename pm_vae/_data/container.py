@@ -9,11 +9,13 @@ import pandas as pd
 import pymc as pm
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data import annotated
 from pm_vae._data.by_rows import by_rows
+from pm_vae._data.labels import coded, has_labels, plain_labels
 from pm_vae._data.misread import examine_numbers
-from pm_vae._data.table import Table, as_pandas, coded, has_labels, plain_labels
+from pm_vae._data.native import as_pandas
+from pm_vae._data.table import Table
 
 _MOST_CELLS_TO_EXPAND = 2**22
 
@@ -78,7 +80,7 @@ def hold(
     if dims and dims[0] in model.dim_lengths and model.dim_lengths[dims[0]].eval() != len(table):
         is_whole = False  # another container of these rows is a stand-in already
     if is_whole:
-        shown = table.observe(table.raw(slice(None)), _noise.key("fixed", np.arange(len(table))))
+        shown = table.observe(table.raw(slice(None)), hashed.key("fixed", np.arange(len(table))))
     else:
         shown = np.full((2, *table.shape[1:]), np.nan if categories is None else 0)
     for axis, dim in enumerate(dims):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.batch import Batch
 from pm_vae._data.members import Members
 from pm_vae._data.table import Table
@@ -131,7 +131,7 @@ class Dataset:
 
     def read(self, rows: np.ndarray | slice) -> Batch:
         """Rows as the model sees them outside training."""
-        return self.observe(self.raw(rows), _noise.key("fixed", self._stored(rows)))
+        return self.observe(self.raw(rows), hashed.key("fixed", self._stored(rows)))
 
     def chunks(self, size: int | None = None) -> Iterator[slice]:
         size = size or max(1, 2**21 // self.row_size)

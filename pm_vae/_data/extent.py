@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data.batch import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Input, Structure
-from pm_vae._validate import quoted, warn
 
 
 class Extent(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data.batch import Batch, rows_with, sizes
 from pm_vae._data.dataset import Dataset, Joined
 from pm_vae._data.members import Members
@@ -13,7 +14,6 @@ from pm_vae._data.misread import warn_of_other_spellings
 from pm_vae._data.rows import Rows
 from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Structure
-from pm_vae._validate import quoted, warn
 
 # In place of a position among the fit's groups.
 _NEW = -1

@@ -5,8 +5,8 @@ import re
 import numpy as np
 import pandas as pd
 
+from pm_vae._base.validate import quoted
 from pm_vae._data.text import Misreading, is_marker, is_number, is_text, is_word
-from pm_vae._validate import quoted
 
 # A title ends within this many rows, and the rows after those show what a column holds.
 _MOST_TITLE_ROWS, _ROWS_TO_READ = 12, 100

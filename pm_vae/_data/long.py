@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from pm_vae._base.validate import quoted, warn
+from pm_vae._data.labels import coded, has_labels, plain_labels
 from pm_vae._data.misread import examine_labels
-from pm_vae._data.table import Table, as_pandas, coded, has_labels, plain_labels
+from pm_vae._data.native import as_pandas
+from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Observations, Structure
-from pm_vae._validate import quoted, warn
 
 
 class Groups(NamedTuple):

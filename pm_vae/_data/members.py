@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.batch import runs
 from pm_vae._data.table import Table
 
@@ -32,8 +32,8 @@ class Members:
         labels: pd.Index | np.ndarray | None,
     ) -> "Members":
         # In an order that follows from their contents, so that not even rounding sees a shuffle.
-        contents = (_noise.fingerprints(table.raw(slice(None))) for table in tables)
-        order = np.lexsort([_noise.key(np.zeros(len(codes), int), *contents), codes])
+        contents = (hashed.fingerprints(table.raw(slice(None))) for table in tables)
+        order = np.lexsort([hashed.key(np.zeros(len(codes), int), *contents), codes])
         sizes = np.bincount(codes, minlength=n_groups)
         return cls(codes, labels, order, np.cumsum(sizes) - sizes, sizes)
 

@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 import pandas as pd
 
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data.layout import misread_name, require_layout, row_of_totals
 from pm_vae._data.missing_codes import missing_codes
 from pm_vae._data.native import as_frame
 from pm_vae._data.text import Misreading, blank_labels, is_text, misread_text
-from pm_vae._validate import quoted, warn
 
 # A wide table with one fault throughout gets this many warnings, and then a list of its columns.
 _MOST_WARNINGS = 5

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pm_vae._base.validate import quoted
 from pm_vae._data import annotated
 from pm_vae._data.layout import require_layout
 from pm_vae._data.misread import examine_numbers
-from pm_vae._data.table import as_pandas
+from pm_vae._data.native import as_pandas
 from pm_vae._model.structure import Input, Structure
-from pm_vae._validate import quoted
 
 
 def columns_of(item: Input, frame: pd.DataFrame, structure: Structure) -> Any:

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 
@@ -44,7 +44,7 @@ class Order:
         return rows
 
     def _permute(self, epoch: int) -> np.ndarray:
-        return _noise.generator(self.seed, "epoch", epoch).permutation(len(self.dataset))
+        return hashed.generator(self.seed, "epoch", epoch).permutation(len(self.dataset))
 
 
 class BlockOrder(Order):
@@ -79,12 +79,12 @@ class BlockOrder(Order):
 
     def _permute(self, epoch: int) -> np.ndarray:
         full_blocks = (self.steps_per_epoch - 1) // self._block_rows
-        return _noise.generator(self.seed, "epoch", epoch).permutation(full_blocks)
+        return hashed.generator(self.seed, "epoch", epoch).permutation(full_blocks)
 
     def _rows(self, epoch: int, depths: np.ndarray, lanes: np.ndarray) -> np.ndarray:
         n_rows, short = len(self.dataset), self.steps_per_epoch - 1
         long_lanes = n_rows - short * self.batch_size
-        offset = _noise.generator(self.seed, "offset", epoch).integers(n_rows)
+        offset = hashed.generator(self.seed, "offset", epoch).integers(n_rows)
         return (offset + lanes * short + np.minimum(lanes, long_lanes) + depths) % n_rows
 
     def _load(self, epoch: int, window: int) -> Batch:
@@ -92,7 +92,7 @@ class BlockOrder(Order):
         # What is left after the full blocks comes last.
         start = (blocks[window] if window < len(blocks) else window) * self._block_rows
         length = min(self._block_rows, self.steps_per_epoch - 1 - start)
-        depths = start + _noise.generator(self.seed, "window", epoch, window).permutation(length)
+        depths = start + hashed.generator(self.seed, "window", epoch, window).permutation(length)
         lanes = self.places % self.batch_size
         return self.dataset.raw(self._rows(epoch, depths[:, None], lanes).ravel())
 

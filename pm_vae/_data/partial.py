@@ -7,13 +7,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data.binding import bind_new
 from pm_vae._data.checks import check
 from pm_vae._data.naming import columns_of
+from pm_vae._data.native import as_pandas
 from pm_vae._data.rows import Rows
-from pm_vae._data.table import Table, as_pandas
+from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Structure
-from pm_vae._validate import quoted, warn
 
 
 def read_by_rows(structure: Structure) -> list[Input]:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.dataset import Dataset
 from pm_vae._model.structure import Input
 
@@ -37,7 +37,7 @@ class Rows:
         chunks = list(dataset.chunks())
         for rows in chunks[:: max(1, len(chunks) // 16) if dataset.on_disk else 1]:
             for _, values in sorted(dataset.raw(rows).items(), key=lambda pair: pair[0].name):
-                result = zlib.crc32(_noise.fingerprints(values).tobytes(), result)
+                result = zlib.crc32(hashed.fingerprints(values).tobytes(), result)
         return result
 
 

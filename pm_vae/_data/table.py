@@ -1,10 +1,8 @@
 """One array of rows, whatever holds it: NumPy, pandas, xarray, SciPy sparse, or a file."""
 
 import copy
-import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -12,13 +10,14 @@ import pandas as pd
 import scipy.sparse
 import xarray as xr
 
-from pm_vae import _noise
+from pm_vae._base import hashed
+from pm_vae._base.validate import quoted
 from pm_vae._data import annotated
 from pm_vae._data.by_rows import by_rows
-from pm_vae._data.layout import require_layout
-from pm_vae._data.misread import explained, explained_labels, explained_names
-from pm_vae._data.native import as_pandas, without_arrow
-from pm_vae._validate import quoted
+from pm_vae._data.labels import can_match, plain_labels
+from pm_vae._data.misread import explained_names
+from pm_vae._data.native import as_pandas
+from pm_vae._data.numeric import from_array, from_frame
 
 _MOST_BYTES_TO_COPY = 2**28
 
@@ -48,48 +47,6 @@ class Binarized:
         return np.shape(self.images)
 
 
-def _is_numeric(column: pd.Series) -> bool:
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        return pd.api.types.is_numeric_dtype(column.dtype.categories)
-    if isinstance(column.dtype, pd.ArrowDtype):
-        return _is_numeric(without_arrow(column))
-    if column.dtype == object:
-        return all(
-            isinstance(value, numbers.Real | np.bool_ | Decimal) for value in column.dropna()
-        )
-    return pd.api.types.is_numeric_dtype(column) and not pd.api.types.is_complex_dtype(column)
-
-
-def _from_frame(name: str, frame: pd.DataFrame) -> np.ndarray:
-    if all(isinstance(dtype, np.dtype) and dtype.kind in "buif" for dtype in frame.dtypes):
-        values = frame.to_numpy()
-        return values.astype("float64") if values.dtype == object else values
-    text = [(label, column) for label, column in frame.items() if not _is_numeric(column)]
-    if text:
-        require_layout(frame)
-        fix = explained(text) or (
-            "Drop them, convert them with pd.to_numeric, or code groups with pd.factorize."
-        )
-        raise ValueError(
-            f"In the data for {name!r}, the column(s) {quoted([label for label, _ in text])} hold "
-            f"text or dates. {fix}"
-        )
-    return frame.astype(object).where(frame.notna(), np.nan).to_numpy("float64")
-
-
-def _from_array(name: str, data: Any) -> np.ndarray:
-    try:
-        values = np.asanyarray(data)
-    except ValueError:
-        raise ValueError(
-            f"The rows of the data for {name!r} differ in length. Pad the short ones with NaN."
-        ) from None
-    if values.dtype == object and values.ndim:
-        flat = pd.DataFrame(np.ma.filled(values, None).reshape(len(values), -1))
-        return _from_frame(name, flat).reshape(values.shape)
-    return np.asarray(values) if isinstance(values, np.matrix) else values
-
-
 class Table:
     """Rows that can be read a few at a time, as a dense array with NaN for missing cells.
 
@@ -113,7 +70,7 @@ class Table:
         if isinstance(data, pd.DataFrame | pd.Series):
             self.index = data.index if has_index else None
             is_nameless = isinstance(data, pd.Series) and data.name is None
-            values = _from_frame(name, data.to_frame(name) if is_nameless else pd.DataFrame(data))
+            values = from_frame(name, data.to_frame(name) if is_nameless else pd.DataFrame(data))
             if isinstance(data, pd.DataFrame):
                 self.labels[1] = data.columns
             data = values if data.ndim == 2 else values[:, 0]
@@ -132,7 +89,7 @@ class Table:
             if not lazy or isinstance(
                 data, np.ndarray | pd.Index | pd.api.extensions.ExtensionArray
             ):
-                data = _from_array(name, data)
+                data = from_array(name, data)
         if row_axis:
             data, self.index, self.labels = np.moveaxis(data, row_axis, 0), None, {}
         self.values = data
@@ -244,73 +201,9 @@ class Table:
         if not self.binarize:
             return block
         size = block[0].size
-        keys = _noise.key(keys, "binarize")
+        keys = hashed.key(keys, "binarize")
         if block.dtype == np.uint8:
-            levels = _noise.bits(keys, size, np.uint16) % np.uint16(255)
+            levels = hashed.bits(keys, size, np.uint16) % np.uint16(255)
             return (levels.reshape(block.shape) < block).view(np.uint8)
-        drawn = _noise.uniform(keys, size).reshape(block.shape) * self.grey_scale < block
+        drawn = hashed.uniform(keys, size).reshape(block.shape) * self.grey_scale < block
         return np.where(np.isnan(block), np.float32(np.nan), drawn)
-
-
-def coded(name: str, labels: Any, categories: Sequence[Any] | Mapping[str, Any]) -> Any:
-    """The position of each label among `categories`, or NaN for a missing one.
-
-    For a table, `categories` may have an entry for each column, with None for one of numbers.
-    """
-    index = labels.index if isinstance(labels, pd.Series | pd.DataFrame) else None
-    labels = as_pandas(labels)
-    if isinstance(categories, Mapping):
-        frame = pd.DataFrame(
-            labels, columns=None if hasattr(labels, "columns") else list(categories), copy=True
-        )
-        for column in frame:
-            if (own := categories.get(str(column))) is not None:
-                frame[column] = coded(f"{name}[{column}]", frame[column], own)
-        return frame
-    if isinstance(labels, pd.DataFrame):
-        parts = [coded(f"{name}[{key}]", column, categories) for key, column in labels.items()]
-        return pd.concat(parts, axis=1).set_axis(labels.columns, axis=1)
-    if isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype):
-        # Intervals, for one, are known by their text.
-        own = pd.Categorical(labels)
-        is_known = not set(categories).isdisjoint(own.categories)
-        labels = own if is_known else own.rename_categories(plain_labels(own.categories))
-    values = np.asarray(labels, object)
-    codes = pd.Index(list(categories)).get_indexer(pd.Index(values.ravel())).reshape(values.shape)
-    # Labels of mixed types are known by their text too.
-    lost = (codes < 0) & pd.notna(values)
-    codes[lost] = pd.Index(list(categories)).get_indexer(
-        pd.Index([*map(str, values[lost])], object)
-    )
-    if (unknown := lost & (codes < 0)).any():
-        message = (
-            f"{name!r} has {values[unknown][0]!r} in row {np.argwhere(unknown)[0, 0]}, which the "
-            f"model does not know. Use {quoted(list(categories))}, or drop those rows."
-        )
-        raise ValueError(message + explained_labels(name, values, values[unknown], categories))
-    found = np.where(codes < 0, np.nan, codes) if (codes < 0).any() else codes
-    return found if index is None else pd.Series(found, index)
-
-
-def has_labels(labels: Any) -> bool:
-    """Whether labels say more than 0, 1, 2, ... does."""
-    return labels is not None and not np.array_equal(plain_labels(labels), np.arange(len(labels)))
-
-
-def can_match(given: Any, wanted: Any) -> bool:
-    """Whether to match by label. Against 0, 1, 2, ... only those same numbers can be matched."""
-    if given is None or wanted is None:
-        return False
-    are_same = set(plain_labels(given).astype(str)) == set(plain_labels(wanted).astype(str))
-    return are_same or (has_labels(given) and has_labels(wanted))
-
-
-def plain_labels(labels: Any) -> np.ndarray:
-    """Labels as numbers, dates or text, which any file format can hold."""
-    values = np.asarray(labels)
-    if values.ndim > 1:
-        return np.array([str(tuple(label)) for label in values.tolist()])
-    if values.dtype != object:
-        return values
-    inferred = np.asarray(pd.Index(values, tupleize_cols=False).infer_objects())
-    return np.array([str(label) for label in values]) if inferred.dtype == object else inferred

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from pm_vae._validate import quoted
+from pm_vae._base.validate import quoted
 
 # Up to this many whole numbers as text are taken for the codes of a category.
 MOST_CODES = 22

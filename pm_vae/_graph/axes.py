@@ -26,7 +26,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from pytensor.tensor.sort import ArgSortOp, SortOp
 from pytensor.tensor.special import LogSoftmax, Softmax
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph import random, scan
 from pm_vae._graph.interpret import PASS_THROUGH, ShapeReader, operands
 from pm_vae._graph.walk import inline, one_step, op_of, postorder
@@ -146,7 +146,7 @@ class Axes:
             return self._along(node)
         if isinstance(op, Reshape):
             return self._reshape(node.inputs[0], out)
-        if isinstance(op, _compat.GET_ITEM + _compat.SET_ITEM):
+        if isinstance(op, compat.GET_ITEM + compat.SET_ITEM):
             return self._index(node)
         if isinstance(op, Shape | Shape_i | ARange | AllocEmpty):
             return []
@@ -161,7 +161,7 @@ class Axes:
                     self.join((out, 0), (var, 0))
             return [axis for part in self.add(inner) for axis in self.mixed[part]]
         if isinstance(
-            op, DimShuffle | CAReduce | Argmax | Dot | ExtractDiag | MakeVector | _compat.PortableOp
+            op, DimShuffle | CAReduce | Argmax | Dot | ExtractDiag | MakeVector | compat.PortableOp
         ):
             return self._from_shape_inference(node)
         return self._opaque(node)
@@ -231,7 +231,7 @@ class Axes:
         inputs = [(var, len(core)) for var, core in zip(node.inputs, op.inputs_sig)]
         others = [(var, len(core)) for var, core in zip(node.outputs, op.outputs_sig)]
         mixed = self._gufunc(inputs + others[1:], others[0])
-        if isinstance(op.core_op, _compat.SOLVE) and len(op.inputs_sig[-1]) == 2:
+        if isinstance(op.core_op, compat.SOLVE) and len(op.inputs_sig[-1]) == 2:
             # Each column of the right-hand side is solved for alone.
             columns = [_axes(node.inputs[-1])[-1], _axes(out)[-1]]
             self.align(columns[:1], columns[1:])
@@ -243,7 +243,7 @@ class Axes:
         return [left[-1], right[-2]]
 
     def _along(self, node: Apply) -> list[Axis]:
-        along, inputs = _compat.axis_and_operands(node)
+        along, inputs = compat.axis_and_operands(node)
         tensors = [*(inputs if isinstance(node.op, Join) else inputs[:1]), *node.outputs]
         if along is None:
             return [axis for var in tensors for axis in _axes(var)]
@@ -273,7 +273,7 @@ class Axes:
         return [axis for axis in _axes(source) + _axes(target) if axis not in linked]
 
     def _index(self, node: Apply) -> list[Axis]:
-        entries = _compat.indices(node)
+        entries = compat.indices(node)
         arrays = [entry for entry in entries if _is_tensor(entry)]
         if any(array.dtype == "bool" for array in arrays):
             return self._opaque(node)
@@ -305,7 +305,7 @@ class Axes:
         at = places[0] if len(set(places)) == 1 else 0
         result[at:at] = gathered
 
-        if isinstance(node.op, _compat.GET_ITEM):
+        if isinstance(node.op, compat.GET_ITEM):
             other = _axes(node.outputs[0])
         else:
             self.align(_axes(node.inputs[0]), _axes(node.outputs[0]))
@@ -334,7 +334,7 @@ class Axes:
         }
         mixed = []
         out = node.outputs[0]
-        for axis, length in zip(_axes(out), _compat.infer_shape(node, symbols)[0]):
+        for axis, length in zip(_axes(out), compat.infer_shape(node, symbols)[0]):
             if length in unused:
                 self.join(axis, unused.pop(length))
             elif out.type.shape[axis[1]] != 1:

@@ -8,7 +8,7 @@ import pytensor.tensor as pt
 from numpy.lib.stride_tricks import sliding_window_view
 from pytensor.graph.basic import Apply, Variable
 
-from pm_vae._compat import PortableOp
+from pm_vae._base.compat import PortableOp
 
 Pair = tuple[int, int]
 

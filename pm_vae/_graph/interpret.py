@@ -19,7 +19,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph import scan
 from pm_vae._graph.looping import Until
 from pm_vae._graph.walk import inline, inputs_of, one_step, op_of, postorder
@@ -208,7 +208,7 @@ class ShapeReader(Interpreter):
             return [max(lengths) for lengths in zip(*shapes)]
         try:
             symbolic = [tuple(pt.constant(n, dtype="int64") for n in shape) for shape in shapes]
-            lengths = _compat.infer_shape(node, symbolic)[var.index]
+            lengths = compat.infer_shape(node, symbolic)[var.index]
         except (AttributeError, NotImplementedError, pt.exceptions.ShapeError):
             return np.shape(self.value(var))
         return self([pt.as_tensor(length) for length in lengths])

@@ -10,7 +10,7 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.basic import Nonzero
 from pytensor.tensor.math import Sum
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph.walk import op_of, postorder, reapply, substitute
 
 
@@ -23,8 +23,8 @@ def summed_in_place(term: Variable) -> Variable:
     var = term
     while isinstance(op_of(var), Sum | ps.Identity | ViewOp):
         var = var.owner.inputs[0]
-    if isinstance(op_of(var), _compat.GET_ITEM):
-        x, (mask, *rest) = var.owner.inputs[0], _compat.indices(var.owner)
+    if isinstance(op_of(var), compat.GET_ITEM):
+        x, (mask, *rest) = var.owner.inputs[0], compat.indices(var.owner)
         if _is_mask(mask) and not rest:
             return pt.switch(pt.shape_padright(mask, x.ndim - mask.ndim), x, 0)
     return term
@@ -37,7 +37,7 @@ def as_indices(
     assigning = {
         entry
         for var in postorder(outputs)
-        if isinstance(op_of(var), _compat.SET_ITEM)
+        if isinstance(op_of(var), compat.SET_ITEM)
         for entry in var.owner.inputs[2:]
     }
 
@@ -49,8 +49,8 @@ def as_indices(
         if isinstance(node.op, Nonzero) and (known := value(node.inputs[0])) is not None:
             return [pt.constant(x) for x in np.nonzero(known)]
         outputs = reapply(node, inputs)
-        if isinstance(node.op, _compat.GET_ITEM):
-            entries = _compat.indices(outputs[0].owner)
+        if isinstance(node.op, compat.GET_ITEM):
+            entries = compat.indices(outputs[0].owner)
             index = [x for entry in entries for x in positions(entry)]
             if any(new is not old for new, old in zip(index, entries)):
                 return [inputs[0][tuple(index)]]
@@ -61,7 +61,7 @@ def as_indices(
 
 def is_subset(var: Variable) -> bool:
     """Whether a variable picks some entries, in order, as a mask does."""
-    return isinstance(op_of(var), _compat.GET_ITEM) and any(
+    return isinstance(op_of(var), compat.GET_ITEM) and any(
         isinstance(index, Constant) and np.ndim(index.data) == 1 and all(np.diff(index.data) > 0)
         for index in var.owner.inputs[1:]
     )

@@ -13,7 +13,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.math import Dot
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 
-from pm_vae._compat import PortableOp
+from pm_vae._base.compat import PortableOp
 from pm_vae._graph.interpret import operands
 from pm_vae._graph.walk import op_of, postorder
 

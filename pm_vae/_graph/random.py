@@ -8,7 +8,7 @@ from pytensor.tensor import TensorType, constant, zeros
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.random.type import RandomType
 
-from pm_vae._compat import infer_shape
+from pm_vae._base.compat import infer_shape
 from pm_vae._graph import scan
 from pm_vae._graph.walk import inline, one_step, reapply, substitute
 

@@ -13,13 +13,13 @@ from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import Softmax
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph.guarded import INCOMPLETE, Guarded, tails
 from pm_vae._graph.walk import op_of, postorder, reapply, substitute
 
 _LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.I0, Softmax)
 _PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Reciprocal)
-_REARRANGING = (DimShuffle, Reshape, SpecifyShape, *_compat.GET_ITEM)
+_REARRANGING = (DimShuffle, Reshape, SpecifyShape, *compat.GET_ITEM)
 _log = Guarded(ps.log)
 
 
@@ -177,7 +177,7 @@ def _log_of_part(x: Variable) -> Variable | None:
         return _rearrange_like(x, _log_of_part(x.owner.inputs[0]))
     if not isinstance(op_of(x), Join):
         return known_log(x) if _is_positive(x) else None
-    axis, pieces = _compat.axis_and_operands(x.owner)
+    axis, pieces = compat.axis_and_operands(x.owner)
     logs = [_log_of_part(piece) for piece in pieces]
     if all(found is None for found in logs):
         return None

@@ -13,7 +13,7 @@ from pytensor.tensor.einsum import Einsum
 from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.shape import SpecifyShape
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph import scan
 
 Parents = Callable[[Variable], Sequence[Variable]]
@@ -52,7 +52,7 @@ def op_of(var: Variable) -> object:
 def remake(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     """Apply a node's Op to inputs of other dtypes or static shapes."""
     op = node.op
-    if isinstance(op, _compat.SELF_BUILDING):
+    if isinstance(op, compat.SELF_BUILDING):
         outputs = node.op(*inputs)  # some take no return_list
         return outputs if isinstance(outputs, list | tuple) else [outputs]
     if isinstance(op, Einsum):

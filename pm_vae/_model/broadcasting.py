@@ -2,12 +2,12 @@
 
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.validate import warn
 from pm_vae._graph import random
 from pm_vae._graph.axes import data_inputs
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._model.refusals import Refusal
-from pm_vae._validate import warn
 
 _FIX = "Give both the same shape, for example with ravel()."
 

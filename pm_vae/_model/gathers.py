@@ -9,7 +9,7 @@ import pytensor.scalar as ps
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph.axes import Axes, Axis, data_inputs
 from pm_vae._graph.interpret import PASS_THROUGH
 from pm_vae._graph.walk import op_of, postorder
@@ -66,9 +66,9 @@ def gathers(declared: Declared, axes: Axes) -> Iterator[Gather]:
         *(x for xs in declared.extra.values() for x in xs),
     ]
     for var in postorder(graphs, axes.parents):
-        if not isinstance(op_of(var), _compat.GET_ITEM):
+        if not isinstance(op_of(var), compat.GET_ITEM):
             continue
-        entries: list[Any] = [x for x in _compat.indices(var.owner) if x is not None]
+        entries: list[Any] = [x for x in compat.indices(var.owner) if x is not None]
         for axis, entry in enumerate(entries):
             is_array = isinstance(entry, Variable) and "int" in getattr(entry, "dtype", "")
             if not is_array or entry in axes.counters or getattr(bare(entry), "ndim", 0) != 1:

@@ -3,13 +3,13 @@
 import warnings
 from collections.abc import Collection, Sequence
 
+from pm_vae._base.validate import quoted, warn
 from pm_vae._model.declared import Declared
 from pm_vae._model.groups import Candidate, candidates
 from pm_vae._model.parameters import Parameters
 from pm_vae._model.read import read, read_grouped
 from pm_vae._model.refusals import CoupledRows, Refusal, coupled_groups
 from pm_vae._model.structure import Factor, Structure
-from pm_vae._validate import quoted, warn
 
 # A factor with fewer levels, such as a treatment, gets no advice to group by it.
 _FEWEST_LEVELS = 5

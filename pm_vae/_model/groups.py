@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.validate import quoted
 from pm_vae._graph.axes import Axes, Axis, data_inputs
 from pm_vae._graph.resize import Resizer
 from pm_vae._graph.walk import postorder
@@ -13,7 +14,6 @@ from pm_vae._model.gathers import Gather, gathers
 from pm_vae._model.refusals import Refusal, coupled_rows
 from pm_vae._model.rows import linked, resizer_for
 from pm_vae._model.structure import Factor, Input, Observations
-from pm_vae._validate import quoted
 
 
 @dataclass(frozen=True)

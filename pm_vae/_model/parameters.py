@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
+from pm_vae._base import hashed
+from pm_vae._base.validate import one_of
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import leaves, substitute
-from pm_vae._validate import one_of
 
 Initializer = Callable[[np.random.Generator], np.ndarray]
 
@@ -134,7 +134,7 @@ class Parameter:
 
 def first_weights(parameters: Iterable[Parameter], seed: int) -> dict[str, np.ndarray]:
     return {
-        p.name: np.array(p.declaration.initializer(_noise.generator(seed, p.name)), "float64")
+        p.name: np.array(p.declaration.initializer(hashed.generator(seed, p.name)), "float64")
         for p in parameters
     }
 

@@ -10,7 +10,7 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.basic import ARange
 from pytensor.tensor.elemwise import DimShuffle
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph.axes import Axis, data_inputs
 from pm_vae._graph.resize import Resizer
 from pm_vae._graph.walk import leaves, op_of, postorder
@@ -170,8 +170,8 @@ class Placeholders:
         for var in self.variables:
             if isinstance(op_of(var), _BITWISE):
                 uses += var.owner.inputs
-            elif isinstance(op_of(var), _compat.GET_ITEM + _compat.SET_ITEM):
-                uses += [i for i in _compat.indices(var.owner) if isinstance(i, Variable)]
+            elif isinstance(op_of(var), compat.GET_ITEM + compat.SET_ITEM):
+                uses += [i for i in compat.indices(var.owner) if isinstance(i, Variable)]
 
         def whole_parents(var: Variable) -> list[Variable]:
             makes_whole = isinstance(op_of(var), ps.Cast | ps.LogicalComparison)
@@ -199,9 +199,9 @@ class Placeholders:
     def indices(self) -> Iterator[tuple[Variable, int]]:
         inputs = {item.variable for item in self.structure.inputs}
         for var in self.variables:
-            if not isinstance(op_of(var), _compat.GET_ITEM):
+            if not isinstance(op_of(var), compat.GET_ITEM):
                 continue
-            entries = [entry for entry in _compat.indices(var.owner) if entry is not None]
+            entries = [entry for entry in compat.indices(var.owner) if entry is not None]
             for entry, length in zip(entries, self.shape(var.owner.inputs[0])):
                 if isinstance(entry, Variable) and entry in self.resize.memo:
                     index = self.resize.memo[entry]

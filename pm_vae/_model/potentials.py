@@ -10,11 +10,11 @@ from pytensor.compile.ops import ViewOp
 from pytensor.graph.basic import Variable
 from pytensor.tensor.math import Sum
 
+from pm_vae._base.validate import warn
 from pm_vae._graph.axes import data_inputs
 from pm_vae._graph.resize import Resizer
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._model.declared import Declared
-from pm_vae._validate import warn
 
 
 def summands(var: Variable, resizer: Resizer) -> Iterator[tuple[Variable, list[Variable]]]:

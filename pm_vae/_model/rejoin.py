@@ -11,14 +11,14 @@ from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder
 
 
 def _cells(var: Variable, shape: tuple[int, ...], reader: ShapeReader) -> np.ndarray | None:
     """Which cells of an array of this shape an indexing node picks, if that is fixed."""
-    entries = _compat.indices(var.owner)
+    entries = compat.indices(var.owner)
     if not all(isinstance(x, Variable) for x in entries) or not all(
         isinstance(leaf, Constant) for leaf in leaves(entries)
     ):
@@ -37,7 +37,7 @@ def _whole(part: Variable, seen: np.ndarray, reader: ShapeReader) -> Variable | 
         return None
     params = []
     for param, core_ndim in zip(part.owner.inputs[2:], op.ndims_params):
-        if isinstance(op_of(param), _compat.GET_ITEM) and reader.shape(param)[0] == seen.sum():
+        if isinstance(op_of(param), compat.GET_ITEM) and reader.shape(param)[0] == seen.sum():
             source = param.owner.inputs[0]
             if reader.shape(source)[: seen.ndim] != seen.shape:
                 return None
@@ -63,7 +63,7 @@ def _rejoin(model: pm.Model, joined: Variable) -> None:
     if part not in model.observed_RVs or rest is None or rest in read:
         return
     setter = next(
-        x for x in reversed(list(postorder([joined]))) if isinstance(op_of(x), _compat.SET_ITEM)
+        x for x in reversed(list(postorder([joined]))) if isinstance(op_of(x), compat.SET_ITEM)
     )
     seen = _cells(setter, reader.shape(joined), reader)
     if seen is None or (rv := _whole(part, seen, reader)) is None:

@@ -6,12 +6,12 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.validate import quoted, warn
 from pm_vae._graph.axes import Axes, Axis
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.resize import Resizer
 from pm_vae._model.declared import Declared
 from pm_vae._model.refusals import Refusal, blaming
-from pm_vae._validate import quoted, warn
 
 
 def find_rows(declared: Declared, whole: bool) -> tuple[Resizer, str | None]:

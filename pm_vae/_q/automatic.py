@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.validate import quoted
 from pm_vae._data.sample import Scale
 from pm_vae._graph import random
 from pm_vae._graph.walk import leaves
@@ -20,7 +21,6 @@ from pm_vae._q.gaussians import Gaussian
 from pm_vae._q.guide import Guide
 from pm_vae._q.handwritten import for_each_row
 from pm_vae._q.q import Q, unconstrained_shape
-from pm_vae._validate import quoted
 
 
 def automatic(

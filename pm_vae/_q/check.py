@@ -12,8 +12,8 @@ from pm_vae._data.batch import Batch, count, take
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import substitute
 from pm_vae._model.refusals import coupled_rows
+from pm_vae._problem.likelihood import likelihood
 from pm_vae._q.draws import Draws, Plan, draw
-from pm_vae._q.likelihood import likelihood
 from pm_vae._q.program import Program
 
 _ROWS = 5

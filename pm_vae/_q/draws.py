@@ -11,13 +11,13 @@ import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
+from pm_vae._base import hashed
+from pm_vae._base.validate import one_of
 from pm_vae._model.structure import Input, Observations, Site
+from pm_vae._problem.scope import Scope, Value
 from pm_vae._q.program import Program
 from pm_vae._q.q import Q
-from pm_vae._q.scope import Scope, Value
 from pm_vae._q.shift import shifted
-from pm_vae._validate import one_of
 
 # For some local q, an amount for each row by which to move each of its parameters.
 Offsets = Mapping[Q, Sequence[Variable]]
@@ -46,8 +46,8 @@ class NoiseInput:
         """One draw for each key."""
         if self.table is not None:
             return self.table[keys % np.uint64(len(self.table))].reshape(*keys.shape, *self.shape)
-        generate = _noise.normal if self.kind == "normal" else _noise.uniform
-        values = generate(_noise.key(keys, self.name), math.prod(self.shape))
+        generate = hashed.normal if self.kind == "normal" else hashed.uniform
+        values = generate(hashed.key(keys, self.name), math.prod(self.shape))
         return values.reshape(*keys.shape, *self.shape)
 
 
@@ -101,7 +101,7 @@ class Draws:
         """Numbers for the noise that depend on nothing but `label`."""
         counts = {True: self.plan.batch_size * self.plan.n_draws, False: 1}
         return {
-            x.variable: x.draw(_noise.key(label, np.arange(counts[x.per_row]))) for x in self.noise
+            x.variable: x.draw(hashed.key(label, np.arange(counts[x.per_row]))) for x in self.noise
         }
 
     def detached(self) -> "Draws":

@@ -9,7 +9,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits, nets
+from pm_vae import nets
+from pm_vae._base import limits
 from pm_vae._data.sample import Scale
 from pm_vae._model.parameters import Fixed, declare
 from pm_vae._model.structure import Structure
@@ -103,7 +104,7 @@ class Encoder:
     def output(self, name: str, size: int, gain: float = 0.1) -> Variable:
         """A further linear layer, of shape (rows, size). It starts at about `gain` around 0."""
         shape, name = (self._hidden.type.shape[1], size), f"{self.name}.{name}"
-        _limits.require_room_for(name, shape)
+        limits.require_room_for(name, shape)
         limit = gain / math.sqrt(shape[0])
         bias = declare(f"{name}.bias", Fixed(np.zeros(size)), "bias")
         weight = declare(f"{name}.weight", lambda rng: rng.uniform(-limit, limit, shape), "weight")

@@ -6,7 +6,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._limits import require_room_for
+from pm_vae._base.limits import require_room_for
 from pm_vae._model.parameters import Fixed, Initializer, declare
 from pm_vae._q.families import Family, Normal, Params
 from pm_vae._q.gamma import Noise

@@ -8,8 +8,8 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.limits import require_room_for
 from pm_vae._data.sample import Scale
-from pm_vae._limits import require_room_for
 from pm_vae._model.parameters import Fixed, Parameter, Parameters, declare
 from pm_vae._model.structure import Site, Structure
 from pm_vae._q import families

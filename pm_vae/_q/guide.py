@@ -7,8 +7,8 @@ from typing import ClassVar
 
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits
-from pm_vae._options import Described
+from pm_vae._base import limits
+from pm_vae._base.described import Described
 from pm_vae._q.encoder import Encoder
 from pm_vae._q.families import Family, Params
 
@@ -44,7 +44,7 @@ class Guide(Described):
             raise ValueError("network must be a function of a tensor, such as pv.nets.MLP([64]).")
         if self.hidden is not None:
             sizes = [self.hidden] if isinstance(self.hidden, int) else self.hidden
-            object.__setattr__(self, "hidden", tuple(_limits.size("hidden", n) for n in sizes))
+            object.__setattr__(self, "hidden", tuple(limits.size("hidden", n) for n in sizes))
         if self.given is not None:
             names = self.given if isinstance(self.given, list | tuple) else [self.given]
             object.__setattr__(self, "given", tuple(getattr(v, "name", v) for v in names))

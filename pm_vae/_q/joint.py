@@ -18,14 +18,15 @@ from pytensor.graph.basic import Variable
 from pm_vae._data.sample import Scale
 from pm_vae._graph import random
 from pm_vae._graph.walk import op_of
+from pm_vae._integrate import newton
+from pm_vae._integrate.newton import Solution
 from pm_vae._model.parameters import Fixed, Parameters, declare
 from pm_vae._model.structure import Input, Site, Structure
-from pm_vae._q import families, newton
-from pm_vae._q.likelihood import likelihood
-from pm_vae._q.newton import Solution
+from pm_vae._problem.likelihood import likelihood
+from pm_vae._problem.scope import Scope, Value
+from pm_vae._problem.start import typical, unconstrained
+from pm_vae._q import families
 from pm_vae._q.q import Q, unconstrained_shape
-from pm_vae._q.scope import Scope, Value
-from pm_vae._q.start import typical, unconstrained
 
 # Each of a step's looks at a group costs two gradients for each value.
 MOST_VALUES = 64

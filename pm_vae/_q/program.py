@@ -8,10 +8,12 @@ from functools import cached_property
 
 import numpy as np
 
-from pm_vae import _noise
+from pm_vae._base import hashed
+from pm_vae._base.limits import require_room_for
+from pm_vae._base.validate import quoted
 from pm_vae._data.sample import Scale
 from pm_vae._graph.walk import leaves
-from pm_vae._limits import require_room_for
+from pm_vae._integrate.newton import n_points
 from pm_vae._model.parameters import Parameter
 from pm_vae._model.structure import Input, Observations, Site, Structure
 from pm_vae._model.support import support_of
@@ -22,10 +24,8 @@ from pm_vae._q.gaussians import Gaussian, gaussians
 from pm_vae._q.guide import Guide, with_given
 from pm_vae._q.handwritten import Choices, handwritten
 from pm_vae._q.joint import MOST_VALUES, Joint, joint, size_of
-from pm_vae._q.newton import n_points
 from pm_vae._q.pinning import pinned
 from pm_vae._q.q import Q
-from pm_vae._validate import quoted
 
 # Discrete variables are summed out while a row has at most this many joint outcomes.
 MOST_OUTCOMES = 64
@@ -199,7 +199,7 @@ class Program:
     def global_keys(self, seed: int, numbers: np.ndarray | int) -> np.ndarray:
         """A calibrated fit's draws are taken in turn, so that none repeats before all have come."""
         if self.form.draws is None:
-            return _noise.key(seed, "global", numbers)
+            return hashed.key(seed, "global", numbers)
         return (np.atleast_1d(numbers) + seed % len(self.form.draws)).astype("uint64")
 
     def table(self, site: Site) -> np.ndarray | None:

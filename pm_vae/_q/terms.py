@@ -16,10 +16,10 @@ from pytensor.graph.basic import Variable
 from pm_vae._graph.stable import logsumexp
 from pm_vae._graph.walk import substitute
 from pm_vae._model.structure import Observations
+from pm_vae._problem.likelihood import likelihood
+from pm_vae._problem.scope import Value
 from pm_vae._q.draws import Draws
-from pm_vae._q.likelihood import likelihood
 from pm_vae._q.q import Q
-from pm_vae._q.scope import Value
 
 
 class Terms:

@@ -11,18 +11,18 @@ import xarray as xr
 from pytensor.graph.basic import Variable
 from scipy.special import logsumexp
 
-from pm_vae import _compat
+from pm_vae._base import compat
+from pm_vae._base.limits import require_memory
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
-from pm_vae._limits import require_memory
 from pm_vae._q.terms import Terms, total
 from pm_vae._results import kernels
 from pm_vae._results.chunks import chunks
 from pm_vae._results.collect import Collector, all_of, by_row
 from pm_vae._results.kernels import Query
-from pm_vae._training.objective import closed_forms
-from pm_vae._training.objectives import ELBO
-from pm_vae._validate import quoted, warn
+from pm_vae._variational.fit import Fit
+from pm_vae._variational.objective import closed_forms
+from pm_vae._variational.objectives import ELBO
 
 # Above this Pareto k, importance sampling is unreliable (Vehtari and others 2024).
 PARETO_K_LIMIT = 0.7
@@ -87,7 +87,7 @@ def _pareto_k(log_weights: np.ndarray, precision: float) -> np.ndarray:
         # Discrete draws tie, which the Pareto fit cannot take; the offsets are far below any error.
         untied = log_weights[usable] + np.linspace(0, 1e-6, log_weights.shape[1])
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-            k[usable] = _compat.psis(untied - untied.max(axis=1, keepdims=True))[1]
+            k[usable] = compat.psis(untied - untied.max(axis=1, keepdims=True))[1]
     # No finite weight, or for ArviZ 1 a tail too heavy to fit, is the worst case.
     return np.where(np.isnan(k) & (log_weights.shape[1] >= _FEWEST_FOR_K), np.inf, k)
 

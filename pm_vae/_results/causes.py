@@ -12,9 +12,9 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from scipy.special import logsumexp
 
+from pm_vae._base.validate import warn
 from pm_vae._data.batch import Batch, take
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
 from pm_vae._model.twins import may_be_missing
 from pm_vae._q.terms import Terms, total
 from pm_vae._results import given_cells, kernels
@@ -22,7 +22,7 @@ from pm_vae._results.ancestral import Ancestral, Values
 from pm_vae._results.chunks import chunks, some_rows
 from pm_vae._results.collect import Outputs, within_of
 from pm_vae._results.kernels import Query
-from pm_vae._validate import warn
+from pm_vae._variational.fit import Fit
 
 # The effective number of candidates to aim at. The first part keeps the bias of resampling small,
 # and the second keeps all but a twentieth of the draws distinct.

@@ -14,8 +14,8 @@ from pymc.distributions.truncated import TruncatedRV
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Constant, Variable
 
+from pm_vae._base.validate import warn
 from pm_vae._data.dataset import Dataset
-from pm_vae._fit import Fit
 from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import inline, leaves, op_of, postorder, substitute
@@ -24,7 +24,7 @@ from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
 from pm_vae._results.collect import Outputs, dims_of, label, with_categories
 from pm_vae._results.forward import Forward
-from pm_vae._validate import warn
+from pm_vae._variational.fit import Fit
 
 # Where there is no formula, this many draws in all go into each cell.
 _DRAWS = 1000

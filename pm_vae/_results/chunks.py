@@ -8,14 +8,14 @@ from functools import partial
 
 import numpy as np
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.batch import Batch, Room, fingerprints, padded, take, with_sizes
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
 from pm_vae._graph.precision import Precision, of_values
 from pm_vae._model.structure import Observations
 from pm_vae._results.refiner import Refiner
+from pm_vae._variational.fit import Fit
 
 _STEPS_FOR_UNLIKE_ROWS = 400
 
@@ -120,7 +120,7 @@ def chunks(
             for fingerprint in prints.tolist():
                 counts.append(repeats[fingerprint])
                 repeats[fingerprint] += 1
-        keys = np.resize(_noise.key(seed, prints, counts), size)
+        keys = np.resize(hashed.key(seed, prints, counts), size)
         chunk = Chunk(part, filled(fit, values, np.arange(n_rows), size), keys, precision)
         if refine != 0 and fit.structure.locals:
             chosen = np.ones(n_rows, bool) if refine else _unlike_training(fit, values, n_rows)

@@ -7,8 +7,8 @@ import numpy as np
 import xarray as xr
 
 from pm_vae._data.dataset import Dataset
+from pm_vae._data.labels import plain_labels
 from pm_vae._data.rows import Rows
-from pm_vae._data.table import plain_labels
 from pm_vae._model.structure import Input, Observations, Quantity, Structure
 
 Outputs = dict[Any, np.ndarray]

@@ -7,11 +7,10 @@ import numpy as np
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
+from pm_vae._base import hashed
+from pm_vae._base.limits import require_memory
 from pm_vae._data.batch import Batch
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
-from pm_vae._limits import require_memory
 from pm_vae._model.structure import Site
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
@@ -36,6 +35,7 @@ from pm_vae._results.collect import (
 )
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
+from pm_vae._variational.fit import Fit
 
 
 def _means(terms: Terms, reweighted: bool = False) -> dict[Any, Variable]:
@@ -141,8 +141,8 @@ def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
 def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.ndarray]:
     """One draw for each row, chosen in proportion to its weight by the Gumbel trick."""
     log_weights = outputs.pop(None)
-    keys = _noise.key(chunk.keys[: len(chunk)], "resample", number)
-    gumbel = -np.log(-np.log(_noise.uniform(keys, log_weights.shape[1])))
+    keys = hashed.key(chunk.keys[: len(chunk)], "resample", number)
+    gumbel = -np.log(-np.log(hashed.uniform(keys, log_weights.shape[1])))
     chosen = np.argmax(log_weights + gumbel, axis=1)
     return {site.value: x[np.arange(len(chunk)), chosen] for site, x in outputs.items()}
 

@@ -12,20 +12,20 @@ import numpy as np
 import xarray as xr
 from pymc.backends.arviz import find_constants
 
-from pm_vae import _compat
-from pm_vae._calibrated import Calibration
+from pm_vae._base import compat
+from pm_vae._base.limits import require_memory
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
+from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.rows import Rows
-from pm_vae._data.table import has_labels, plain_labels
-from pm_vae._fit import Fit
 from pm_vae._graph.walk import postorder
-from pm_vae._limits import require_memory
+from pm_vae._marginal.calibration import Calibration
 from pm_vae._model.structure import Quantity
 from pm_vae._results import pointwise, posterior
 from pm_vae._results.collect import dims_of, label, shape_of
 from pm_vae._results.forward import Forward
-from pm_vae._validate import quoted, warn
+from pm_vae._variational.fit import Fit
 from pm_vae._version import __version__
 
 Variables = dict[str, tuple[Sequence[str], np.ndarray]]
@@ -210,7 +210,7 @@ def sample(
 
     attrs = {
         "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
-        "arviz_version": _compat.arviz_version(),
+        "arviz_version": compat.arviz_version(),
         "inference_library": "pm_vae",
         "inference_library_version": __version__,
     }
@@ -218,4 +218,4 @@ def sample(
     if fit.calibration:
         groups["calibration"] = _checks(fit, fit.calibration)
     kept = {name: x for name, x in groups.items() if x.data_vars or name == "posterior"}
-    return _compat.inference_data({name: x.assign_attrs(attrs) for name, x in kept.items()})
+    return compat.inference_data({name: x.assign_attrs(attrs) for name, x in kept.items()})

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from pm_vae._base.validate import quoted
 from pm_vae._data.dataset import Dataset
-from pm_vae._data.table import Table, coded
-from pm_vae._fit import Fit
+from pm_vae._data.labels import coded
+from pm_vae._data.table import Table
 from pm_vae._model.structure import Site
 from pm_vae._model.support import support_of
 from pm_vae._results.centres import Centres, summarize
 from pm_vae._results.collect import Collector, Outputs
 from pm_vae._results.forward import Forward
-from pm_vae._validate import quoted
+from pm_vae._variational.fit import Fit
 
 # Draws of the global variables that a decoded mean averages over.
 _GLOBAL_DRAWS = 100

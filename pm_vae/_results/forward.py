@@ -7,21 +7,21 @@ import numpy as np
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.type import RandomType
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.batch import Batch
-from pm_vae._fit import Fit
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import op_of, postorder
 from pm_vae._model.structure import Site
 from pm_vae._q.draws import Plan, draw
 from pm_vae._results import symbolic
+from pm_vae._variational.fit import Fit
 
 
 class Forward:
     def __init__(self, fit: Fit, seed: int) -> None:
         self.fit, self.structure, self.seed = fit, fit.structure, seed
-        self.rng = _noise.generator(seed, "forward")
+        self.rng = hashed.generator(seed, "forward")
         pairs = zip(fit.program.parameters, fit.weights.values())
         self.weights = {p.variable: np.asarray(value, "float64") for p, value in pairs}
 

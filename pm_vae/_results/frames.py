@@ -9,12 +9,13 @@ import xarray as xr
 
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
-from pm_vae._data.table import as_pandas, plain_labels
-from pm_vae._fit import Fit
+from pm_vae._data.labels import plain_labels
+from pm_vae._data.native import as_pandas
 from pm_vae._model.structure import Input, Site
 from pm_vae._model.support import support_of
 from pm_vae._results.centres import row_likelihoods
 from pm_vae._results.generation import Generated
+from pm_vae._variational.fit import Fit
 
 Spec = dict[str, Any]
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
+from pm_vae._base.limits import require_memory
+from pm_vae._base.validate import quoted, warn
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.partial import partial_rows, read_by_rows
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
-from pm_vae._limits import require_memory
 from pm_vae._model.structure import Site
 from pm_vae._results.ancestral import Ancestral, Drawn
 from pm_vae._results.causes import Causes
@@ -19,7 +19,7 @@ from pm_vae._results.centres import Centres, has_classes, row_likelihoods, summa
 from pm_vae._results.collect import Collector, Outputs, dims_of, label
 from pm_vae._results.forward import Forward
 from pm_vae._results.given_cells import with_given
-from pm_vae._validate import quoted, warn
+from pm_vae._variational.fit import Fit
 
 # New rows cycle through this many draws of the global variables.
 _GLOBAL_DRAWS = 1000

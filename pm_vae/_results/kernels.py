@@ -9,21 +9,21 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
+from pm_vae._base import hashed
+from pm_vae._base.limits import require_memory
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
 from pm_vae._graph.mapping import mapped
 from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import leaves
-from pm_vae._limits import require_memory
+from pm_vae._integrate.newton import n_points
 from pm_vae._model.structure import Input
 from pm_vae._q.draws import NoiseInput, Plan, draw
-from pm_vae._q.newton import n_points
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
 from pm_vae._results.chunks import Chunk, chunks
 from pm_vae._results.collect import Collector, Outputs, mean_of, within_of
 from pm_vae._runners.base import Function
+from pm_vae._variational.fit import Fit
 
 # A call works on about this many numbers in its largest array.
 _NUMBERS_PER_CALL = 2**21
@@ -62,9 +62,9 @@ class Kernel:
     ) -> list[Any]:
         """Start one call. JAX returns before it has finished."""
         if self.separate:
-            keys = {True: _noise.key(chunk.keys, draws[:, None]), False: global_keys[:, None]}
+            keys = {True: hashed.key(chunk.keys, draws[:, None]), False: global_keys[:, None]}
         else:
-            keys = {True: _noise.key(chunk.keys[:, None], draws).ravel(), False: global_keys[:1]}
+            keys = {True: hashed.key(chunk.keys[:, None], draws).ravel(), False: global_keys[:1]}
         noise = [item.draw(keys[item.per_row]) for item in self.noise]
         weights, data = fit.weights_for(fit.runner.at(precision)), map(chunk.values.get, self.data)
         return self.function(precision, bool(chunk.offsets))(

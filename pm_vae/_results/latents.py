@@ -9,17 +9,18 @@ import pytensor.tensor as pt
 import xarray as xr
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.validate import quoted
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
+from pm_vae._integrate import conditional
 from pm_vae._model.structure import Deterministic, Quantity
 from pm_vae._q import families
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
-from pm_vae._results import conditional, kernels
+from pm_vae._results import kernels
 from pm_vae._results.collect import Collector, Outputs, dims_of, label, with_categories
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
-from pm_vae._validate import quoted
+from pm_vae._variational.fit import Fit
 
 # A dimension is active if its posterior mean varies more than this between rows (Burda, Grosse
 # and Salakhutdinov 2016).

@@ -3,10 +3,9 @@
 import numpy as np
 import xarray as xr
 
+from pm_vae._base.limits import require_memory
 from pm_vae._data.batch import rows_with
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
-from pm_vae._limits import require_memory
 from pm_vae._model.structure import Input, Structure
 from pm_vae._results import kernels
 from pm_vae._results.bounds import (
@@ -17,6 +16,7 @@ from pm_vae._results.bounds import (
 )
 from pm_vae._results.chunks import chunks
 from pm_vae._results.collect import all_of, label
+from pm_vae._variational.fit import Fit
 
 # The default number of draws with which a row's local variables are integrated out.
 IMPORTANCE_DRAWS = 200

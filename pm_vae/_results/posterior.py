@@ -7,18 +7,19 @@ from typing import Any
 import numpy as np
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits
+from pm_vae._base import limits
+from pm_vae._base.limits import require_memory
+from pm_vae._base.validate import quoted
 from pm_vae._data.rows import Rows
-from pm_vae._fit import Fit
 from pm_vae._graph.precision import Precision, of_values
-from pm_vae._limits import require_memory
+from pm_vae._integrate import conditional
 from pm_vae._model.structure import Deterministic, Quantity
 from pm_vae._q.terms import Terms
-from pm_vae._results import conditional, kernels
+from pm_vae._results import kernels
 from pm_vae._results.collect import all_of, shape_of
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
-from pm_vae._validate import quoted
+from pm_vae._variational.fit import Fit
 
 Draws = dict[Quantity, np.ndarray]
 
@@ -60,7 +61,7 @@ def shapes_of(
         "Ask for fewer draws, name the variables that you need in var_names, or pass fewer rows as "
         "data. approx.encode() gives each row's mean and sd without draws.",
     )
-    _limits.draws("draws", n_draws)
+    limits.draws("draws", n_draws)
     return shapes
 
 

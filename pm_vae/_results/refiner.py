@@ -10,9 +10,8 @@ import pytensor
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.batch import Batch
-from pm_vae._fit import Fit
 from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import leaves
 from pm_vae._model.structure import Input
@@ -20,8 +19,9 @@ from pm_vae._q.draws import Plan, draw
 from pm_vae._q.families import diagonal
 from pm_vae._q.terms import Terms, total
 from pm_vae._runners.base import Loop, StepGraph
-from pm_vae._training.objectives import elbo_of_rows
-from pm_vae._training.optimizer import Cycle
+from pm_vae._variational.fit import Fit
+from pm_vae._variational.objectives import elbo_of_rows
+from pm_vae._variational.optimizer import Cycle
 
 _DRAWS_PER_STEP, _STEPS_PER_CALL = 10, 25
 _RATE = 0.1
@@ -112,13 +112,13 @@ class Refiner:
     def _run(
         self, loop: Loop, state: list[Any], row_keys: np.ndarray, steps: int, seed: int
     ) -> list[Any]:
-        row_keys, seed = _noise.key(row_keys, "refine"), int(_noise.key(seed, "refine")[0])
+        row_keys, seed = hashed.key(row_keys, "refine"), int(hashed.key(seed, "refine")[0])
         for first in range(0, steps, _STEPS_PER_CALL):
             block = first + np.arange(_STEPS_PER_CALL)
             numbers = (block[:, None, None] + 1) * _DRAWS_PER_STEP + np.arange(_DRAWS_PER_STEP)
             keys = {
-                True: _noise.key(row_keys[:, None], numbers).reshape(len(block), -1),
-                False: _noise.key(seed, "global", block[:, None] + 1),
+                True: hashed.key(row_keys[:, None], numbers).reshape(len(block), -1),
+                False: hashed.key(seed, "global", block[:, None] + 1),
             }
             rates = _RATE * Cycle(0, steps).factors(block)
             feed = loop.stage([rates, *(item.draw(keys[item.per_row]) for item in self.noise)])

@@ -9,13 +9,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from pytensor.graph.replace import vectorize_graph
 
-from pm_vae._fit import Fit
+from pm_vae._base.limits import require_memory
+from pm_vae._base.validate import quoted
 from pm_vae._graph.random import is_random
 from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute
-from pm_vae._limits import require_memory
 from pm_vae._model.labelled import is_labelled, lower, with_dims
 from pm_vae._q.draws import Plan, draw
-from pm_vae._validate import quoted
+from pm_vae._variational.fit import Fit
 
 
 def _root(fit: Fit) -> np.ndarray:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+from pm_vae._base.validate import one_of, whole_number
 from pm_vae._graph.precision import Precision
 from pm_vae._runners.base import Runner
 from pm_vae._runners.forks import require_own_jax
 from pm_vae._runners.numba_runner import NumbaRunner
-from pm_vae._validate import one_of, whole_number
 
 
 def make_runner(backend: str, dtype: Any, devices: int | str | Sequence[Any] | None) -> Runner:

@@ -25,7 +25,7 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from scipy.interpolate import PPoly
 
-from pm_vae import _compat
+from pm_vae._base import compat
 from pm_vae._graph import scan
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.interpret import PASS_THROUGH, Interpreter, core_node
@@ -164,7 +164,7 @@ class Tracer(Interpreter):
         if isinstance(op, Alloc):
             return [jnp.broadcast_to(inputs[0], tuple(map(int, inputs[1:])))]
         if isinstance(op, Split):
-            axis = _compat.axis_and_operands(node)[0]
+            axis = compat.axis_and_operands(node)[0]
             return jnp.split(inputs[0], np.cumsum(inputs[-1])[:-1], axis)
         if isinstance(getattr(op, "core_op", None), Dot):
             return [jnp.matmul(*inputs)]
@@ -182,7 +182,7 @@ class Tracer(Interpreter):
             return _until(type(self), op, inputs)
         if isinstance(op, Map):
             return _map(type(self), op, inputs)
-        if isinstance(op, _compat.GET_ITEM + _compat.SET_ITEM):
+        if isinstance(op, compat.GET_ITEM + compat.SET_ITEM):
             inputs = [jnp.asarray(inputs[0]), *inputs[1:]]  # NumPy cannot take a traced index
         translate = translations()
         if translate.dispatch(type(op)) is translate.dispatch(OpFromGraph):

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from pm_vae import _limits
+from pm_vae._base import limits
 
 # JSON values, with arrays among them.
 Document = dict[str, Any]
@@ -65,7 +65,7 @@ def read(file: BinaryIO) -> tuple[Document, list[np.ndarray]]:
     archive = np.lib.npyio.NpzFile(file, allow_pickle=False)
     assert archive.zip is not None
     claimed = {entry.filename: (entry.file_size // 8,) for entry in archive.zip.infolist()}
-    _limits.require_memory(claimed, "", "Its contents")
+    limits.require_memory(claimed, "", "Its contents")
     # NumPy stops reading where an array claims to end, which may be before the checksum.
     if damaged := archive.zip.testzip():
         raise ValueError(f"{damaged} fails its checksum")

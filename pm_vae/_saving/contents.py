@@ -6,18 +6,18 @@ from typing import Literal
 
 import numpy as np
 
-from pm_vae._calibrated import Calibration
 from pm_vae._data.extent import Extent
 from pm_vae._data.sample import Scale
-from pm_vae._fit import Fit, Origin, TrainProbe
+from pm_vae._marginal.calibration import Calibration
 from pm_vae._model.structure import Factor
 from pm_vae._q.form import Form
 from pm_vae._saving import archive, migrations, options, privacy, probe, schema
 from pm_vae._saving.archive import Document
-from pm_vae._training.history import History, Statistic
-from pm_vae._training.optimizer import Cycle
-from pm_vae._training.settings import Settings
-from pm_vae._training.state import EarlyStopping, Slot, TrainState
+from pm_vae._variational.fit import Fit, Origin, TrainProbe
+from pm_vae._variational.history import History, Statistic
+from pm_vae._variational.optimizer import Cycle
+from pm_vae._variational.settings import Settings
+from pm_vae._variational.state import EarlyStopping, Slot, TrainState
 from pm_vae.guides import Guide
 
 

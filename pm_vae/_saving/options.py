@@ -8,13 +8,13 @@ from typing import NoReturn
 import pymc as pm
 
 from pm_vae import guides
-from pm_vae._options import CODE, Described, absent, plain
+from pm_vae._base.described import CODE, Described, absent, plain
 from pm_vae._q.terms import Terms
 from pm_vae._saving.archive import Document
-from pm_vae._training.objective import Objective, Sampling
-from pm_vae._training.objectives import ELBO, IWAE, Warmup
-from pm_vae._training.optimizer import SOAP, Adam, Own
-from pm_vae._training.settings import Optimizer, Settings
+from pm_vae._variational.objective import Objective, Sampling
+from pm_vae._variational.objectives import ELBO, IWAE, Warmup
+from pm_vae._variational.optimizer import SOAP, Adam, Own
+from pm_vae._variational.settings import Optimizer, Settings
 
 _OBJECTIVES = {"ELBO": ELBO, "IWAE": IWAE}
 _GUIDES = {

@@ -6,8 +6,8 @@ from typing import Any
 
 import cloudpickle
 
-from pm_vae._fit import Fit
 from pm_vae._saving.contents import origin_of
+from pm_vae._variational.fit import Fit
 
 
 def dumps(fit: Fit) -> bytes:

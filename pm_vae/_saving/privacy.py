@@ -4,10 +4,10 @@ import zlib
 
 import numpy as np
 
+from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.sample import Scale
-from pm_vae._data.table import has_labels, plain_labels
 from pm_vae._model.structure import Structure
-from pm_vae._q.offsets import least_offset
+from pm_vae._problem.offsets import least_offset
 from pm_vae._q.program import Program
 
 

@@ -17,9 +17,8 @@ from numpy.typing import ArrayLike
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pytensor.graph.basic import Constant, Variable
 
-from pm_vae import _noise
+from pm_vae._base import hashed
 from pm_vae._data.rows import Rows
-from pm_vae._fit import TrainProbe
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import op_of, postorder
@@ -28,6 +27,7 @@ from pm_vae._model.support import Support, support_of
 from pm_vae._q.draws import Plan, draw
 from pm_vae._q.program import Program
 from pm_vae._q.terms import Terms
+from pm_vae._variational.fit import TrainProbe
 from pm_vae._version import __version__
 
 Arrays = Mapping[str, np.ndarray]
@@ -52,7 +52,7 @@ def digest(values: ArrayLike) -> np.ndarray:
     """
     flat = np.nan_to_num(np.ravel(values).astype("float64"), nan=0.5, posinf=1e3, neginf=-1e3)
     flat = flat.clip(-1e100, 1e100)
-    weights = 2.0 * _noise.uniform(_noise.key("digest"), flat.size)[0] - 1
+    weights = 2.0 * hashed.uniform(hashed.key("digest"), flat.size)[0] - 1
     mantissas, exponents = np.frexp([flat @ (weights + np.sign(weights)), np.sqrt(flat @ flat)])
     return np.ldexp(mantissas.astype("float32").astype("float64"), exponents)
 
@@ -106,7 +106,7 @@ def constants(structure: Structure) -> dict[str, Constants]:
 
 
 def _made_up(program: Program, item: Input, count: int) -> np.ndarray:
-    structure, rng = program.structure, _noise.generator("probe", item.name)
+    structure, rng = program.structure, hashed.generator("probe", item.name)
     shape = (count, *item.shape)
     if item.is_index:
         return np.arange(count) * 1.0

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pm_vae import _limits
+from pm_vae._base import limits
 from pm_vae._saving.archive import Document
 
 VERSION = 3
 
-_STEP, _COUNT, _HASH = range(_limits.MOST_STEPS + 1), range(1, 2**63), range(2**64)
+_STEP, _COUNT, _HASH = range(limits.MOST_STEPS + 1), range(1, 2**63), range(2**64)
 _NUMBER = (int, float)
 # An array of real numbers. np.ndarray allows labels too.
 _REALS = np.floating

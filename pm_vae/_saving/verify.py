@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from pm_vae._fit import Fit
+from pm_vae._base.validate import quoted, warn
 from pm_vae._model.structure import Input, Site, Structure
 from pm_vae._q.q import unconstrained_shape
 from pm_vae._saving import privacy, probe
 from pm_vae._saving.contents import Saved
-from pm_vae._validate import quoted, warn
+from pm_vae._variational.fit import Fit
 
 
 class Mismatch(ValueError):

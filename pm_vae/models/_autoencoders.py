@@ -12,15 +12,16 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits, guides, nets
+from pm_vae import guides, nets
+from pm_vae._base import limits
+from pm_vae._base.validate import positive, warn_if_channels_first
 from pm_vae._data.container import hold
 from pm_vae._data.misread import examine_numbers
-from pm_vae._data.table import as_pandas
+from pm_vae._data.native import as_pandas
 from pm_vae._model.parameters import param
 from pm_vae._q.encoder import side_by_side
-from pm_vae._training.objectives import ELBO, Warmup
-from pm_vae._training.preferences import Preferences, prefer
-from pm_vae._validate import positive, warn_if_channels_first
+from pm_vae._variational.objectives import ELBO, Warmup
+from pm_vae._variational.preferences import Preferences, prefer
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
 from pm_vae.models._covariates import classes_of, describe_covariates, predictors
 from pm_vae.models._likelihoods import describe, observe
@@ -35,7 +36,7 @@ def _shared_options(
     default = [400] if columns.size > 256 else [128]
     return {
         "dims": columns.dims(("row", "feature"), *_IMAGES),
-        "latent": _limits.size("latent", latent),
+        "latent": limits.size("latent", latent),
         "hidden": default if hidden is None else layer_sizes("hidden", hidden),
         "likelihood": describe(columns, likelihood, sigma),
     }
@@ -55,7 +56,7 @@ def _decode(h: Variable, hidden: list[int], shape: tuple[int, ...]) -> Variable:
 def _decode_with_priors(h: Variable, sizes: list[int], sigma: float) -> Variable:
     rng = np.random.default_rng(0)
     for i, shape in enumerate(itertools.pairwise(sizes)):
-        _limits.require_room_for(f"decoder.{i}.weight", shape)
+        limits.require_room_for(f"decoder.{i}.weight", shape)
         scale = 1 / math.sqrt(shape[0])
         start = rng.normal(0, min(sigma, 1) * scale, shape)
         weight = pm.Normal(f"decoder.{i}.weight", 0, sigma * scale, shape=shape, initval=start)
@@ -182,7 +183,7 @@ def _mixture_vae(
     x: Any, dims: list[str], latent: int, hidden: list[int], likelihood: Any, n_clusters: int
 ) -> None:
     x, shape = _rows_and_latents(x, dims, latent)
-    _limits.require_room_for("means", (n_clusters, latent))
+    limits.require_room_for("means", (n_clusters, latent))
     weights = param("weights", np.full(n_clusters, 1 / n_clusters), Softmax())
     means = param("means", np.random.default_rng(0).normal(0, 0.5, (n_clusters, latent)))
     sigmas = param("sigmas", np.ones((n_clusters, latent)), "positive")
@@ -217,7 +218,7 @@ def mixture_vae(
         As for `vae`.
     """
     options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
-    count = _limits.size("n_clusters", n_clusters, 2)
+    count = limits.size("n_clusters", n_clusters, 2)
     return build(_mixture_vae, {"x": data}, n_clusters=count, **options)
 
 
@@ -298,7 +299,7 @@ def conv_vae(
         _conv_vae,
         {"x": data, "covariates": covariates},
         dims=columns.dims(*_IMAGES),
-        latent=_limits.size("latent", latent),
+        latent=limits.size("latent", latent),
         channels=sizes,
         likelihood=describe(columns, likelihood, sigma),
         **describe_covariates(covariates),

@@ -8,10 +8,10 @@ import pytensor.tensor as pt
 from pymc.distributions.transforms import Transform
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.validate import whole_number
 from pm_vae._data.sample import moments, sampled_rows
 from pm_vae._data.table import Table
 from pm_vae._graph.precision import LARGE, is_constant
-from pm_vae._validate import whole_number
 
 
 class Columns:

@@ -9,15 +9,16 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae import _limits, guides, nets
+from pm_vae import guides, nets
+from pm_vae._base import limits
+from pm_vae._base.validate import non_negative, one_of, positive
 from pm_vae._data import annotated
 from pm_vae._data.container import hold
+from pm_vae._data.labels import plain_labels
 from pm_vae._data.sample import moments
-from pm_vae._data.table import plain_labels
 from pm_vae._model.parameters import param
 from pm_vae._q.encoder import side_by_side
-from pm_vae._training.preferences import Preferences, prefer
-from pm_vae._validate import non_negative, one_of, positive
+from pm_vae._variational.preferences import Preferences, prefer
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
 from pm_vae.models._covariates import classes_of, describe_covariates, predictors
 from pm_vae.models._rebuild import build, declarer
@@ -27,7 +28,7 @@ from pm_vae.models._rebuild import build, declarer
 def _topic_model(x: Any, dims: list[str], n_topics: int, alpha: float, usage: list[float]) -> None:
     x = hold("x", x, dims)
     pm.modelcontext(None).add_coord("topic", range(n_topics))
-    _limits.require_room_for("topics", (n_topics, len(usage)))
+    limits.require_room_for("topics", (n_topics, len(usage)))
     start = np.asarray(usage) * np.random.default_rng(0).lognormal(0, 0.1, (n_topics, len(usage)))
     topics = param("topics", start / start.sum(axis=1, keepdims=True), Softmax())
     theta = pm.Dirichlet("theta", np.full(n_topics, alpha), dims=(dims[0], "topic"))
@@ -54,7 +55,7 @@ def topic_model(data: Any, n_topics: int = 10, *, alpha: float = 0.2) -> pm.Mode
         _topic_model,
         {"x": data},
         dims=columns.dims(("document", "word")),
-        n_topics=_limits.size("n_topics", n_topics, 2),
+        n_topics=limits.size("n_topics", n_topics, 2),
         alpha=positive("alpha", alpha),
         usage=np.abs(moments(sample)[0]) + 0.5 / len(sample),
     )
@@ -184,7 +185,7 @@ def count_vae(
         _count_vae,
         {"x": data, "batch": batch, "covariates": covariates},
         dims=Columns("x", data).dims(("cell", "gene")),
-        latent=_limits.size("latent", latent),
+        latent=limits.size("latent", latent),
         hidden=layer_sizes("hidden", hidden),
         # So that an empty cell has no counts. Files of format 1 give it one.
         least_total=1e-9,

@@ -8,8 +8,9 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._data.categories import Levels, as_predictors, labels_in, levels_of
 from pm_vae._data.container import hold
+from pm_vae._data.labels import coded
 from pm_vae._data.misread import examine, examine_labels
-from pm_vae._data.table import as_pandas, coded
+from pm_vae._data.native import as_pandas
 from pm_vae.models._columns import Columns
 
 

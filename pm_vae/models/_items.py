@@ -7,12 +7,14 @@ import pymc as pm
 from pymc.distributions.transforms import ordered
 from scipy.special import logit
 
-from pm_vae import _limits, guides
+from pm_vae import guides
+from pm_vae._base import limits
+from pm_vae._base.validate import one_of, quoted
 from pm_vae._data.container import hold
+from pm_vae._data.labels import coded, plain_labels
+from pm_vae._data.native import as_pandas
 from pm_vae._data.sample import moments
-from pm_vae._data.table import as_pandas, coded, plain_labels
 from pm_vae._model.parameters import param
-from pm_vae._validate import one_of, quoted
 from pm_vae.models._columns import Columns
 from pm_vae.models._rebuild import build, declarer
 
@@ -91,7 +93,7 @@ def item_response(data: Any, *, kind: str = "2PL", n_traits: int = 1) -> pm.Mode
     options: dict[str, Any] = {"x_levels": _grades(data)} if kind == "graded" else {}
     columns = Columns("x", coded("x", data, options["x_levels"]) if options else data)
     dims, answers = columns.dims(("person", "item")), columns.sample()
-    count = _limits.size("n_traits", n_traits)
+    count = limits.size("n_traits", n_traits)
     if count > (1 if kind == "1PL" else columns.size):
         raise ValueError(
             f"n_traits is {count}, too many for {kind} on {columns.size} items. Lower it."

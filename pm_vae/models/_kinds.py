@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pm_vae._base.validate import one_of, quoted
+from pm_vae._data.labels import plain_labels
 from pm_vae._data.layout import require_layout
 from pm_vae._data.misread import (
     explained,
@@ -16,9 +18,7 @@ from pm_vae._data.misread import (
     warn_of_spellings,
 )
 from pm_vae._data.missing_codes import MOST_POINTS
-from pm_vae._data.native import without_arrow
-from pm_vae._data.table import as_pandas, plain_labels
-from pm_vae._validate import one_of, quoted
+from pm_vae._data.native import as_pandas, without_arrow
 
 KINDS = ("real", "positive", "count", "boolean", "category", "ordered")
 # A column with more labels than this is no category.

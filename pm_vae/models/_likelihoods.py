@@ -7,8 +7,8 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.validate import one_of, positive
 from pm_vae._model.parameters import param
-from pm_vae._validate import one_of, positive
 from pm_vae.distributions import ContinuousBernoulli
 from pm_vae.models._columns import Above, Columns
 

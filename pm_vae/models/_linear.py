@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
-from pm_vae import _limits, guides
+from pm_vae import guides
+from pm_vae._base import limits
+from pm_vae._base.validate import one_of
 from pm_vae._data.container import hold
 from pm_vae._model.parameters import param
-from pm_vae._validate import one_of
 from pm_vae.models._columns import Above, Columns, InUnits
 from pm_vae.models._rebuild import build, declarer
 
@@ -19,7 +20,7 @@ def _factor_analysis(
 ) -> None:
     x, centre, unit = hold("x", x, dims), np.asarray(centre), np.asarray(unit)
     pm.modelcontext(None).add_coord("factor", range(n_factors))
-    _limits.require_room_for("loadings", (n_factors, len(unit)))
+    limits.require_room_for("loadings", (n_factors, len(unit)))
     start = np.random.default_rng(0).normal(0, 0.1, (n_factors, len(unit)))
     loadings = param("loadings", unit * start, InUnits(unit))
     mean = param("mean", centre, InUnits(unit, centre))
@@ -49,7 +50,7 @@ def factor_analysis(data: Any, n_factors: int = 2, *, noise: str = "diagonal") -
         _factor_analysis,
         {"x": data},
         dims=columns.dims(("row", "feature")),
-        n_factors=_limits.size("n_factors", n_factors),
+        n_factors=limits.size("n_factors", n_factors),
         isotropic=isotropic,
         **columns.scales(shared=isotropic),
     )

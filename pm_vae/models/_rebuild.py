@@ -15,9 +15,9 @@ import pandas as pd
 import pymc as pm
 import xarray as xr
 
-from pm_vae import _limits
+from pm_vae._base import limits
 from pm_vae._data.misread import examine_numbers
-from pm_vae._data.table import as_pandas
+from pm_vae._data.native import as_pandas
 from pm_vae._model.recipe import remember
 
 Declare = Callable[..., None]
@@ -35,9 +35,9 @@ def declarer(function: Declare) -> Declare:
 def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any], data: Any) -> pm.Model:
     for name in _SIZES:
         sizes = np.ravel(recipe["options"].get(name, 1)).tolist()
-        _limits.depth(f"The length of {name}", len(sizes) or 1)
+        limits.depth(f"The length of {name}", len(sizes) or 1)
         for size in sizes:
-            _limits.size(name, size)
+            limits.size(name, size)
     with pm.Model(model=None) as model:
         _DECLARERS[recipe["builder"]](**inputs, **recipe["options"])
     remember(model, recipe, data)
@@ -72,7 +72,7 @@ def rebuild(
         if sum(a * b for a, b in itertools.pairwise(sizes)) > n_weights:
             raise ValueError(f"its {name} would need more weights than the {n_weights:,} it holds")
     for name, shape in recipe["shapes"].items():
-        _limits.require_room_for(name, (2, *shape))
+        limits.require_room_for(name, (2, *shape))
         levels = options.get(f"{name}_levels")
         if isinstance(levels, dict):
             inputs[name] = pd.DataFrame({key: (x or [np.nan])[:1] * 2 for key, x in levels.items()})

@@ -12,12 +12,13 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 from scipy.special import logit
 
-from pm_vae import _limits, nets
+from pm_vae import nets
+from pm_vae._base import limits
+from pm_vae._base.validate import quoted
 from pm_vae._data.container import hold
 from pm_vae._model.parameters import param
-from pm_vae._training.objectives import IWAE
-from pm_vae._training.preferences import Preferences, prefer
-from pm_vae._validate import quoted
+from pm_vae._variational.objectives import IWAE
+from pm_vae._variational.preferences import Preferences, prefer
 from pm_vae.models._columns import Above, layer_sizes
 from pm_vae.models._kinds import describe_columns, table_of
 from pm_vae.models._rebuild import build, declarer
@@ -154,7 +155,7 @@ def tabular_vae(
     model = build(
         _tabular_vae,
         {"frame": frame},
-        latent=_limits.size("latent", latent),
+        latent=limits.size("latent", latent),
         hidden=layer_sizes("hidden", hidden),
         columns=columns,
         frame_levels={str(column["label"]): column["levels"] for column in columns},

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pm_vae._approximation import AmortizedApproximation
+from pm_vae._api.approximation import AmortizedApproximation
+from pm_vae._base.validate import whole_number
 from pm_vae._results.bounds import PARETO_K_LIMIT
-from pm_vae._validate import whole_number
 from pm_vae.plots import _plane
 from pm_vae.plots._common import Axes, axes, label, latent_means, legend, local_site, training_means
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pm_vae._approximation import AmortizedApproximation, fit_of
+from pm_vae._api.approximation import AmortizedApproximation, fit_of
+from pm_vae._base.validate import one_of
 from pm_vae._model.structure import Site
-from pm_vae._validate import one_of
 
 Axes = Any
 

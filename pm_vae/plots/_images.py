@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from pm_vae._approximation import AmortizedApproximation, fit_of
+from pm_vae._api.approximation import AmortizedApproximation, fit_of
+from pm_vae._base.validate import whole_number
 from pm_vae._data.rows import Rows
 from pm_vae._results.forward import Forward
-from pm_vae._validate import whole_number
 from pm_vae.plots import _plane
 from pm_vae.plots._common import Axes, axes, label, local_site, observed_site, training_means
 

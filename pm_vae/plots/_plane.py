@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pm_vae._base.validate import whole_number
 from pm_vae._model.structure import Site
-from pm_vae._validate import whole_number
 
 
 class Plane(NamedTuple):

@@ -1,0 +1,1 @@
+"""The entry points, and the methods of a result. Options are resolved here."""

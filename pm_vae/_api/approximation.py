@@ -1,0 +1,530 @@
+"""The result of a fit. Its methods check their options and hand over to `_results`."""
+
+import os
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, final, overload
+
+import numpy as np
+import pandas as pd
+import pymc as pm
+import pytensor
+import xarray as xr
+from pytensor.graph.basic import Variable
+
+from pm_vae._base import limits
+from pm_vae._base.compat import double_precision
+from pm_vae._base.validate import whole_number
+from pm_vae._data.rows import Rows
+from pm_vae._marginal.calibrate import calibrate
+from pm_vae._marginal.calibration import Calibration
+from pm_vae._results import (
+    bounds,
+    completion,
+    container,
+    decoding,
+    frames,
+    generation,
+    latents,
+    pointwise,
+    summary,
+    symbolic,
+)
+from pm_vae._results.diagnosis.findings import diagnose
+from pm_vae._results.diagnosis.report import Report
+from pm_vae._results.diagnosis.variance import estimator_variance
+from pm_vae._results.questions import questioned, ready_for
+from pm_vae._saving import contents, pickling
+from pm_vae._variational.conditions import require_valid
+from pm_vae._variational.fit import Fit
+from pm_vae._variational.objective import Objective, closed_forms
+from pm_vae._variational.train import Watchers, plan, train
+
+
+def _size(chunk_size: int | None) -> int | None:
+    return None if chunk_size is None else limits.size("chunk_size", chunk_size)
+
+
+@final
+class AmortizedApproximation:
+    """A fitted model, as `fit` and `load` return it. It owns its weights.
+
+    Wherever a method takes `data`, that has any form that `fit` takes and any number of rows; None
+    means all the rows that the fit was given. Results are ``xarray.Dataset``s in row order, and
+    densities are in nats. `n_samples` counts draws from q for each row. Without a `random_seed` the
+    fit's own is used, so a call gives the same answer each time. `chunk_size`, the number of rows
+    computed at once, changes only speed and memory.
+
+    In a fit with `group`, each group is a row. Its `data` is in long format, as a dict or a
+    DataFrame, and the index holds any labels. Groups come in the sorted order of those, and
+    observations in the order given. `known` says whether those labels name the fit's own groups.
+    True joins the new rows to the rows that each group had in the fit, and False takes every group
+    as new. By default a fitted group is joined if it comes with no observed outcome, as for a
+    forecast; with outcomes, the rows given are all that it has.
+
+    Where a method gives an observed variable's mean, a categorical or ordinal one has its most
+    probable class, and `<name>_probs`. A mean without a formula comes from 1,000 draws, and the
+    median stands in for one that does not exist.
+
+    A row unlike the training rows, in which cells are missing or in how far out it lies, has its q
+    refined first, as by ``encode(refine=400)``. Only `gaps` starts from the bare encoder.
+    """
+
+    def __init__(self, fit: Fit) -> None:
+        self._fit = fit
+
+    def _ask(
+        self, data: Any, n_samples: int, random_seed: Any, known: bool | None = False
+    ) -> tuple[Fit, Rows, int, int]:
+        n_draws = limits.draws("n_samples", n_samples)
+        return *questioned(self._fit, data, known), n_draws, self._fit.seed(random_seed)
+
+    @property
+    def model(self) -> pm.Model:
+        """The model that was fitted."""
+        return self._fit.model
+
+    @property
+    def hist(self) -> np.ndarray:
+        """The loss of each step: the negative objective for the whole data set. NaN if skipped."""
+        return self._fit.history.loss * self._fit.n_train
+
+    @property
+    def elbo_trace(self) -> xr.Dataset:
+        """`elbo`, `expected_log_likelihood` and `kl_<name>` of each step, per row.
+
+        They are never weighted by beta. `validation_elbo` runs along `validation_step`.
+        """
+        return self._fit.history.trace()
+
+    @property
+    def point_estimates(self) -> dict[str, np.ndarray]:
+        """The value of each `param`, network weight and listed variable, on its own scale."""
+        weights, parameters = self._fit.weights, self._fit.program.parameters
+        return {p.name: p.constrained(weights[p.name]) for p in parameters if not p.internal}
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """For a result of `calibrate`: its checks, standard errors and log marginal likelihood."""
+        return self._fit.calibration
+
+    @property
+    def params(self) -> list[Any]:
+        """Copies of all trained arrays as shared variables, which PyMC's callbacks read."""
+        return [pytensor.shared(np.array(x), name=name) for name, x in self._fit.weights.items()]
+
+    @property
+    def mean(self) -> Variable:
+        """The mean of the global variables' q, flat and on the unconstrained scale, as in PyMC.
+
+        They come in the order of ``model.free_RVs``. Read it with ``.eval()``; it follows the fit
+        as that trains, for a ``Tracker``.
+        """
+        return self._fit.mirror(symbolic.mean)
+
+    @property
+    def std(self) -> Variable:
+        """The standard deviations that go with `mean`."""
+        return self._fit.mirror(symbolic.std)
+
+    @property
+    def cov(self) -> Variable:
+        """The covariance matrix that goes with `mean`."""
+        return self._fit.mirror(symbolic.cov)
+
+    @property
+    @double_precision()
+    def kl_forms(self) -> dict[str, str]:
+        """For each free variable, "analytic" or "monte_carlo": how training took its KL."""
+        program = self._fit.program
+        closed = closed_forms(program, self._fit.settings.objective.sampling())
+        return {p.site.name: "analytic" if p in closed else "monte_carlo" for p in program.qs}
+
+    @double_precision()
+    def elbo(
+        self,
+        data: Any = None,
+        n_samples: int = 10,
+        *,
+        kl: str | None = None,
+        random_seed: Any = None,
+        chunk_size: int | None = None,
+    ) -> xr.Dataset:
+        """Each row's `elbo`, `expected_log_likelihood` and `kl_<name>`, never weighted by beta.
+
+        A global term is divided by the number of training rows, so that `elbo` sums over those to
+        the ELBO of the data set. `kl` is as for `ELBO`, and by default as in training.
+        """
+        return bounds.elbo(*self._ask(data, n_samples, random_seed), kl, _size(chunk_size))
+
+    @double_precision()
+    def log_evidence(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        random_seed: Any = None,
+        chunk_size: int | None = None,
+    ) -> xr.Dataset:
+        """Each row's log p(x) by importance sampling; with global variables, log E_q(g) p(x | g).
+
+        Returns
+        -------
+        xarray.Dataset
+            `log_evidence`, which is too low on average and less so with more draws; its standard
+            error `mcse`; `pareto_k`, above 0.7 where neither can be trusted, −inf where q is exact
+            and NaN under 30 draws; and `gap`, its excess over the row's ELBO without global terms.
+        """
+        return bounds.log_evidence(*self._ask(data, n_samples, random_seed), _size(chunk_size))
+
+    @double_precision()
+    def gaps(
+        self, data: Any = None, n_samples: int = 1000, *, steps: int = 200, random_seed: Any = None
+    ) -> xr.Dataset:
+        """Split each row's gap by optimizing its q for `steps` steps from the encoder's answer.
+
+        Returns
+        -------
+        xarray.Dataset
+            `elbo`, `refined_elbo` and `log_evidence`; and their differences `amortization_gap`,
+            which a better encoder closes, `approximation_gap`, which needs a richer family, and
+            their sum `gap`.
+        """
+        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
+        return bounds.gaps(fit, rows, n_draws, limits.steps("steps", steps), seed)
+
+    @double_precision()
+    def encode(
+        self,
+        data: Any = None,
+        *,
+        var_names: Sequence[str] = (),
+        refine: int = 0,
+        n_samples: int = 1000,
+        random_seed: Any = None,
+        chunk_size: int | None = None,
+        known: bool | None = None,
+    ) -> xr.Dataset:
+        """`<name>_mean` and `<name>_sd` under q, on each local variable's own scale.
+
+        A discrete variable has `<name>_probs`. `var_names` adds Deterministics, such as the effects
+        of a non-centred model. `refine` first optimizes each row's q for that many steps. Draws are
+        used only where the moments have no closed form.
+        """
+        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed, known)
+        steps = limits.steps("refine", refine, 0)
+        return latents.encode(fit, rows, n_draws, steps, seed, _size(chunk_size), var_names or ())
+
+    @double_precision()
+    def latent_usage(
+        self, data: Any = None, n_samples: int = 100, *, random_seed: Any = None
+    ) -> xr.Dataset:
+        """How much each dimension of each local variable is used.
+
+        Returns
+        -------
+        xarray.Dataset
+            `<name>_kl`, the mean KL over rows, or its total where it does not split by dimension;
+            `<name>_activity`, the variance of q's mean between rows; and `<name>_active`, whether
+            that is over 1% of the dimension's whole variance.
+        """
+        return latents.usage(*self._ask(data, n_samples, random_seed))
+
+    @double_precision()
+    def decode(self, values: Any, data: Any = None, *, random_seed: Any = None) -> xr.Dataset:
+        """Each observed variable's mean at `values`, a dict from local variables to their rows.
+
+        `data` gives the covariates of those rows, if the model has any. Global variables are
+        averaged over 100 draws from q, unless `values` has them too.
+        """
+        fit = self._fit
+        return decoding.decode(fit, values, data, fit.seed(random_seed))
+
+    @double_precision()
+    def reconstruct(
+        self,
+        data: Any = None,
+        n_samples: int = 100,
+        *,
+        random_seed: Any = None,
+        known: bool | None = None,
+    ) -> xr.Dataset:
+        """Each observed variable's mean, averaged over each row's q."""
+        return completion.reconstruct(*self._ask(data, n_samples, random_seed, known))
+
+    @overload
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: int | None = None,
+        random_seed: Any = None,
+        as_frame: Literal[False] = False,
+        known: bool | None = None,
+    ) -> xr.Dataset: ...
+
+    @overload
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: None = None,
+        random_seed: Any = None,
+        as_frame: Literal[True],
+        known: bool | None = None,
+    ) -> pd.DataFrame: ...
+
+    @overload
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: int,
+        random_seed: Any = None,
+        as_frame: Literal[True],
+        known: bool | None = None,
+    ) -> list[pd.DataFrame]: ...
+
+    @double_precision()
+    def impute(
+        self,
+        data: Any = None,
+        n_samples: int = 1000,
+        *,
+        draws: int | None = None,
+        random_seed: Any = None,
+        as_frame: bool = False,
+        known: bool | None = None,
+    ) -> xr.Dataset | pd.DataFrame | list[pd.DataFrame]:
+        """The observed variables with each missing cell filled by its importance-weighted mean.
+
+        With `draws`, that many completed data sets along a `draw` dimension, for multiple
+        imputation. Each takes its own `n_samples`, so the time grows with both. Cells are assumed
+        to be missing at random.
+
+        With `as_frame`, a pandas DataFrame with the data's columns, dtypes and labels, or a list of
+        them for `draws`. Observed cells are copied. Means are rounded in columns of whole numbers.
+        """
+        n_draws, seed = limits.draws("n_samples", n_samples), self._fit.seed(random_seed)
+        fit, rows = questioned(self._fit, data, known, tells_of_fitted=True)
+        if as_frame:
+            frames.require_table(fit)
+        if draws is None:
+            found = completion.impute(fit, rows, n_draws, seed)
+            return frames.imputed(fit, found, rows.dataset, data) if as_frame else found
+        found = completion.imputations(fit, rows, n_draws, limits.draws("draws", draws), seed)
+        each = (frames.imputed(fit, found.isel(draw=i), rows.dataset, data) for i in range(draws))
+        return list(each) if as_frame else found
+
+    @overload
+    def generate(
+        self,
+        n: int,
+        data: Any = None,
+        *,
+        mean: bool = False,
+        random_seed: Any = None,
+        as_frame: Literal[False] = False,
+    ) -> xr.Dataset: ...
+
+    @overload
+    def generate(
+        self,
+        n: int,
+        data: Any = None,
+        *,
+        mean: bool = False,
+        random_seed: Any = None,
+        as_frame: Literal[True],
+    ) -> pd.DataFrame: ...
+
+    @double_precision()
+    def generate(
+        self,
+        n: int,
+        data: Any = None,
+        *,
+        mean: bool = False,
+        random_seed: Any = None,
+        as_frame: bool = False,
+    ) -> xr.Dataset | pd.DataFrame:
+        """Draw `n` new rows, with local variables from their prior. Potentials play no part.
+
+        `data` is one row or `n`. It gives the covariates, which by default come from random
+        training rows. Any observed values in it are conditions: the new rows keep them, and the
+        rest is drawn given them. The observations to draw may be NaN or left out. Where a
+        likelihood reads its own data, as `count_vae` reads totals, complete rows give only that.
+
+        With `mean`, each row is the likelihood's mean rather than a draw from it. A decoder that
+        reads other observed variables, or the earlier cells of its own, gets the generated ones.
+        With `as_frame`, a pandas DataFrame with the training data's columns, dtypes and labels.
+        """
+        fit = self._fit
+        n, seed = whole_number("n", n), fit.seed(random_seed)
+        found = generation.generate(fit, n, data, mean, seed, ready_for)
+        return frames.generated(fit, found) if as_frame else found.rows
+
+    @double_precision()
+    def sample(
+        self,
+        draws: int = 500,
+        data: Any = None,
+        var_names: Sequence[str] | None = None,
+        log_likelihood: bool = False,
+        *,
+        n_samples: int = pointwise.IMPORTANCE_DRAWS,
+        random_seed: Any = None,
+        known: bool | None = None,
+    ) -> Any:
+        """Draws from q in ArviZ's container, as one chain, with the data and the ELBO trace.
+
+        Parameters
+        ----------
+        draws : int
+        data : optional
+            New rows, whose local variables go to the `predictions` group.
+        var_names : list of str, optional
+            By default, every free variable and deterministic.
+        log_likelihood : bool
+            Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
+            variables are integrated out with `n_samples` importance draws. A row of the fit with
+            nothing observed is left out.
+        """
+        count, seed = whole_number("draws", draws), self._fit.seed(random_seed)
+        n_inner = limits.draws("n_samples", n_samples) if log_likelihood else None
+        extra = {"elbo_trace": self.elbo_trace} if self._fit.state.step else {}
+        fit, rows = questioned(self._fit, data, known)
+        return container.sample(fit, rows, count, var_names, n_inner, seed, extra)
+
+    @double_precision()
+    def sample_node(
+        self,
+        node: Variable | Sequence[Variable],
+        size: int | Variable | None = None,
+        deterministic: bool = False,
+        more_replacements: Mapping[Variable, Any] | None = None,
+    ) -> Variable | list[Variable]:
+        """An expression of the model's variables with draws from q in their place, as in PyMC.
+
+        Local variables are those of the fit's own rows. Draw with ``pm.draw`` or ``pm.compile``.
+
+        Parameters
+        ----------
+        node : TensorVariable or list of them
+        size : int or scalar TensorVariable, optional
+            Draws along a new first axis.
+        deterministic : bool
+            Put each variable at the centre of its q instead.
+        more_replacements : dict, optional
+            Other parts of the expression to replace, such as covariates.
+        """
+        nodes = [node] if isinstance(node, Variable) else list(node)
+        size = size if isinstance(size, Variable | None) else limits.draws("size", size)
+        found = symbolic.sample_node(self._fit, nodes, size, deterministic, more_replacements or {})
+        return found[0] if isinstance(node, Variable) else found
+
+    @double_precision()
+    def estimator_variance(
+        self,
+        n_samples: Sequence[int] = (1, 4, 16),
+        estimators: Mapping[str, Objective] | None = None,
+        *,
+        data: Any = None,
+        repeats: int = 200,
+        random_seed: Any = None,
+    ) -> xr.Dataset:
+        """The noise of each estimator on one fixed batch, against its number of draws.
+
+        `estimators` names objectives; by default, the ELBO's forms that suit the model.
+
+        Returns
+        -------
+        xarray.Dataset
+            By `estimator` and `n_samples`: the objective's `value` per row, its `value_variance`,
+            and `gradient_variance`, summed over all parameters.
+        """
+        counts = [limits.draws("n_samples", count) for count in np.ravel(n_samples).tolist()]
+        fit, repeats = self._fit, limits.draws("repeats", repeats, 2)
+        rows, seed = fit.rows(data), fit.seed(random_seed)
+        return estimator_variance(fit, rows, counts, estimators, repeats, seed)
+
+    @double_precision()
+    def diagnose(self, data: Any = None, *, random_seed: Any = None) -> Report:
+        """Say whether the fit has converged, collapsed or overfitted, and what can be trusted.
+
+        It holds the global variables against their marginal posterior, and checks the evidence.
+        `data` is held-out rows; by default the validation rows, if there are any.
+        """
+        return diagnose(self._fit, data, self._fit.seed(random_seed))
+
+    @double_precision()
+    def calibrate(
+        self, draws: int = 1000, *, random_seed: Any = None, progressbar: bool = True
+    ) -> "AmortizedApproximation":
+        """A new result, whose global posterior has each row's local variables integrated out.
+
+        Its `sample` and `encode` draw the local variables from their posterior given each global
+        draw. Each `param` moves to its maximum marginal likelihood, and network weights stay
+        fixed. `calibration` has the checks, and one that fails gives a warning. Ctrl-C returns the
+        best answer so far. This result stays as it is.
+
+        Parameters
+        ----------
+        draws : int
+            The effective number of global draws to aim at.
+
+        Raises
+        ------
+        ValueError
+            For over 2,000 global values, or over 64 continuous values or 1,024 outcomes in a row.
+        """
+        wanted = max(limits.draws("draws", draws), 100)
+        fit = calibrate(self._fit, wanted, self._fit.seed(random_seed), progressbar)
+        require_valid(fit, is_last=True)
+        fit.update_model()
+        return self if fit is self._fit else AmortizedApproximation(fit)
+
+    @double_precision()
+    def refine(self, n: int, progressbar: bool = True) -> "AmortizedApproximation":
+        """Train this fit for `n` more steps, and return it.
+
+        The default optimizer finishes an interrupted schedule, or else starts a new one, whose
+        peak rate is lower where `n` is less than the steps so far. It undoes a calibration.
+        """
+        stretch = plan(self._fit, limits.steps("n", n, 0))
+        train(self._fit, stretch, Watchers(self, progressbar=progressbar))
+        return self
+
+    def update_model(self) -> None:
+        """Put this fit's point estimates into the model, for PyMC's own functions to use.
+
+        Fitting and loading do this too, so it is needed only after another fit of the same model.
+        """
+        self._fit.update_model()
+
+    @double_precision()
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit to one file for `load`, without the training data or any code."""
+        contents.save(self._fit, Path(path))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (pickling.dumps(self._fit),)
+
+    def __repr__(self) -> str:
+        return summary.as_text(self._fit, self.kl_forms)
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self._fit, self.kl_forms)
+
+
+def fit_of(approx: AmortizedApproximation) -> Fit:
+    """For the functions that take a result: `compare` and the plots."""
+    return approx._fit
+
+
+def _unpickle(content: bytes) -> AmortizedApproximation:
+    return AmortizedApproximation(pickle.loads(content))

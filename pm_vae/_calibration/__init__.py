@@ -1,1 +1,0 @@
-"""The posterior of the global variables, with each row's local ones integrated out."""

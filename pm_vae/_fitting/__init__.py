@@ -1,1 +1,0 @@
-"""Putting a model, its data and its q together, and training them."""

@@ -1,0 +1,1 @@
+"""Integrating out the local variables, and drawing them, at given global values."""

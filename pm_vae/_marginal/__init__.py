@@ -1,0 +1,1 @@
+"""The posterior of the global values, with the local variables integrated out."""

@@ -1,0 +1,197 @@
+"""The checks behind `diagnose`. Each says whether it is a warning, and what it saw."""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from pm_vae._base.validate import quoted
+from pm_vae._data.rows import Rows
+from pm_vae._results import bounds, latents
+from pm_vae._results.diagnosis import global_variables
+from pm_vae._results.diagnosis.report import UNCHECKED, Report
+from pm_vae._results.diagnosis.variance import estimates
+from pm_vae._variational.fit import Fit
+from pm_vae._variational.optimizer import Cycle
+from pm_vae._variational.trainer import NonFiniteError
+
+Finding = tuple[bool, str]
+
+_FEWEST_STEPS, _SHORT = 40, 1000
+_NEGLIGIBLE_GAP = 0.02
+_MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
+
+
+def _numbers_per_row(fit: Fit) -> float:
+    sites = (site for site in fit.structure.observed if site.per_row)
+    return sum(site.size * fit.program.usual_size(site.within) for site in sites)
+
+
+def _difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
+    """The difference of two independent means, and its standard error."""
+    return a.mean() - b.mean(), math.sqrt(a.var() / len(a) + b.var() / len(b))
+
+
+def _displaced_globals(fit: Fit, seed: int) -> list[str]:
+    """Global variables whose mean the gradient would still move by over a standard deviation.
+
+    With many rows that is far too little to show in the trace.
+    """
+    gaussians, settings = fit.program.gaussians, fit.settings
+    if (
+        not gaussians
+        or fit.program.form.basis is not None
+        or fit.split is None
+        or "objective" in settings.lacking
+    ):
+        return []
+    found = estimates(fit, settings.objective, fit.split.train, settings.batch_size, 400, seed)
+    slopes = zip(*([gradients[x.mean.name] for x in gaussians.values()] for _, gradients in found))
+    names = []
+    for (site, gaussian), slope in zip(gaussians.items(), slopes):
+        pull = np.array(slope) * fit.n_train * np.exp(fit.weights[gaussian.log_scale.name])
+        if np.any(np.abs(pull.mean(axis=0)) > 1 + 5 * pull.std(axis=0) / math.sqrt(len(pull))):
+            names.append(site.name)
+    return names
+
+
+def _gain_from_more_steps(fit: Fit, rows: Rows, seed: int) -> float:
+    """What as many steps again add to the ELBO per row, beyond the noise. A copy takes them."""
+    other, rows = fit.continued(fit.settings), rows.spread(_MOST_ROWS)
+    cycle = Cycle(fit.state.step, 2 * fit.state.step)
+    states = fit.trainer().run(other.state, cycle.stop, cycle, other.history, lambda _: cycle.stop)
+    with suppress(NonFiniteError):
+        for other.state in states:
+            pass
+    gains = (bounds.elbo(other, rows, 10, seed) - bounds.elbo(fit, rows, 10, seed))[
+        "elbo"
+    ].to_numpy()
+    return float(gains.mean() - 3 * gains.std() / math.sqrt(len(gains)))
+
+
+def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Finding:
+    history, fix = fit.history, f"Train on with approx.refine({max(fit.state.step, 1000)})."
+    if (best := fit.stopping.best) and fit.stopping.stopped:
+        return False, f"Converged: the validation ELBO was best at step {best.step:,}."
+    objective = -history.loss[np.isfinite(history.loss)]
+    if len(objective) < _FEWEST_STEPS:
+        return True, f"Not converged: {len(objective)} steps are too few to tell. {fix}"
+    before, last = np.array_split(objective, 4)[2:]
+    gain, error = _difference(last, before)
+    seen = f"the objective changed by {gain:+.3g} nats per row over the last quarter of the steps"
+    limit = max(0.05, 0.001 * _numbers_per_row(fit))
+    if gain > 0 and len(history.validation) >= 8:
+        # A network gains on its training rows long after that has stopped helping.
+        before, last = np.array_split(np.array(list(history.validation.values())), 4)[2:]
+        if (held_out := last.mean() - before.mean()) <= limit:
+            gain, seen = 0, f"{seen}, and the validation ELBO by {held_out:+.3g}"
+    if abs(gain) > max(3 * error, limit):
+        return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
+    # The default rate decays to zero, which flattens the end of even the shortest trace.
+    is_short = fit.state.step < _SHORT and fit.settings.own_optimizer is not None
+    if is_short and fit.split and not fit.settings.lacking and fit.calibration is None:
+        if (gain := _gain_from_more_steps(fit, rows, seed)) > limit:
+            return (
+                True,
+                f"Not converged: as many steps again gain over {gain:.3g} nats per row. {fix}",
+            )
+    elif is_short:
+        return True, f"Not converged: {fit.state.step} steps are too few to tell. {fix}"
+    if not has_globals_right and (names := _displaced_globals(fit, seed)):
+        return True, (
+            f"Not converged: the mean of {quoted(names)} is more than one standard deviation from "
+            f"its optimum. {fix} A larger batch_size helps too."
+        )
+    return False, f"Converged: {seen}."
+
+
+def _collapse(fit: Fit, rows: Rows, seed: int) -> Finding:
+    usage = latents.usage(fit, rows.spread(_MOST_ROWS), 10, seed)
+    sites = fit.structure.declared_locals
+    counts = {site.name: int(usage[f"{site.name}_active"].sum()) for site in sites}
+    if unused := [name for name, count in counts.items() if not count]:
+        return True, (
+            f"Collapsed: the q of {quoted(unused)} is nearly the same for every row, so it says "
+            "nothing about the data. Try pv.ELBO(beta=pv.Warmup(...)), free_bits, or a likelihood "
+            "with less noise. The rows may also have no structure to find."
+        )
+    parts = [f"{counts[site.name]} of {site.size} in {site.name!r}" for site in sites]
+    return False, f"Not collapsed: the active dimensions are {', '.join(parts)}."
+
+
+def _overfit(fit: Fit, held_out: Rows | None, seed: int) -> Finding:
+    if held_out is None or fit.split is None:
+        return False, (
+            "Overfitting was not checked, which takes both the training rows and held-out ones. "
+            "Pass held-out rows to diagnose, or fit with validation=0.1."
+        )
+    train, test = (
+        bounds.elbo(fit, rows.spread(_MOST_ROWS), 10, seed)["elbo"].to_numpy()
+        for rows in (fit.split.train, held_out)
+    )
+    gap, error = _difference(train, test)
+    seen = f"the ELBO per row is {train.mean():.5g} on training rows and {test.mean():.5g} held out"
+    if not gap <= max(3 * error, 0.25, 0.01 * _numbers_per_row(fit)):
+        return True, (
+            f"Overfitted: {seen}. Stop earlier with patience=, use smaller networks, or give the "
+            "weights priors. The held-out rows may also differ in kind from the others."
+        )
+    return False, f"Not overfitted: {seen}."
+
+
+def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
+    evidence = bounds.log_evidence(fit, rows.spread(_EVIDENCE_ROWS), 1000, seed, None)
+    fraction = np.mean(~(evidence["pareto_k"].to_numpy() <= bounds.PARETO_K_LIMIT))
+    gap = float(evidence["gap"].mean())
+    seen = (
+        f"at 1,000 draws Pareto k is above {bounds.PARETO_K_LIMIT} in {fraction:.0%} of the rows, "
+        f"and the evidence is {gap:.3g} nats per row above the ELBO"
+    )
+    # A tail a little heavier than q's gives a high k even when the weights are nearly equal.
+    if fraction > 0.1 and gap <= _NEGLIGIBLE_GAP:
+        return False, f"Reliable evidence: {seen}. With so small a gap, those tails weigh little."
+    if fraction > 0.1:
+        return True, (
+            f"Unreliable evidence: {seen}. Read log_evidence as a lower bound, and see whether it "
+            "rises with n_samples."
+            + " A richer q such as pv.guides.IAF helps."
+            * (not fit.program.joint)
+        )
+    return False, f"Reliable evidence: {seen}."
+
+
+def diagnose(fit: Fit, data: Any, seed: int) -> Report:
+    held_out = fit.split.validation if fit.split else None
+    held_out = held_out if data is None else fit.rows(data)
+    rows = fit.rows(held_out)
+    found: dict[str, Finding] = {}
+    caveat = fit.settings.objective.caveat() if fit.calibration is None else None
+    notes, is_off = {"objective": caveat} if caveat else {}, None
+    if fit.structure.globals or fit.calibration:
+        is_off, text = global_variables.check(fit, seed)
+        found["global_variables" if is_off is not None else UNCHECKED] = (bool(is_off), text)
+    # Calibration leaves nothing to converge but a network.
+    if fit.calibration is None or fit.calibration.fixed_weights:
+        found["not_converged"] = _convergence(fit, rows, seed, is_off is False)
+    found["overfitted"] = _overfit(fit, held_out, seed)
+    if found["overfitted"][0] and found.get("not_converged", (False,))[0]:
+        found["not_converged"] = (
+            False,
+            "More steps would only fit the training rows more closely.",
+        )
+    if fit.structure.declared_locals:
+        found["collapsed"] = _collapse(fit, fit.split.train if fit.split else rows, seed)
+    if fit.structure.locals:
+        found["unreliable_evidence"] = _evidence(fit, rows, seed)
+    if count := len(fit.history.skipped):
+        found["skipped_steps"] = (
+            True,
+            (
+                f"Skipped steps: {count:,} were not finite, so some rows may not have been fitted. "
+                "Look for rows where approx.elbo() is not finite."
+            ),
+        )
+    warnings = {name: text for name, (is_bad, text) in found.items() if is_bad}
+    passed = {name: text for name, (is_bad, text) in found.items() if not is_bad}
+    return Report(warnings, passed | notes)

@@ -1,1 +1,0 @@
-"""Objectives, the step graph and the loop that repeats it."""

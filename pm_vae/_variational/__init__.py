@@ -1,0 +1,1 @@
+"""Building a fit and training it."""

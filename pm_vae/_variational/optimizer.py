@@ -1,0 +1,176 @@
+"""Our optimizers, Adam and SOAP, with a warm-up, a decay and a rate for each parameter."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import final
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._base.described import Described
+from pm_vae._base.validate import non_negative, positive
+from pm_vae._model.parameters import Fixed, Parameter
+from pm_vae._problem.offsets import least_offset
+from pm_vae._q.program import Program
+from pm_vae._variational import eigenbasis
+from pm_vae._variational.eigenbasis import Layer
+
+_NETWORK_RATE = 3e-3
+_FREE_RATE = 3e-2
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """Steps over which the rate rises to `peak` times its full value and falls to zero."""
+
+    start: int
+    stop: int
+    peak: float = 1.0
+
+    def factors(self, steps: np.ndarray, holds: bool = False) -> np.ndarray:
+        """The fall is a cosine, or if the rate `holds`, a line over the second half."""
+        length, done = max(self.stop - self.start, 1), steps - self.start
+        warm = np.minimum(1, (done + 1) / np.clip(length / 20, 1, 200))
+        part = np.minimum(done / length, 1)
+        if holds:
+            return self.peak * warm * np.minimum(1, 2 * (1 - part))
+        return self.peak * warm * 0.5 * (1 + np.cos(np.pi * part))
+
+
+@dataclass(frozen=True)
+class Own(Described):
+    """An optimizer of ours, which has a schedule and a rate for each parameter."""
+
+    learning_rate: float | Callable[[int], float] = _NETWORK_RATE
+    weight_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "weight_decay", non_negative("weight_decay", self.weight_decay))
+        if not callable(self.learning_rate):
+            object.__setattr__(self, "learning_rate", positive("learning_rate", self.learning_rate))
+
+
+@final
+@dataclass(frozen=True)
+class Adam(Own):
+    """Adam with a schedule and weight decay, for `obj_optimizer`. It is most models' default.
+
+    Parameters
+    ----------
+    learning_rate : float or callable
+        That of a network's weights; other parameters move in proportion. A number is the peak of a
+        warm-up and a cosine decay. A function of the step, such as `Warmup` or an Optax schedule,
+        gives the rate itself, and unlike a callback does not slow the steps down.
+    weight_decay : float
+        Each step shrinks a network's weights, but not its biases, by this times the rate
+        (Loshchilov and Hutter 2019).
+
+    Examples
+    --------
+    >>> pv.fit(obj_optimizer=pv.Adam(lambda step: 1e-3 * 0.5 ** (step // 2000), weight_decay=0.1))
+    """
+
+
+@final
+@dataclass(frozen=True)
+class SOAP(Own):
+    """Adam in the eigenbasis of each layer's gradients (Vyas and others 2024), for `obj_optimizer`.
+
+    A step costs up to twice Adam's, and a deep network needs far fewer. A layer's inputs or outputs
+    are rotated if there are at most 320, or 640 in a convolution. All else is left to Adam.
+
+    Parameters
+    ----------
+    learning_rate : float or callable
+        As for `Adam`, but a number is held for half of the fit and then falls linearly to zero.
+        Rotated weights of the model move three times as fast as an encoder's.
+    weight_decay : float
+        As for `Adam`.
+
+    Examples
+    --------
+    >>> pv.fit(obj_optimizer=pv.SOAP(weight_decay=0.01))
+    """
+
+
+def rate_factors(own: Own | None, cycle: Cycle, steps: np.ndarray) -> np.ndarray:
+    rate = own.learning_rate if own else _NETWORK_RATE
+    if not callable(rate):
+        return cycle.factors(steps, isinstance(own, SOAP)) * (rate / _NETWORK_RATE)
+    rates = [non_negative(f"learning_rate({step})", float(rate(step))) for step in steps.tolist()]
+    return np.array(rates) / _NETWORK_RATE
+
+
+def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
+    role = parameter.declaration.role
+    if role in ("weight", "bias", "output_bias"):
+        # Adam moves all of a unit's weights at once, so very wide layers need smaller steps.
+        return _NETWORK_RATE * min(1, 1024 / parameter.fan_in)
+    rate = float(np.clip(0.3 / parameter.fan_in, _NETWORK_RATE, _FREE_RATE))
+    if role == "spread":
+        return rate
+    # Steps in proportion to the value let a mean of 1000 be reached from 0.
+    value, start = parameter.variable, parameter.declaration.initializer
+    if isinstance(start, Fixed) and (is_far := np.abs(start.value) >= least_offset).any():
+        value = value - np.where(is_far, start.value, 0)
+    return rate * pt.maximum(1, pt.abs(value) / 5)
+
+
+def _rotated_rate(parameter: Parameter, layer: Layer, is_decoder: bool) -> float:
+    # An encoder at the decoder's rate is so noisy that latent dimensions are given up.
+    rate = _NETWORK_RATE * (3 if is_decoder else 1)
+    if layer.sides[0].axis == 0:
+        return rate
+    # Inputs that are not rotated stay correlated, and their steps add up.
+    return rate * min(1, max(160 / parameter.fan_in, 5 / math.sqrt(parameter.fan_in)))
+
+
+def _along(
+    units: np.ndarray, gradients: Mapping[Parameter, Variable], factor: Variable
+) -> dict[Variable, Variable]:
+    """Adam on several parameters at once, along the columns of `units`."""
+    moved = pytensor.shared(np.zeros(len(units)), shape=(len(units),))
+    slope = pt.concatenate([x.ravel() for x in gradients.values()]) @ units
+    updates = pm.adam([slope], [moved], learning_rate=factor * _FREE_RATE, beta2=0.99)
+    step, start = units @ (updates[moved] - moved), 0
+    for p in gradients:
+        part = step[start : (start := start + math.prod(p.shape))]
+        updates[p.variable] = p.variable + part.reshape(p.shape)
+    return updates
+
+
+def own_updates(
+    own: Own,
+    gradients: Mapping[Parameter, Variable],
+    program: Program,
+    factor: Variable,
+    n_rows: int,
+) -> tuple[dict[Variable, Variable], list[Layer]]:
+    """The new value of each array, and the layers whose bases must be turned between steps."""
+    updates, offset = dict[Variable, Variable](), least_offset(program.structure, program.scaling)
+    rates = {p: factor * _rate(p, offset) for p in gradients}
+    weights = [p for p in gradients if p.declaration.role == "weight"]
+    turning = [p for p in weights if isinstance(own, SOAP) and p.name not in program.form.frozen]
+    layers = {p: Layer.of_weight(p.shape) for p in turning}
+    if layers := {p: layer for p, layer in layers.items() if layer.sides}:
+        rotated = {layer: layer.into(gradients[p], n_rows) for p, layer in layers.items()}
+        steps, updates = eigenbasis.directions(rotated)
+        for (p, layer), step in zip(layers.items(), steps):
+            rate = factor * _rotated_rate(p, layer, p in program.structure.used_parameters)
+            updates[p.variable] = p.variable - rate * step.reshape(p.shape)
+    if program.form.steps is not None:
+        chosen = [
+            *(x.mean for x in program.gaussians.values()),
+            *program.structure.plain_parameters,
+        ]
+        updates |= _along(program.form.steps, {p: gradients[p] for p in chosen}, factor)
+    for p, gradient in gradients.items():
+        if p.variable not in updates:
+            updates |= pm.adam([gradient], [p.variable], learning_rate=rates[p], beta2=0.99)
+    for p in weights if own.weight_decay else ():
+        updates[p.variable] -= rates[p] * own.weight_decay * p.variable
+    return updates, list(layers.values())

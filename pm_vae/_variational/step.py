@@ -1,0 +1,136 @@
+"""One training step as a pure graph: (state, batch, noise) to (state, statistics)."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pymc as pm
+import pytensor.tensor as pt
+from numpy.typing import ArrayLike
+from pytensor.compile import SharedVariable
+from pytensor.graph.basic import Variable
+
+from pm_vae._base import limits
+from pm_vae._graph.walk import inputs_of, leaves, postorder
+from pm_vae._q.program import Program
+from pm_vae._runners.base import Runner, StepGraph
+from pm_vae._variational import eigenbasis
+from pm_vae._variational.estimators import Estimate
+from pm_vae._variational.optimizer import Adam, own_updates
+from pm_vae._variational.settings import Settings
+from pm_vae._variational.state import Slot, TrainState
+
+
+@dataclass
+class Step:
+    estimate: Estimate
+    graph: StepGraph
+    rate_factor: Variable
+    # The graph's state is these weights, then these arrays of the optimizer, at their first values.
+    names: Sequence[str]
+    slots: dict[Slot, np.ndarray]
+    layers: Sequence[eigenbasis.Layer]
+
+    def next_turn(self, step: int) -> int:
+        return eigenbasis.next_turn(step) if self.layers else limits.MOST_STEPS + 1
+
+    def turned(self, arrays: Sequence[ArrayLike], runner: Runner) -> list[ArrayLike]:
+        state = dict(zip(self.graph.state, arrays))
+        # Another kind of processor may find other eigenvectors.
+        for var, value in eigenbasis.turn(self.layers, state).items():
+            state[var] = runner.agreed(value.ravel()).reshape(value.shape)
+        return list(state.values())
+
+    def started(self, state: TrainState) -> TrainState:
+        """`state` with an array for each slot of the optimizer."""
+        found = state.optimizer or self.slots
+        if all(slot.parameter is None for slot in found) and len(found) == len(self.slots):
+            found = dict(zip(self.slots, found.values()))  # format 1 knew them only by position
+        shapes = [{slot: np.shape(x) for slot, x in xs.items()} for xs in (found, self.slots)]
+        if shapes[0] != shapes[1]:
+            raise ValueError(
+                "The saved state of the optimizer does not fit obj_optimizer. Pass the one that "
+                "the fit was made with; if that is the one, the file is damaged."
+            )
+        return (
+            state
+            if found is state.optimizer
+            else TrainState(state.step, state.weights, found).on_host()
+        )
+
+    def flatten(self, state: TrainState) -> list[ArrayLike]:
+        return [
+            *map(state.weights.__getitem__, self.names),
+            *map(state.optimizer.__getitem__, self.slots),
+        ]
+
+    def unflatten(self, step: int, arrays: Sequence[ArrayLike]) -> TrainState:
+        optimizer = dict(zip(self.slots, arrays[len(self.names) :]))
+        return TrainState(step, dict(zip(self.names, arrays)), optimizer)
+
+
+def _slots(
+    updates: Mapping[Variable, Variable], weights: Mapping[str, Variable], gradients: set[Variable]
+) -> dict[Slot, Variable]:
+    """PyMC's optimizers do not name their arrays, so each is named for the weight that reads it."""
+    reads = {
+        name: set(postorder([updates[var]], lambda v: () if v in gradients else inputs_of(v)))
+        for name, var in weights.items()
+    }
+    slots, counts = {}, Counter[str | None]()
+    for var in (var for var in updates if var not in weights.values()):
+        readers = [name for name in weights if var in reads[name]]
+        owner = readers[0] if len(readers) == 1 else None
+        slots[Slot(owner, counts[owner])] = var
+        counts[owner] += 1
+    return slots
+
+
+def build_step(program: Program, settings: Settings, found: Estimate, names: Sequence[str]) -> Step:
+    """`names` gives the order in which the optimizer meets the weights."""
+    parameters = sorted(program.parameters, key=lambda parameter: names.index(parameter.name))
+    weights = {parameter.name: parameter.variable for parameter in parameters}
+    # PyMC's scale, so that learning rates and clipping norms mean what they do in pm.fit.
+    gradients = [found.gradients[name] * float(settings.batch_size) for name in names]
+    frozen = program.form.frozen
+    gradients = [
+        pt.switch(frozen[name], 0.0, x) if name in frozen else x
+        for name, x in zip(names, gradients)
+    ]
+    if settings.total_grad_norm_constraint is not None:
+        gradients = pm.total_norm_constraint(gradients, settings.total_grad_norm_constraint)
+
+    factor = pt.dscalar("rate_factor")
+    layers: list[eigenbasis.Layer] = []
+    if callable(settings.optimizer):
+        updates = settings.optimizer(gradients, list(weights.values()))
+    else:
+        own = settings.optimizer or Adam()
+        by_parameter, n_rows = dict(zip(parameters, gradients)), settings.batch_size * found.n_draws
+        updates, layers = own_updates(own, by_parameter, program, factor, n_rows)
+    # A gradient of zero is not enough, since weight decay would still move them.
+    updates |= {
+        weights[n]: pt.switch(x, weights[n], updates[weights[n]])
+        for n, x in frozen.items()
+        if n in weights
+    }
+    slots = _slots(updates, weights, set(gradients))
+    state = [*weights.values(), *slots.values()]
+    new_state = [updates[var].astype(var.dtype) for var in state]
+    statistics = pt.stack(list(found.statistics.values()))
+
+    used = leaves([*new_state, statistics])
+    row_axes = dict.fromkeys([*found.data.values(), found.row_weights], 0)
+    per_step = [*row_axes, found.beta, factor, *(noise.variable for noise in found.noise)]
+    row_axes.update((n.variable, int(found.n_passes is not None)) for n in found.noise if n.per_row)
+    graph = StepGraph(
+        state=state,
+        new_state=new_state,
+        statistics=statistics,
+        feed=[var for var in per_step if var in used],
+        row_axes=row_axes,
+        live=[var for var in used if isinstance(var, SharedVariable) and var not in state],
+    )
+    first = {slot: var.get_value() for slot, var in slots.items()}
+    return Step(found, graph, factor, names, first, layers)

@@ -1,0 +1,207 @@
+"""Training a fit, and what happens between its steps: validation, checkpoints and callbacks."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from pymc.variational.callbacks import CheckParametersConvergence
+from rich.theme import Theme
+
+from pm_vae._base import limits
+from pm_vae._base.validate import quoted, warn
+from pm_vae._results import bounds
+from pm_vae._runners.interrupts import listening
+from pm_vae._saving.checkpoint import Checkpoint
+from pm_vae._variational.conditions import broken_condition, require_valid
+from pm_vae._variational.fit import Fit
+from pm_vae._variational.history import Series
+from pm_vae._variational.optimizer import Cycle
+from pm_vae._variational.progress import progress_bar
+from pm_vae._variational.state import EarlyStopping
+from pm_vae._variational.trainer import NonFiniteError, Trainer
+
+_log = logging.getLogger("pymc")
+
+_MOST_VALIDATIONS = 200
+
+
+@dataclass(frozen=True)
+class Watchers:
+    # The first argument of each callback, which an exception carries too.
+    approx: object
+    callbacks: Sequence[Callable[..., object]] = ()
+    checkpoint: Checkpoint | None = None
+    progressbar: bool = True
+    theme: Theme | None = None
+
+
+class Stretch(NamedTuple):
+    """The training that one call asks for."""
+
+    stop: int
+    cycle: Cycle
+    stopping: EarlyStopping
+
+
+def plan(fit: Fit, n: int) -> Stretch:
+    """`n` more steps, which finish an interrupted schedule or else get a new one."""
+    step, cycle, stopping = fit.state.step, fit.cycle, fit.stopping
+    stop = limits.steps("The length of the fit", step + n, 0)
+    if stopping.stopped or stop > cycle.stop:
+        # A few more steps at the full rate would undo more than they could mend.
+        cycle = Cycle(step, stop, peak=min(1.0, n / max(step, 1)))
+        stopping = replace(stopping, waited=0, stopped=False)
+    if n and stopping.best and fit.split and not fit.split.validation:
+        warn(
+            "This fit was loaded without its validation rows, so it trains on without early "
+            "stopping. Pass them to pv.load as validation=."
+        )
+        stopping = EarlyStopping()
+    return Stretch(stop, cycle, stopping)
+
+
+def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> bool:
+    """Whether the training came to an end, rather than being interrupted.
+
+    However this ends, the steps taken are in the fit and in its checkpoint.
+    """
+    if fit.calibration is not None and stretch.stop > fit.state.step:
+        fit.trainer()  # a refusal must come before anything changes
+        warn("Training on undoes the calibration. Call calibrate again afterwards.")
+        fit.forget_calibration()
+    if names := fit.replaced_data():
+        warn(
+            f"pm.set_data has changed {quoted(names)} since this fit began, and it trains on with "
+            "the old data. To train on the new, use pv.fit(start=approx)."
+        )
+    trainer, before = fit.trainer(), (fit.state, fit.cycle, fit.stopping)
+    skipped = len(fit.history.skipped)
+    fit.state = trainer.step.started(fit.state)
+    fit.cycle, fit.stopping = stretch.cycle, stretch.stopping
+    try:
+        if fit.state.step == 0:
+            require_valid(fit)
+        has_ended = _run(fit, trainer, stretch.stop, watchers)
+        if has_ended:
+            require_valid(replace(fit, state=fit.stopping.kept(fit.state)), is_last=True)
+    except BaseException as error:
+        vars(error)["approx"] = watchers.approx
+        if isinstance(error, NonFiniteError):
+            _name_the_condition(fit, error)
+        if fit.state.step == before[0].step:
+            fit.state, fit.cycle, fit.stopping = before
+            fit.history.truncate(fit.state.step)
+            raise
+        _finish(fit, watchers.checkpoint)
+        with suppress(AttributeError):  # a frozen exception
+            error.add_note(f"This error's `approx` holds the fit after step {fit.state.step:,}.")
+        raise
+    _finish(fit, watchers.checkpoint)
+    fit.update_model()
+    if count := len(fit.history.skipped) - skipped:
+        warn(
+            f"{count} step(s) were not finite and were skipped; in the last, {trainer.last_fault}. "
+            "If the same rows fail in every epoch, they are not being fitted.",
+            RuntimeWarning,
+        )
+    return has_ended
+
+
+def _run(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> bool:
+    try:
+        with listening():
+            _take_steps(fit, trainer, stop, watchers)
+    except KeyboardInterrupt:
+        _log.info(f"Interrupted at step {fit.state.step:,}. approx.refine(n) trains on.")
+        return False
+    except StopIteration as reason:
+        _log.info(str(reason))
+        fit.stopping = replace(fit.stopping, stopped=True)
+    return True
+
+
+def _name_the_condition(fit: Fit, error: NonFiniteError) -> None:
+    if broken := broken_condition(fit, at_centre=False, thorough=True, hidden=False):
+        error.add_note(f"{broken}.")
+
+
+def _finish(fit: Fit, checkpoint: Checkpoint | None) -> None:
+    last, best = fit.state, fit.stopping.kept(fit.state)
+    fit.history.truncate(last.step)
+    # The checkpoint of a finished fit holds its result, and any other the state to resume from.
+    fit.state = best if fit.stopping.stopped or last.step == fit.cycle.stop else last
+    # A fit without one good step leaves no checkpoint in the way of its corrected call.
+    if checkpoint and not 0 < last.step == len(fit.history.skipped):
+        checkpoint.write(fit, last=True)
+    fit.state = best
+    fit.update_mirrors()
+    if fit.stopping.best:
+        step, score = fit.stopping.best.step, fit.stopping.best_score
+        _log.info(f"Kept the state of step {step:,}, with the best validation ELBO: {score:,.5g}.")
+
+
+def _every(callback: object) -> int:
+    return callback.every if isinstance(callback, CheckParametersConvergence) else 1
+
+
+def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> None:
+    first, history, epoch = fit.state.step, fit.history, fit.steps_per_epoch
+    validates = bool(fit.split and fit.split.validation)
+    length = fit.cycle.stop - fit.cycle.start
+    validate_every = epoch * max(1, math.ceil(length / epoch / _MOST_VALIDATIONS))
+    periods = [*map(_every, watchers.callbacks), *[validate_every] * validates]
+    losses = Series(np.zeros(0))
+
+    def next_pause(step: int) -> int:
+        # PyMC calls every callback after the first step, which some use to take their bearings.
+        if watchers.callbacks and step == first:
+            return step + 1
+        return min([stop, *((step // period + 1) * period for period in periods)])
+
+    def validate_if_due(step: int) -> None:
+        is_due = step % validate_every == 0 or step == stop
+        if validates and is_due and step and step not in history.validation:
+            _validate(fit)
+
+    shown = watchers.progressbar and fit.runner.process_index == 0
+    states = trainer.run(fit.state, stop, fit.cycle, history, next_pause)
+    validate_if_due(first)  # an interrupt may have come between a step and its validation
+    bar = progress_bar(history, stop, epoch, validates, shown, watchers.theme)
+    with bar as show, closing(states):
+        while not fit.stopping.stopped and (state := next(states, None)):
+            before, fit.state, step = fit.state.step, state, state.step
+            # Each time that the count doubles, so that the checks cost nothing in a long fit.
+            if step >= 256 and step.bit_length() > before.bit_length():
+                require_valid(fit)
+            validate_if_due(step)
+            if watchers.checkpoint and not math.isnan(history.loss[-1]):
+                watchers.checkpoint.write(fit)
+            show()
+            fit.update_mirrors()
+            for callback in watchers.callbacks:
+                if step % _every(callback) == 0 or step == first + 1:
+                    known = len(losses.values)
+                    losses.write(known, history.loss[known:] * fit.n_train)
+                    callback(watchers.approx, losses.values, step)
+
+
+def _validate(fit: Fit) -> None:
+    assert fit.split and fit.split.validation
+    rows, scores, stopping = fit.split.validation, fit.history.validation, fit.stopping
+    # Enough draws in all that the noise of the score is small beside the spread of the rows.
+    n_draws = 1 if len(rows) >= 5000 else 10
+    score = float(
+        bounds.elbo(fit, rows, n_draws, fit.settings.seed, refine=0)["elbo"].to_numpy().mean()
+    )
+    if not math.isfinite(score) and all(map(math.isfinite, scores.values())):
+        warn(
+            f"The validation ELBO is {score} at step {fit.state.step:,}, so that state cannot "
+            "count as the best. Look for held-out rows where approx.elbo is not finite."
+        )
+    if fit.settings.patience is not None:
+        stopping = stopping.after(fit.state, score, fit.settings.patience)
+    fit.stopping, scores[fit.state.step] = stopping, score
