@@ -1,11 +1,12 @@
 """Amortized variational inference and variational autoencoders for PyMC models."""
 
 from pm_vae import cells, datasets, distributions, extend, guides, models, nets, plots, priors
+from pm_vae._api.advi import AmortizedADVI
 from pm_vae._api.approximation import AmortizedApproximation
 from pm_vae._api.compare import compare
-from pm_vae._api.inference import AmortizedADVI, fit
+from pm_vae._api.fit import fit
 from pm_vae._api.load import load
-from pm_vae._api.sampling import sample
+from pm_vae._api.sample import sample
 from pm_vae._data.container import Data
 from pm_vae._data.table import Binarized
 from pm_vae._marginal.calibration import Calibration

@@ -14,8 +14,9 @@ from pm_vae._base.compat import PYTENSOR_3
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.random import undrawn
 from pm_vae._model.validity import invalid_parameters
-from pm_vae._problem.start import locate
-from pm_vae._variational.assemble import Request, _read
+from pm_vae._problem.checks import require_sound
+from pm_vae._problem.read import Source, read_structure
+from pm_vae._problem.start import at_priors
 from tests.catalogue import CATALOGUE, exported
 from tests.truth import fit
 
@@ -124,8 +125,9 @@ def pymc_density(name, z):
 
 def read(model):
     """The structure, after all that a fit checks before it builds q."""
-    structure = _read(Request(model, None, None, None), {})[0]
-    locate(structure, {item: np.array(item.values, float) for item in structure.inputs}, {}, {})
+    structure = read_structure(Source(model))
+    rows = {item: np.array(item.values, float) for item in structure.inputs}
+    require_sound(structure, rows, {}, at_priors(structure, rows, {}, {}))
     return structure
 
 

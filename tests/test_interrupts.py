@@ -10,10 +10,9 @@ import pytensor.tensor as pt
 import pytest
 
 import pm_vae as pv
-from pm_vae._api import inference
-from pm_vae._integrate import conditional
+from pm_vae._api import training
 from pm_vae._marginal import nuts, progress, reweighting
-from pm_vae._results import pointwise
+from pm_vae._results import integrals, pointwise
 from pm_vae._runners import jax_special
 from pm_vae._runners.choose import make_runner
 from pm_vae._runners.interrupts import listening
@@ -51,7 +50,7 @@ def assert_posterior(idata):
 
 
 def test_while_the_model_is_read(monkeypatch):
-    monkeypatch.setattr(inference, "assemble", press)
+    monkeypatch.setattr(training, "read_problem", press)
     with pytest.raises(KeyboardInterrupt) as caught:
         sample()
     assert not hasattr(caught.value, "approx")
@@ -101,7 +100,7 @@ def test_after_the_mode_is_found(stage, monkeypatch):
 
 
 def test_in_the_local_draws(monkeypatch):
-    monkeypatch.setattr(conditional, "local_draws", press)
+    monkeypatch.setattr(integrals, "local_draws", press)
     approx = interrupted()
     assert approx.calibration.warnings == []
     assert_posterior(approx.sample(1000, var_names=["mu"]))

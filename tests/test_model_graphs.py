@@ -13,7 +13,7 @@ import pm_vae as pv
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._model import densities
 from pm_vae._model.validity import invalid_parameters
-from pm_vae._variational.assemble import Request, _read
+from pm_vae._problem.read import Source, read_structure
 from tests.truth import fit
 
 N = 12
@@ -22,7 +22,7 @@ A = np.array([[2.0, 0.3, 0.1], [0.0, 1.0, 0.5], [0.2, 0.0, 1.5]])
 
 
 def read(model, data=None):
-    return _read(Request(model, None, data, None), {})[0]
+    return read_structure(Source(model, data))
 
 
 def point(structure, n_rows, **values):

@@ -4,20 +4,23 @@ import os
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, final, overload
+from typing import Literal, final, overload
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor
 import xarray as xr
+from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
+from pm_vae._api.calibration import calibrated
 from pm_vae._base import limits
 from pm_vae._base.compat import double_precision
-from pm_vae._base.validate import whole_number
+from pm_vae._base.containers import InferenceData
+from pm_vae._base.types import DataLike, Seed, TableLike
+from pm_vae._base.validate import warn, whole_number
 from pm_vae._data.rows import Rows
-from pm_vae._marginal.calibrate import calibrate
 from pm_vae._marginal.calibration import Calibration
 from pm_vae._results import (
     bounds,
@@ -36,7 +39,6 @@ from pm_vae._results.diagnosis.report import Report
 from pm_vae._results.diagnosis.variance import estimator_variance
 from pm_vae._results.questions import questioned, ready_for
 from pm_vae._saving import contents, pickling
-from pm_vae._variational.conditions import require_valid
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.objective import Objective, closed_forms
 from pm_vae._variational.train import Watchers, plan, train
@@ -75,7 +77,7 @@ class AmortizedApproximation:
         self._fit = fit
 
     def _ask(
-        self, data: Any, n_samples: int, random_seed: Any, known: bool | None = False
+        self, data: DataLike | None, n_samples: int, random_seed: Seed, known: bool | None = False
     ) -> tuple[Fit, Rows, int, int]:
         n_draws = limits.draws("n_samples", n_samples)
         return *questioned(self._fit, data, known), n_draws, self._fit.seed(random_seed)
@@ -110,7 +112,7 @@ class AmortizedApproximation:
         return self._fit.calibration
 
     @property
-    def params(self) -> list[Any]:
+    def params(self) -> list[SharedVariable]:
         """Copies of all trained arrays as shared variables, which PyMC's callbacks read."""
         return [pytensor.shared(np.array(x), name=name) for name, x in self._fit.weights.items()]
 
@@ -144,11 +146,11 @@ class AmortizedApproximation:
     @double_precision()
     def elbo(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         n_samples: int = 10,
         *,
         kl: str | None = None,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         chunk_size: int | None = None,
     ) -> xr.Dataset:
         """Each row's `elbo`, `expected_log_likelihood` and `kl_<name>`, never weighted by beta.
@@ -161,10 +163,10 @@ class AmortizedApproximation:
     @double_precision()
     def log_evidence(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         n_samples: int = 1000,
         *,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         chunk_size: int | None = None,
     ) -> xr.Dataset:
         """Each row's log p(x) by importance sampling; with global variables, log E_q(g) p(x | g).
@@ -180,7 +182,12 @@ class AmortizedApproximation:
 
     @double_precision()
     def gaps(
-        self, data: Any = None, n_samples: int = 1000, *, steps: int = 200, random_seed: Any = None
+        self,
+        data: DataLike | None = None,
+        n_samples: int = 1000,
+        *,
+        steps: int = 200,
+        random_seed: Seed = None,
     ) -> xr.Dataset:
         """Split each row's gap by optimizing its q for `steps` steps from the encoder's answer.
 
@@ -197,12 +204,12 @@ class AmortizedApproximation:
     @double_precision()
     def encode(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         *,
         var_names: Sequence[str] = (),
         refine: int = 0,
         n_samples: int = 1000,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         chunk_size: int | None = None,
         known: bool | None = None,
     ) -> xr.Dataset:
@@ -218,7 +225,7 @@ class AmortizedApproximation:
 
     @double_precision()
     def latent_usage(
-        self, data: Any = None, n_samples: int = 100, *, random_seed: Any = None
+        self, data: DataLike | None = None, n_samples: int = 100, *, random_seed: Seed = None
     ) -> xr.Dataset:
         """How much each dimension of each local variable is used.
 
@@ -232,7 +239,9 @@ class AmortizedApproximation:
         return latents.usage(*self._ask(data, n_samples, random_seed))
 
     @double_precision()
-    def decode(self, values: Any, data: Any = None, *, random_seed: Any = None) -> xr.Dataset:
+    def decode(
+        self, values: DataLike, data: DataLike | None = None, *, random_seed: Seed = None
+    ) -> xr.Dataset:
         """Each observed variable's mean at `values`, a dict from local variables to their rows.
 
         `data` gives the covariates of those rows, if the model has any. Global variables are
@@ -244,10 +253,10 @@ class AmortizedApproximation:
     @double_precision()
     def reconstruct(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         n_samples: int = 100,
         *,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         known: bool | None = None,
     ) -> xr.Dataset:
         """Each observed variable's mean, averaged over each row's q."""
@@ -256,11 +265,11 @@ class AmortizedApproximation:
     @overload
     def impute(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         n_samples: int = 1000,
         *,
         draws: int | None = None,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         as_frame: Literal[False] = False,
         known: bool | None = None,
     ) -> xr.Dataset: ...
@@ -268,11 +277,11 @@ class AmortizedApproximation:
     @overload
     def impute(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         n_samples: int = 1000,
         *,
         draws: None = None,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         as_frame: Literal[True],
         known: bool | None = None,
     ) -> pd.DataFrame: ...
@@ -280,11 +289,11 @@ class AmortizedApproximation:
     @overload
     def impute(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         n_samples: int = 1000,
         *,
         draws: int,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         as_frame: Literal[True],
         known: bool | None = None,
     ) -> list[pd.DataFrame]: ...
@@ -292,11 +301,11 @@ class AmortizedApproximation:
     @double_precision()
     def impute(
         self,
-        data: Any = None,
+        data: DataLike | None = None,
         n_samples: int = 1000,
         *,
         draws: int | None = None,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         as_frame: bool = False,
         known: bool | None = None,
     ) -> xr.Dataset | pd.DataFrame | list[pd.DataFrame]:
@@ -324,10 +333,10 @@ class AmortizedApproximation:
     def generate(
         self,
         n: int,
-        data: Any = None,
+        data: DataLike | None = None,
         *,
         mean: bool = False,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         as_frame: Literal[False] = False,
     ) -> xr.Dataset: ...
 
@@ -335,10 +344,10 @@ class AmortizedApproximation:
     def generate(
         self,
         n: int,
-        data: Any = None,
+        data: DataLike | None = None,
         *,
         mean: bool = False,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         as_frame: Literal[True],
     ) -> pd.DataFrame: ...
 
@@ -346,10 +355,10 @@ class AmortizedApproximation:
     def generate(
         self,
         n: int,
-        data: Any = None,
+        data: DataLike | None = None,
         *,
         mean: bool = False,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         as_frame: bool = False,
     ) -> xr.Dataset | pd.DataFrame:
         """Draw `n` new rows, with local variables from their prior. Potentials play no part.
@@ -372,14 +381,14 @@ class AmortizedApproximation:
     def sample(
         self,
         draws: int = 500,
-        data: Any = None,
+        data: DataLike | None = None,
         var_names: Sequence[str] | None = None,
         log_likelihood: bool = False,
         *,
         n_samples: int = pointwise.IMPORTANCE_DRAWS,
-        random_seed: Any = None,
+        random_seed: Seed = None,
         known: bool | None = None,
-    ) -> Any:
+    ) -> InferenceData:
         """Draws from q in ArviZ's container, as one chain, with the data and the ELBO trace.
 
         Parameters
@@ -406,7 +415,7 @@ class AmortizedApproximation:
         node: Variable | Sequence[Variable],
         size: int | Variable | None = None,
         deterministic: bool = False,
-        more_replacements: Mapping[Variable, Any] | None = None,
+        more_replacements: Mapping[Variable, TableLike] | None = None,
     ) -> Variable | list[Variable]:
         """An expression of the model's variables with draws from q in their place, as in PyMC.
 
@@ -433,9 +442,9 @@ class AmortizedApproximation:
         n_samples: Sequence[int] = (1, 4, 16),
         estimators: Mapping[str, Objective] | None = None,
         *,
-        data: Any = None,
+        data: DataLike | None = None,
         repeats: int = 200,
-        random_seed: Any = None,
+        random_seed: Seed = None,
     ) -> xr.Dataset:
         """The noise of each estimator on one fixed batch, against its number of draws.
 
@@ -453,7 +462,7 @@ class AmortizedApproximation:
         return estimator_variance(fit, rows, counts, estimators, repeats, seed)
 
     @double_precision()
-    def diagnose(self, data: Any = None, *, random_seed: Any = None) -> Report:
+    def diagnose(self, data: DataLike | None = None, *, random_seed: Seed = None) -> Report:
         """Say whether the fit has converged, collapsed or overfitted, and what can be trusted.
 
         It holds the global variables against their marginal posterior, and checks the evidence.
@@ -463,7 +472,7 @@ class AmortizedApproximation:
 
     @double_precision()
     def calibrate(
-        self, draws: int = 1000, *, random_seed: Any = None, progressbar: bool = True
+        self, draws: int = 1000, *, random_seed: Seed = None, progressbar: bool = True
     ) -> "AmortizedApproximation":
         """A new result, whose global posterior has each row's local variables integrated out.
 
@@ -483,10 +492,11 @@ class AmortizedApproximation:
             For over 2,000 global values, or over 64 continuous values or 1,024 outcomes in a row.
         """
         wanted = max(limits.draws("draws", draws), 100)
-        fit = calibrate(self._fit, wanted, self._fit.seed(random_seed), progressbar)
-        require_valid(fit, is_last=True)
-        fit.update_model()
-        return self if fit is self._fit else AmortizedApproximation(fit)
+        fit, _ = calibrated(self._fit, wanted, self._fit.seed(random_seed), progressbar)
+        if fit is None:
+            warn("Calibration was interrupted before it had an answer. This is the fit as it was.")
+            return self
+        return AmortizedApproximation(fit)
 
     @double_precision()
     def refine(self, n: int, progressbar: bool = True) -> "AmortizedApproximation":
@@ -496,7 +506,7 @@ class AmortizedApproximation:
         peak rate is lower where `n` is less than the steps so far. It undoes a calibration.
         """
         stretch = plan(self._fit, limits.steps("n", n, 0))
-        train(self._fit, stretch, Watchers(self, progressbar=progressbar))
+        train(self._fit, stretch, Watchers(self, bounds.validation_score, progressbar=progressbar))
         return self
 
     def update_model(self) -> None:

@@ -3,12 +3,12 @@
 import math
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from pm_vae._api.approximation import AmortizedApproximation, fit_of
+from pm_vae._base.types import DataLike, Seed
 from pm_vae._base.validate import quoted
 from pm_vae._results.bounds import PARETO_K_LIMIT
 
@@ -21,7 +21,7 @@ def _observations(approx: AmortizedApproximation) -> dict[str, int]:
     return {kind: count for kind, count in counts.items() if count}
 
 
-def _own_part(approx: AmortizedApproximation, data: Any, known: set[str]) -> Any:
+def _own_part(approx: AmortizedApproximation, data: DataLike, known: set[str]) -> DataLike:
     """`data` without the covariates that only other models have."""
     if not isinstance(data, dict):
         return data
@@ -35,10 +35,10 @@ def _keys(approx: AmortizedApproximation) -> set[str]:
 
 def compare(
     fits: Mapping[str, AmortizedApproximation],
-    data: Any,
+    data: DataLike,
     n_samples: int = 1000,
     *,
-    random_seed: Any = None,
+    random_seed: Seed = None,
 ) -> xr.Dataset:
     """Rank fits by their evidence on held-out rows.
 

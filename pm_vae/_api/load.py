@@ -1,27 +1,56 @@
 """Opening a saved fit."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pymc as pm
+from pytensor.graph.basic import Variable
 
 from pm_vae._api.approximation import AmortizedApproximation
+from pm_vae._api.request import Request, require_model
 from pm_vae._base.compat import double_precision
+from pm_vae._base.types import DataLike, TableLike
 from pm_vae._base.validate import warn
+from pm_vae._problem.read import Source
 from pm_vae._runners.choose import make_runner
-from pm_vae._saving import contents, verify
+from pm_vae._saving import contents, restore, verify
 from pm_vae._saving.options import describe_optimizer
-from pm_vae._variational.assemble import Request, assemble
+from pm_vae._saving.saved import Saved
+from pm_vae._variational.choices import LocalRV
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.objective import Objective
 from pm_vae._variational.optimizer import SOAP, Adam
-from pm_vae._variational.settings import Optimizer
+from pm_vae._variational.settings import Optimizer, Options, Settings
 from pm_vae._variational.state import EarlyStopping
 from pm_vae.models._rebuild import rebuild
+
+
+def _model(given: pm.Model | None, saved: Saved, path: Path) -> pm.Model:
+    if given is None and saved.origin.recipe is not None:
+        n_weights = sum(map(np.size, saved.state.weights.values()))
+        try:
+            return rebuild(saved.origin.recipe, saved.coords, n_weights)
+        except Exception as error:  # a declarer trusts its options
+            raise contents.damaged(path, error) from error
+    model = pm.Model.get_context(error_if_none=False) if given is None else given
+    if model is None:
+        raise ValueError(
+            "This fit is of a hand-written model, which a file cannot hold. Declare the model "
+            "again, on any rows, and pass it as model=."
+        )
+    require_model(model)
+    return model
+
+
+def _is_another_optimizer(saved: Settings, now: Settings) -> bool:
+    """A function of the user's has no name, and is taken for the one that was saved."""
+    if type(saved.own_optimizer) is not type(now.own_optimizer):
+        return True
+    old, new = (describe_optimizer(settings.optimizer)["name"] for settings in (saved, now))
+    return bool(old and new) and old != new
 
 
 def _notice_other_validation(fit: Fit, is_passed: bool) -> None:
@@ -41,12 +70,12 @@ def _notice_other_validation(fit: Fit, is_passed: bool) -> None:
 def load(
     path: str | os.PathLike[str],
     model: pm.Model | None = None,
-    local_rv: Any = None,
+    local_rv: LocalRV = None,
     *,
-    data: Any = None,
-    validation: Any = None,
-    more_obj_params: Any = None,
-    more_replacements: Mapping[Any, Any] | None = None,
+    data: DataLike | None = None,
+    validation: DataLike | None = None,
+    more_obj_params: Sequence[Variable] | None = None,
+    more_replacements: Mapping[Variable, TableLike] | None = None,
     objective: Objective | None = None,
     obj_optimizer: Optimizer | Adam | SOAP | None = None,
 ) -> AmortizedApproximation:
@@ -80,49 +109,24 @@ def load(
     ValueError
         If the file is damaged or newer than this version, or the model is not the one saved.
     """
-    saved = contents.read(Path(path))
-    if model is None and saved.origin.recipe is not None:
-        try:
-            model = rebuild(
-                saved.origin.recipe, saved.coords, sum(map(np.size, saved.state.weights.values()))
-            )
-        except Exception as error:  # a declarer trusts its options
-            raise contents.damaged(Path(path), error) from error
-    model = pm.Model.get_context(error_if_none=False) if model is None else model
-    if model is None:
-        raise ValueError(
-            "This fit is of a hand-written model, which a file cannot hold. Declare the model "
-            "again, on any rows, and pass it as model=."
-        )
-    settings = saved.settings
+    saved, given = contents.read(Path(path)), Options(objective=objective, optimizer=obj_optimizer)
     settings = replace(
-        settings,
-        objective=settings.objective if objective is None else objective,
-        optimizer=settings.optimizer if obj_optimizer is None else obj_optimizer,
+        saved.settings,
+        objective=given.objective or saved.settings.objective,
+        optimizer=given.optimizer or saved.settings.optimizer,
     )
-    request = Request(
-        model,
-        local_rv,
-        data,
-        validation,
-        more_obj_params,
-        more_replacements,
-        group=saved.factor,
-        is_load=True,
-    )
+    source = Source(_model(model, saved, Path(path)), data, validation, saved.factor)
+    request = Request(source, local_rv).with_more(more_obj_params, more_replacements)
+    source, choices = request.sorted_out(saved.guides)
+    runner = make_runner(settings.backend, settings.dtype, None)
     try:
-        fit = assemble(
-            request, settings, make_runner(settings.backend, settings.dtype, None), saved
-        )
+        fit = restore.loaded(source, choices, settings, runner, saved)
     except verify.Mismatch as error:
         raise ValueError(
             f"{error}. Pass the model, local_rv and more_obj_params as they were written for "
             "the fit."
         ) from None
-    old, new = (describe_optimizer(x.optimizer) for x in (saved.settings, settings))
-    if type(saved.settings.own_optimizer) is not type(settings.own_optimizer) or (
-        old and new and old["name"] and new["name"] not in ("", old["name"])
-    ):
+    if _is_another_optimizer(saved.settings, settings):
         fit.forget_optimizer()
     _notice_other_validation(fit, validation is not None)
     fit.update_model()

@@ -1,143 +1,134 @@
-"""A row's joint density at points around its posterior, given one vector of the global values.
+"""A chunk's joint density at points around each row's posterior, given the global values."""
 
-That vector holds each global variable on the unconstrained scale, and then any point estimates.
-"""
-
-import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._base.validate import quoted
 from pm_vae._integrate import newton
-from pm_vae._model.parameters import Parameter
-from pm_vae._model.structure import Input, Site
+from pm_vae._integrate.density import RowDensity
+from pm_vae._integrate.protocol import Integral
+from pm_vae._integrate.rules import proposal_for_draws
+from pm_vae._problem.chunks import Chunk, Chunker
 from pm_vae._problem.likelihood import likelihood
-from pm_vae._problem.scope import Value
-from pm_vae._q import families
-from pm_vae._q.draws import Plan, outcomes, unbound
-from pm_vae._q.joint import MOST_VALUES, bind, joint, size_of
-from pm_vae._q.program import Program
-
-MOST_OUTCOMES = 1024
-T = TypeVar("T", np.ndarray, Variable)
-
-
-def heavy_tailed(u: T, tail: float, width: float) -> tuple[T, T]:
-    """Tukey's lambda distribution from uniform numbers, and the inverse of its density there.
-
-    Its centre is like that of a normal distribution with the sd `width`. Its tails are like those
-    of a Student-t with 1 / `tail` degrees of freedom.
-    """
-    library = np if isinstance(u, np.ndarray) else pt
-    low, high = (library.exp(-tail * library.log(x)) for x in (u, 1 - u))  # faster than a power
-    scale = 2.5 * width / 2 ** (2 + tail)
-    return scale * (high - low) / tail, scale * (low / u + high / (1 - u))
-
-
-def continuous(program: Program) -> list[Site]:
-    return [site for site in program.structure.locals if not site.discrete]
-
-
-def n_outcomes(program: Program) -> int:
-    return math.prod(q.n_outcomes**q.site.size for q in program.qs if q.site.discrete)
-
-
-def obstacle(program: Program) -> str | None:
-    """Why the local variables cannot be integrated out."""
-    if (size := size_of(continuous(program))) > MOST_VALUES:
-        names = quoted([site.name for site in continuous(program)])
-        return f"{names} has {size:,} values in each row, above the limit of {MOST_VALUES}"
-    if n_outcomes(program) > MOST_OUTCOMES:
-        names = quoted([q.site.name for q in program.qs if q.site.discrete])
-        return f"{names} has more outcomes in each row than the limit of {MOST_OUTCOMES:,}"
-    return None
+from pm_vae._problem.outcomes import every_outcome, n_outcomes
+from pm_vae._problem.scope import Value, batch_inputs, with_data
+from pm_vae._problem.unconstrained import log_prior_at, size_of, unconstrained_shape, value_at
 
 
 class Integrand:
-    """Each row comes once for each outcome of its discrete variables, as a case."""
+    """The graphs that all kernels share. Each row comes once for each of its outcomes, as a case.
 
-    def __init__(
-        self, program: Program, missing: frozenset[Input], n_rows: int, free: Sequence[Parameter]
-    ) -> None:
-        structure, plan = program.structure, Plan(n_rows, missing=missing)
-        self.program, self.missing, self.n_rows = program, missing, n_rows
-        draws, sites = unbound(program, plan), continuous(program)
-        self.data, self.scope = draws.inputs, draws.scope
-        self.fixed = [p for p in structure.parameters if p not in free]
-        self.theta = self._bind_globals(free)
-        self.n_outcomes, self.size = n_outcomes(program), size_of(sites)
-        for q, value in outcomes([q for q in program.qs if q.site.discrete], plan).items():
-            self.scope.values[q.site.value] = value
-        parameters = structure.parameters.copy()
-        self.joint = joint(structure, parameters, sites, program.scaling) if sites else None
+    It keeps no rows and no weights, so that a kernel on it serves any integral of its problem.
+    """
 
-    def _bind_globals(self, free: Sequence[Parameter]) -> Variable:
-        qs = [gaussian.q for gaussian in self.program.gaussians.values()]
-        sizes = [*(math.prod(q.shape) for q in qs), *(math.prod(p.shape) for p in free)]
-        theta, ends = pt.tensor(shape=(sum(sizes),)), np.cumsum([0, *sizes]).tolist()
-        parts = [theta[start:stop] for start, stop in itertools.pairwise(ends)]
-        for p, part in zip(free, parts[len(qs) :]):
-            self.scope.values[p.variable] = Value(part.reshape(p.shape), 0)
-        for q, part in zip(qs, parts):
-            bind(self.scope, q, Value(part.reshape((1, *q.shape)), 0))
-        return theta
+    def __init__(self, integral: Integral, n_rows: int) -> None:
+        problem, layout = integral.problem, integral.layout
+        self.structure = structure = problem.structure
+        self.missing, self.n_rows = integral.rows.missing, n_rows
+        self.chunker = Chunker(structure, problem.scaling, n_rows)
+        self._data = batch_inputs(structure)
+        self.scope = with_data(structure, self._data, n_rows, self.missing)
+        self._fixed = [p for p in structure.parameters if p not in layout.estimates]
 
-    def once(self) -> Variable:
-        """The terms that belong to no row."""
-        qs = [gaussian.q for gaussian in self.program.gaussians.values()]
-        terms = [*likelihood(self.program.structure, (), False).values()]
-        terms += [q.log_prior for q in qs]
-        terms += [q.base for q in qs if isinstance(q.family, families.LogNormal)]
+        self.theta = pt.tensor(shape=(layout.size,))
+        self._global_priors: list[Variable] = []
+        self._bind_globals(integral)
+        for site, value in every_outcome(structure.discrete_locals, n_rows).items():
+            self.scope.values[site.value] = value
+        self.n_outcomes = n_outcomes(structure.discrete_locals)
+        sites = structure.continuous_locals
+        self.size = size_of(sites)
+        self.density = RowDensity(structure, sites, problem.scaling) if sites else None
+
+    def _bind_globals(self, integral: Integral) -> None:
+        scope, layout = self.scope, integral.layout
+        first = layout.n_variables
+        for p in layout.estimates:
+            last = first + math.prod(p.shape)
+            scope.values[p.variable] = Value(self.theta[first:last].reshape(p.shape), 0)
+            first = last
+        first = 0
+        for site in layout.variables:
+            shape, last = unconstrained_shape(site), first + size_of([site])
+            free = pt.tensor(shape=shape)
+            part = pt.specify_shape(self.theta[first:last].reshape(shape), shape)
+            scope.values[free] = Value(part, 0)
+            scope.values[site.value] = scope.fill_one(value_at(site, free, site.transform))
+            self._global_priors.append(log_prior_at(site, free, site.transform))
+            first = last
+
+    @property
+    def weight_inputs(self) -> list[Variable]:
+        """The parameters that are not among the global values."""
+        return [p.variable for p in self._fixed]
+
+    def weights_of(self, integral: Integral) -> list[np.ndarray]:
+        return [integral.problem.weights[p.name] for p in self._fixed]
+
+    @property
+    def data_inputs(self) -> list[Variable]:
+        return [self._data[item] for item in self.structure.model_inputs]
+
+    def data_of(self, chunk: Chunk) -> list[np.ndarray]:
+        return [chunk.values[item] for item in self.structure.model_inputs]
+
+    def start_inputs(self) -> list[Variable]:
+        """New placeholders for `Solutions.filled`."""
+        if not self.size:
+            return []
+        return [pt.tensor(shape=(None, self.size)), pt.tensor(shape=(None, self.size, self.size))]
+
+    def global_terms(self) -> Variable:
+        """The sum of the terms that belong to no row."""
+        terms = [*likelihood(self.structure, (), per_row=False).values(), *self._global_priors]
         return sum((self.scope.fill_one(x).tensor.sum() for x in terms), pt.constant(0.0))
 
-    def anchors(self) -> list[Variable]:
-        """Placeholders for where each case's search begins: a mean, and a root of its covariance.
-
-        NaN in either stands for the usual start.
-        """
-        return [pt.tensor(shape=(None, *[self.size] * n)) for n in (1, 2)] if self.joint else []
-
     def solve(
-        self, anchors: Sequence[Variable], skip: Variable | int = 0, is_linear: bool = False
+        self, start: Sequence[Variable], skip: Variable | int = 0, is_linear: bool = False
     ) -> newton.Solution:
-        assert self.joint is not None
-        solved, many = self.joint, self.n_outcomes * newton.n_points(self.size)
-        first = solved.start(self.scope, self.n_outcomes)
-        mean, chol = (pt.switch(pt.isnan(x), usual, x) for x, usual in zip(anchors, first))
-        return newton.solve(
-            lambda x: solved.density(self.scope, self.missing, Value(x, many)),
-            mean,
-            chol,
-            skip,
-            is_linear,
-        )
+        """Each case's Gaussian. `skip` and `is_linear` are as for `newton.solve`."""
+        density = self.density
+        assert density is not None
+        usual = density.start(self.scope, self.n_outcomes)
+        mean, chol = (pt.switch(pt.isnan(x), default, x) for x, default in zip(start, usual))
+        copies = self.n_outcomes * newton.n_points(self.size)
+
+        def at(points: Variable) -> Variable:
+            return density(self.scope, self.missing, Value(points, copies))
+
+        return newton.solve(at, mean, chol, skip, is_linear)
 
     def points(self, solution: newton.Solution, noise: Variable) -> Variable:
-        """By (row, outcome, point, value), from standardized ones by (row, point, value)."""
+        """Points by (row, outcome, point, value), from standardized ones by (row, point, value)."""
         cases = (self.n_rows, self.n_outcomes, 1, self.size)
-        chol = solution.chol.reshape((*cases, self.size))
-        if self.size > newton.SMALL:
-            return solution.mean.reshape(cases) + noise[:, None] @ chol[:, :, 0].mT
-        return solution.mean.reshape(cases) + (chol * noise[:, None, :, None]).sum(axis=-1)
+        mean, chol = solution.mean.reshape(cases), solution.chol.reshape((*cases, self.size))
+        if self.size > newton.LARGEST_WRITTEN_OUT:
+            return mean + noise[:, None] @ chol[:, :, 0].mT
+        return mean + (chol * noise[:, None, :, None]).sum(axis=-1)
 
     def log_joint(self, solution: newton.Solution | None, points: Variable | None) -> Variable:
-        """By (row, outcome, point), as a density of the standardized points."""
-        structure, cases = self.program.structure, (self.n_rows, self.n_outcomes, -1)
-        terms = [*likelihood(structure, self.missing, True).values()]
-        terms += [site.log_density for site in structure.locals if site.discrete]
-        own = set(continuous(self.program))
-        apart = [term for term in terms if own.isdisjoint(structure.sites_of([term]))]
+        """The joint density by (row, outcome, point), as a density of the standardized points."""
+        structure, cases = self.structure, (self.n_rows, self.n_outcomes, -1)
+        terms = [*likelihood(structure, self.missing, per_row=True).values()]
+        terms += [site.log_density for site in structure.discrete_locals]
+        continuous = set(structure.continuous_locals)
+        apart = [term for term in terms if continuous.isdisjoint(structure.sites_of([term]))]
         total = pt.zeros((self.n_rows, self.n_outcomes, 1))
         for term in self.scope.fill(apart, self.n_outcomes):
             total = total + term.tensor.reshape(cases).sum(axis=2, keepdims=True)
-        if self.joint is None or solution is None or points is None:
+        if self.density is None or solution is None or points is None:
             return total
         flat = Value(points.reshape((-1, self.size)), self.n_outcomes * points.type.shape[2])
-        volume = pt.log(families.diagonal(solution.chol)).sum(axis=1).reshape((*cases[:2], 1))
-        total = total + volume + self.joint.density(self.scope, self.missing, flat).reshape(cases)
+        volume = newton.log_volume(solution.chol).reshape((self.n_rows, self.n_outcomes, 1))
+        total = total + volume + self.density(self.scope, self.missing, flat).reshape(cases)
         return pt.switch(pt.isnan(total), -np.inf, total)
+
+    def proposed(self, solution: newton.Solution, uniform: Variable) -> tuple[Variable, Variable]:
+        """Candidates for a draw, from uniform numbers by (row, point, value), and log weights."""
+        noise, inverse_density = proposal_for_draws(uniform, self.size)
+        points = self.points(solution, noise)
+        log_proposal = -pt.log(inverse_density).sum(axis=2)[:, None]
+        return points, self.log_joint(solution, points) - log_proposal

@@ -1,238 +1,317 @@
-"""The log posterior of the global values, with each row's local variables integrated out."""
+"""The integrator for independent rows: a lattice of points around each row's Gaussian.
+
+The Gaussian is solved for at every evaluation, so the points move with the global values, and their
+error barely does. The gradient is by Fisher's identity.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 
 from pm_vae._base import hashed
+from pm_vae._base.cache import Cache
 from pm_vae._base.limits import require_memory
-from pm_vae._data.rows import Rows
-from pm_vae._graph.precision import Precision
+from pm_vae._base.validate import quoted
 from pm_vae._graph.stable import logsumexp
-from pm_vae._integrate.anchors import cold_anchors, first_means
-from pm_vae._integrate.integrand import Integrand, continuous, heavy_tailed, n_outcomes
-from pm_vae._model.parameters import Parameter
-from pm_vae._q.joint import size_of
-from pm_vae._results.chunks import Chunk, chunks, even_size
+from pm_vae._integrate import chains, lines
+from pm_vae._integrate.density import MOST_VALUES_IN_A_ROW
+from pm_vae._integrate.integrand import Integrand
+from pm_vae._integrate.protocol import DrawsByChunk, Evaluation, Integral, Spread
+from pm_vae._integrate.row_modes import has_other_mode
+from pm_vae._integrate.rules import Rule
+from pm_vae._integrate.solutions import Solutions
+from pm_vae._model.structure import Structure
+from pm_vae._problem.chunks import Chunk, even_size
+from pm_vae._problem.outcomes import n_outcomes
+from pm_vae._problem.problem import Problem
+from pm_vae._problem.unconstrained import size_of
 from pm_vae._runners.base import Function
-from pm_vae._variational.fit import Fit
-
-_NUMBERS_PER_CALL = 2**17
-# Of rows and points that are kept ready. Beyond it they are made again for each evaluation.
-_MOST_KEPT = 2**25
-# Below this, a row's posterior is a Gaussian but for rounding.
-_NO_MISFIT = 1e-6
-# In a row's own standard deviations, about how far its points go.
-_REACH = 4.0
 
 
-@cache
-def _lattice(count: int, size: int) -> np.ndarray:
-    """Korobov's points, with the multiplier that integrates smooth periodic functions best."""
+@dataclass(frozen=True)
+class Limits:
+    """What a lattice may cost.
 
-    def points(multiplier: int) -> np.ndarray:
-        powers = [pow(multiplier, i, count) for i in range(size)]
-        return np.outer(np.arange(count), powers) % count / count
+    Attributes
+    ----------
+    outcomes
+        Joint values of a row's discrete variables, each of which has a lattice of its own.
+    points
+        Points for each row. One that needs more is too far from a Gaussian for any lattice.
+    work
+        Numbers in one evaluation, beyond which the points are not raised.
+    doublings
+        How often the points are doubled at once, since an error is known only roughly.
+    numbers_per_call
+        Numbers in a chunk's largest array, few enough to stay in a processor's cache.
+    numbers_kept
+        Numbers of rows and points that are kept ready. More are made again for each evaluation.
+    misfit
+        In a row's standard deviations. Below it, the row is a Gaussian but for rounding.
+    """
 
-    tried = (points(x) for x in range(1, count // 2 + 1, 2 * max(1, count // 256)))
-    return min(tried, key=lambda u: np.prod(2 + 6 * (u**2 - u), axis=1).mean())
-
-
-class Rule(NamedTuple):
-    """The points of each row. `exact` ones are right only where its posterior is a Gaussian."""
-
-    n_points: int
-    exact: bool = False
-
-    def points(self, keys: np.ndarray, size: int) -> list[np.ndarray]:
-        """Standardized points by (row, point, value), and the log of the volume of each."""
-        if self.exact or not size:
-            axes = (
-                math.sqrt(size) * np.r_[np.eye(size), -np.eye(size)] if size else np.zeros((1, 0))
-            )
-            volume = size * (1 + math.log(2 * math.pi)) / 2 - math.log(len(axes))
-            return [np.tile(axes, (len(keys), 1, 1)), np.full((len(keys), len(axes)), volume)]
-        # A lattice, shifted at random for each row. Its error falls fast with a proposal so wide
-        # that the weights fade out smoothly, which is affordable in few dimensions.
-        u = (_lattice(self.n_points, size) + hashed.uniform(keys, size)[:, None]) % 1
-        noise, spread = heavy_tailed(u.clip(1e-9, 1 - 1e-9), 0.04, 0.94 + min(0.82, 1.5 / size))
-        return [noise, np.log(spread).sum(axis=2) - math.log(self.n_points)]
+    outcomes: int = 1024
+    points: int = 2**13
+    work: int = 2**27
+    doublings: int = 3
+    numbers_per_call: int = 2**17
+    numbers_kept: int = 2**25
+    misfit: float = 1e-6
 
 
-class Evaluation(NamedTuple):
-    value: float
-    gradient: np.ndarray
-    # Each row's log-likelihood.
-    rows: np.ndarray
-    # Whether every row's posterior is a Gaussian, and for how many Newton's method failed.
-    is_gaussian: bool
-    unsettled: int
+LIMITS = Limits()
 
 
-@dataclass
-class _Part:
-    """A chunk's arrays, as the kernel takes them."""
-
-    rows: slice
-    arrays: list[Any]
-
-
-def first_rule(fit: Fit) -> Rule:
-    size = size_of(continuous(fit.program))
-    return Rule(min(128, 16 << (size - 1).bit_length()) if size else 1)
+def obstacle(structure: Structure) -> str | None:
+    """Why the local variables cannot be integrated out."""
+    if (size := size_of(structure.continuous_locals)) > MOST_VALUES_IN_A_ROW:
+        names = quoted([site.name for site in structure.continuous_locals])
+        return f"{names} has {size:,} values in each row, above the limit of {MOST_VALUES_IN_A_ROW}"
+    if n_outcomes(structure.discrete_locals) > LIMITS.outcomes:
+        names = quoted([site.name for site in structure.discrete_locals])
+        return f"{names} has more outcomes in each row than the limit of {LIMITS.outcomes:,}"
+    return None
 
 
-def cost(fit: Fit, rule: Rule) -> int:
-    """About how many numbers one row's evaluation holds."""
-    return fit.program.row_width * n_outcomes(fit.program) * rule.n_points
-
-
-def require_room_for_rows(fit: Fit, n_rows: int) -> None:
-    size = size_of(continuous(fit.program))
-    shape = (n_rows, n_outcomes(fit.program), size, size + 2)
+def require_room(structure: Structure, n_rows: int) -> None:
+    size = size_of(structure.continuous_locals)
+    shape = (n_rows, n_outcomes(structure.discrete_locals), size, size + 2)
     require_memory({"each row's covariance": shape}, "Use fewer rows.", "Calibration", 2)
 
 
-class Marginal:
-    """A function of the global variables, unconstrained, and then of the `free` point estimates.
+def work_per_row(problem: Problem, rule: Rule | None = None) -> int:
+    """About how many numbers one row's evaluation computes, by default under the first rule."""
+    structure = problem.structure
+    rule = rule or Rule.first(size_of(structure.continuous_locals))
+    return problem.row_width * n_outcomes(structure.discrete_locals) * rule.n_points
 
-    Each row's points follow from a Gaussian that is solved for at every evaluation, so they move
-    with the global values and their error barely does. The gradient is by Fisher's identity.
-    """
 
-    def __init__(
-        self,
-        fit: Fit,
-        rows: Rows,
-        free: Sequence[Parameter],
-        rule: Rule,
-        seed: int,
-        tick: Callable[[], None],
-    ) -> None:
-        self.fit, self.rows, self.free, self.rule, self.seed = fit, rows, free, rule, seed
-        self.tick, self.work = tick, len(rows) * cost(fit, rule)
-        self.runner = fit.runner.alone().at(Precision.DOUBLE)
-        self.n_rows = even_size(len(rows), _NUMBERS_PER_CALL // cost(fit, rule))
-        self.model = model = Integrand(fit.program, rows.missing, self.n_rows, free)
-        require_room_for_rows(fit, len(rows))
-        self._weights = self.runner.place([fit.weights[p.name] for p in model.fixed])
-        self._means = first_means(fit, rows, seed)
-        self._function = cache(self._compile)
+class _Part(NamedTuple):
+    """A chunk's arrays, where the kernel runs."""
+
+    rows: slice
+    data: list[ArrayLike]
+    # 1 for each row, and 0 for the filling.
+    counted: ArrayLike
+    noise: ArrayLike
+    log_volume: ArrayLike
+
+
+class _Found(NamedTuple):
+    """What the kernel gives for a chunk. JAX may still be computing it."""
+
+    # The largest misfit, the number of unsettled rows, the log density and then its gradient.
+    sums: ArrayLike
+    by_row: ArrayLike
+    solution: list[ArrayLike]
+
+
+class _Checked(NamedTuple):
+    evaluation: Evaluation
+    # Whether every row's posterior is a Gaussian, and in how many Newton's method has not settled.
+    is_gaussian: bool
+    n_unsettled: int
+
+
+class Lattice:
+    """An `Integrator`. Nothing is compiled before it is needed."""
+
+    def __init__(self, integral: Integral, rule: Rule | None = None) -> None:
+        self.integral, self.size = integral, size_of(integral.problem.structure.continuous_locals)
+        self.rule = rule or Rule.first(self.size)
+        self._runner, self._kernels = integral.exact_runner, Cache()
         self._kept: list[_Part] = []
         self.restart()
 
+    @property
+    def work(self) -> int:
+        return len(self.integral.rows) * work_per_row(self.integral.problem, self.rule)
+
+    @property
+    def n_points(self) -> int:
+        return self.rule.n_points
+
+    @property
+    def is_exact(self) -> bool:
+        return self.rule.is_on_axes or not self.size
+
     def restart(self) -> None:
-        """Forget the solutions at the best point so far, from which each search begins."""
-        self._anchors: dict[int, list[Any]] = {}
+        # By each chunk's first row: its rows, and its solution at the best point so far.
+        self._solved: dict[int, tuple[slice, list[ArrayLike]]] = {}
         self._best = -math.inf
 
     def settle(self) -> None:
-        """Keep those solutions from now on, so that the function no longer changes."""
         self._best = math.inf
 
-    def _compile(self, with_gradient: bool) -> Function:
-        model, count = self.model, self.rule.n_points
-        noise, volume = (
-            pt.tensor(shape=(self.n_rows, count, model.size)),
-            pt.tensor(shape=(self.n_rows, count)),
-        )
-        counted, factors, anchors = pt.dvector(), pt.dvector(), model.anchors()
-        solution = model.solve(anchors, is_linear=self.rule.exact) if model.joint else None
-        points = solution and model.points(solution, noise)
-        by_row = logsumexp(model.log_joint(solution, points) + volume[:, None], axis=(1, 2))
-        total = factors[0] * pt.switch(counted > 0, by_row, 0).sum() + factors[1] * model.once()
-        gradient = pt.zeros_like(model.theta)
-        if with_gradient:
-            gradient = pytensor.grad(total, model.theta, disconnected_inputs="ignore")
-        checks = pt.zeros(2)
-        if solution:
-            failed = solution.unsettled.reshape((self.n_rows, -1)).min(axis=1)
-            checks = pt.stack([solution.misfit.max(), failed @ counted])
-        outputs = [pt.concatenate([checks, total[None], gradient]), by_row]
-        inputs = [model.theta, factors, *(p.variable for p in model.fixed), *anchors]
-        inputs += [*map(model.data.get, self.fit.structure.model_inputs), counted, noise, volume]
-        return self.runner.function(inputs, outputs + list(solution[:2] if solution else ()))
+    def solutions(self) -> Solutions:
+        if not (self._solved and self.size):
+            return self.integral.start
+        mean, chol = (np.array(x) for x in self.integral.start)
+        for rows, solution in self._solved.values():
+            for whole, part in zip((mean, chol), solution):
+                whole[rows] = np.reshape(part, (-1, *whole.shape[1:]))[: rows.stop - rows.start]
+        return Solutions(mean, chol)
 
-    def _prepared(self, chunk: Chunk, variant: int) -> _Part:
-        points = self.rule.points(hashed.key(chunk.keys, "points", variant), self.model.size)
-        data = [chunk.values[item] for item in self.fit.structure.model_inputs]
-        counted = np.arange(self.n_rows) < len(chunk)
-        return _Part(chunk.rows, self.runner.place([*data, counted, *points]))
-
-    def _parts(self, variant: int) -> Iterator[_Part]:
-        found = chunks(self.fit, self.rows, self.n_rows, self.seed, 0)
-        parts = (self._prepared(chunk, variant) for chunk in found)
-        size = self.rows.dataset.row_size + self.rule.n_points * (self.model.size + 1)
-        if variant or len(self.rows) * size > _MOST_KEPT:
-            return parts
-        self._kept = self._kept or list(parts)
-        return iter(self._kept)
-
-    def evaluate(
+    def log_marginal(
         self,
         theta: np.ndarray,
         gradient: bool = True,
         variant: int = 0,
         most_rows: float = math.inf,
     ) -> Evaluation:
-        """Each `variant` has other points. About `most_rows` of the rows can stand for all."""
-        function, model, n_rows = self._function(gradient), self.model, len(self.rows)
-        step = max(1, int(n_rows / max(most_rows, self.n_rows)))
-        parts = (part for i, part in enumerate(self._parts(variant)) if i % step == 0)
-        results: list[tuple[slice, list[Any]]] = []
-        for part in parts:
-            anchors = self._anchors.get(part.rows.start) or cold_anchors(
-                self._means[part.rows], self.n_rows, model.n_outcomes
+        return self._evaluate(theta, gradient, variant, most_rows).evaluation
+
+    def draw(self, thetas: np.ndarray, spread: Spread) -> DrawsByChunk:
+        integral, first = replace(self.integral, start=self.solutions()), 0
+        for rows, draws in lines.draw(integral, thetas, spread):
+            yield rows, iter([draws])
+            first = rows.stop
+        yield from chains.draw(integral, thetas, first)
+
+    def suited_to(self, theta: np.ndarray) -> "Lattice":
+        if not self.size or self._evaluate(theta).is_gaussian == self.rule.is_on_axes:
+            return self
+        if self.rule.is_on_axes:
+            return Lattice(self.integral)
+        return Lattice(self.integral, Rule(2 * self.size, is_on_axes=True))
+
+    def finer(self, excess: float) -> "Lattice | None":
+        affordable = min(LIMITS.points // self.n_points, LIMITS.work // self.work)
+        if affordable < 2:
+            return None
+        # The error falls about as the points to the power of 2/3.
+        needed = math.ceil(1.5 * math.log2(excess))
+        doublings = min(needed, LIMITS.doublings, affordable.bit_length() - 1)
+        return Lattice(self.integral, Rule(self.n_points << doublings))
+
+    def doubts(self, theta: np.ndarray) -> list[str]:
+        found = []
+        if count := self._evaluate(theta).n_unsettled:
+            found.append(
+                f"In {count:,} rows or groups the search for the local variables did not "
+                "settle, so their part of the posterior may be wrong. Use pm.sample."
             )
-            factors = np.array([step, not results], "float64")
-            results.append(
-                (part.rows, function([theta, factors, *self._weights, *anchors, *part.arrays]))
+        if not self.is_exact and (flags := self._other_modes(theta)).any():
+            names = quoted([site.name for site in self._integrand.structure.continuous_locals])
+            found.append(
+                f"In {flags.sum():,} of {len(flags):,} rows or groups that were tried, the "
+                f"posterior of {names} has a second mode, which the result may leave out. "
+                "Constrain it, write a mixture with a Categorical variable, or use pm.sample_smc."
             )
+        return found
+
+    @cached_property
+    def _integrand(self) -> Integrand:
+        most = LIMITS.numbers_per_call // work_per_row(self.integral.problem, self.rule)
+        return Integrand(self.integral, even_size(len(self.integral.rows), most))
+
+    @cached_property
+    def _weights(self) -> list[ArrayLike]:
+        return self._runner.place(self._integrand.weights_of(self.integral))
+
+    def _compile(self, with_gradient: bool) -> Function:
+        model = self._integrand
+        noise = pt.tensor(shape=(model.n_rows, self.n_points, model.size))
+        log_volume = pt.tensor(shape=(model.n_rows, self.n_points))
+        counted, factors, start = pt.dvector(), pt.dvector(), model.start_inputs()
+        solution = model.solve(start, is_linear=self.rule.is_on_axes) if model.size else None
+        points = solution and model.points(solution, noise)
+        by_row = logsumexp(model.log_joint(solution, points) + log_volume[:, None], axis=(1, 2))
+        of_rows = pt.switch(counted > 0, by_row, 0).sum()
+        total = factors[0] * of_rows + factors[1] * model.global_terms()
+        gradient = pt.zeros_like(model.theta)
+        if with_gradient:
+            gradient = pytensor.grad(total, model.theta, disconnected_inputs="ignore")
+        checks, solved = pt.zeros(2), []
+        if solution:
+            unsettled = solution.unsettled.reshape((model.n_rows, -1)).min(axis=1)
+            checks = pt.stack([solution.misfit.max(), unsettled @ counted])
+            solved = [solution.mean, solution.chol]
+        inputs = [model.theta, factors, *model.weight_inputs, *start, *model.data_inputs]
+        sums = pt.concatenate([checks, total[None], gradient])
+        return self._runner.function([*inputs, counted, noise, log_volume], [sums, by_row, *solved])
+
+    def _call(
+        self,
+        theta: np.ndarray,
+        part: _Part,
+        start: list[ArrayLike],
+        gradient: bool = True,
+        factors: tuple[float, float] = (1, 1),
+    ) -> _Found:
+        """`factors` multiply the rows' terms, and the global terms."""
+        kernel = self._kernels(gradient, lambda: self._compile(gradient))
+        inputs = [theta, np.array(factors, "float64"), *self._weights, *start, *part.data]
+        sums, by_row, *solution = kernel([*inputs, part.counted, part.noise, part.log_volume])
+        return _Found(sums, by_row, solution)
+
+    def _prepared(self, chunk: Chunk, variant: int) -> _Part:
+        model = self._integrand
+        points = self.rule.points(hashed.key(chunk.keys, "points", variant), self.size)
+        counted = np.arange(model.n_rows) < len(chunk)
+        data = self._runner.place(model.data_of(chunk))
+        return _Part(chunk.rows, data, *self._runner.place([counted, *points]))
+
+    def _parts(self, variant: int) -> Iterator[_Part]:
+        rows = self.integral.rows
+        chunks = self._integrand.chunker(rows, self.integral.seed)
+        parts = (self._prepared(chunk, variant) for chunk in chunks)
+        numbers = len(rows) * (rows.dataset.row_size + self.n_points * (self.size + 1))
+        if variant or numbers > LIMITS.numbers_kept:
+            return parts
+        self._kept = self._kept or list(parts)
+        return iter(self._kept)
+
+    def _start_of(self, part: _Part) -> list[ArrayLike]:
+        if part.rows.start in self._solved:
+            return self._solved[part.rows.start][1]
+        return [*self.integral.start.of_rows(part.rows).filled(self._integrand.n_rows)]
+
+    def _evaluate(
+        self,
+        theta: np.ndarray,
+        gradient: bool = True,
+        variant: int = 0,
+        most_rows: float = math.inf,
+    ) -> _Checked:
+        stride = max(1, int(len(self.integral.rows) / max(most_rows, self._integrand.n_rows)))
+        results: list[tuple[slice, _Found]] = []
+        for number, part in enumerate(self._parts(variant)):
+            if number % stride:
+                continue
+            # The global terms count once, with the first chunk.
+            factors = (stride, 0 if results else 1)
+            found = self._call(theta, part, self._start_of(part), gradient, factors)
+            results.append((part.rows, found))
             if len(results) > 2:
-                np.asarray(results[-3][1][0])  # so that few calls wait with their rows in memory
-        sums = np.array([np.asarray(outputs[0]) for _, outputs in results])
-        total = sums[:, 2:].sum(axis=0)
+                # Waiting for an earlier call keeps few chunks in memory at once.
+                np.asarray(results[-3][1].sums)
+        sums = np.array([np.asarray(found.sums) for _, found in results])
+        misfit, unsettled, total = sums[:, 0].max(), sums[:, 1].sum(), sums[:, 2:].sum(axis=0)
         value = float(total[0]) if np.isfinite(total).all() else -math.inf
         if value > self._best:
             self._best = value
-            self._anchors |= {rows.start: outputs[2:] for rows, outputs in results}
-        by_row = np.concatenate([np.asarray(x[1])[: rows.stop - rows.start] for rows, x in results])
-        self.tick()
-        return Evaluation(
-            value, total[1:], by_row, sums[:, 0].max() < _NO_MISFIT, int(sums[:, 1].sum())
-        )
+            self._solved |= {rows.start: (rows, found.solution) for rows, found in results}
+        by_row = [np.asarray(found.by_row)[: rows.stop - rows.start] for rows, found in results]
+        evaluation = Evaluation(value, total[1:], np.concatenate(by_row))
+        return _Checked(evaluation, bool(misfit < LIMITS.misfit), int(unsettled))
 
-    def rows_with_other_modes(self, theta: np.ndarray) -> tuple[int, int]:
-        """How many of some rows have a mode of real mass beyond their points, and how many."""
-        part, model = next(self._parts(0)), self.model
-        *data, noise, volume = part.arrays
-        fixed, rows = [theta, np.ones(2), *self._weights], np.arange(self.n_rows)
+    def _other_modes(self, theta: np.ndarray) -> np.ndarray:
+        """For each row of the first chunk, whether it has a mode beyond the reach of its points."""
+        part = next(self._parts(0))
 
-        def search(anchors: list[np.ndarray], at: np.ndarray | None = None) -> list[np.ndarray]:
-            points = noise if at is None else np.broadcast_to(at[:, None], noise.shape)
-            found = self._function(True)([*fixed, *anchors, *data, points, volume])
-            return [np.asarray(x) for x in found[1:]]
+        def solve(start: list[ArrayLike], at: np.ndarray | None) -> list[np.ndarray]:
+            own = part
+            if at is not None:
+                own = part._replace(noise=np.broadcast_to(at[:, None], np.shape(part.noise)))
+            found = self._call(theta, own, start)
+            return [np.asarray(x) for x in (found.by_row, *found.solution)]
 
-        cold = cold_anchors(self._means[part.rows], self.n_rows, model.n_outcomes)
-        value, mean, chol = search(self._anchors.get(0) or cold)
-        centre = np.broadcast_to(mean.mean(axis=0), mean.shape)
-        reach = 2 * np.sqrt(mean.var(axis=0) + (chol**2).sum(axis=2).mean(axis=0))
-        found = np.zeros(self.n_rows, bool)
-        for start in (-mean, 2 * centre - mean, centre + reach, centre - reach):
-            other, elsewhere, _ = search([start, chol])
-            moves = np.linalg.solve(chol, (elsewhere - mean)[..., None])
-            moves = moves.reshape(self.n_rows, -1, model.size)
-            move = moves[rows, np.linalg.norm(moves, axis=2).argmin(axis=1)]
-            is_far = (np.linalg.norm(move, axis=1) > _REACH) & (other > value - 3)
-            if is_far.any():
-                # A search can also stall in a long tail, but then no valley lies between.
-                heights = [search([mean, chol], x * move)[0] for x in (0, 0.3, 0.5, 0.7, 1)]
-                valley = np.min(heights[1:-1], axis=0)
-                found |= is_far & (valley < np.minimum(heights[0], heights[-1]) - 1)
-        return int(found[: part.rows.stop].sum()), part.rows.stop
+        return has_other_mode(solve, self._start_of(part))[: part.rows.stop]

@@ -1,6 +1,6 @@
-"""The best Gaussian for each row's density, by Newton's method on smoothed slopes.
+"""The best Gaussian for each row's density, by Newton's method on smoothed gradients.
 
-The slopes at a Gaussian's centre and at √3 standard deviations along each of its axes give the
+The gradients at a Gaussian's centre and at √3 standard deviations along each of its axes give the
 mean gradient and, by Price's theorem, the mean curvature: the natural parameters of a better
 Gaussian (Opper and Archambeau 2009). So the method needs no second derivative, bears a kink,
 and is exact in one step for a linear model. Rows never read each other.
@@ -18,10 +18,12 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._graph.looping import until
 
+# In standard deviations. Three such points along an axis are Gauss and Hermite's rule.
 _REACH = math.sqrt(3)
+# Steps after which a row counts as unsettled.
 _MOST_STEPS = 100
 # Up to this size, a matrix product is written out.
-SMALL = 8
+LARGEST_WRITTEN_OUT = 8
 # A row is done when its next step is under this many standard deviations.
 _TOLERANCE = 0.05
 
@@ -41,13 +43,22 @@ def n_points(size: int) -> int:
     return 2 * size + 1
 
 
+def diagonal(chol: Variable) -> Variable:
+    """The diagonal of each row's matrix."""
+    return (chol * pt.eye(chol.type.shape[-1] or chol.shape[-1])).sum(axis=-1)
+
+
+def log_volume(chol: Variable) -> Variable:
+    return pt.log(diagonal(chol)).sum(axis=1)
+
+
 def product(a: Variable, b: Variable) -> Variable:
-    """Of each row's matrices. For small ones, a library call for each would cost the most."""
-    is_small = (a.type.shape[-1] or math.inf) <= SMALL
+    """The product of each row's matrices. For small ones, a library call would cost the most."""
+    is_small = (a.type.shape[-1] or math.inf) <= LARGEST_WRITTEN_OUT
     return (a[:, :, :, None] * b[:, None]).sum(axis=2) if is_small else a @ b
 
 
-def inverse_root(precision: Variable, size: int) -> Variable:
+def inverse_cholesky(precision: Variable, size: int) -> Variable:
     """A lower triangular U with U Uᵀ the inverse of `precision`, by Gaussian elimination.
 
     Along a direction in which that is not positive, U doubles, to get out of a heavy tail.
@@ -55,15 +66,15 @@ def inverse_root(precision: Variable, size: int) -> Variable:
     basis, columns = pt.constant(np.eye(size)[None]), []
     for k in reversed(range(size)):
         pivot = precision[:, k, k]
-        root = pt.sqrt(pt.switch(pivot > 1e-12, pivot, 0.25))[:, None]
-        row, column = precision[:, k] * (np.arange(size) < k) / root, basis[:, :, k] / root
+        scale = pt.sqrt(pt.switch(pivot > 1e-12, pivot, 0.25))[:, None]
+        row, column = precision[:, k] * (np.arange(size) < k) / scale, basis[:, :, k] / scale
         precision = precision - row[:, :, None] * row[:, None]
         basis = basis - column[:, :, None] * row[:, None]
         columns.append(column)
     return pt.stack(columns[::-1], axis=2)
 
 
-class _Look(NamedTuple):
+class _Evaluation(NamedTuple):
     """What the points of one Gaussian show. A step is in units of that Gaussian."""
 
     elbo: Variable
@@ -71,28 +82,31 @@ class _Look(NamedTuple):
     stretch: Variable
     skew: Variable
     misfit: Variable
-    # Of the step, in the standard deviations that it leads to.
+    # The length of the step, in the standard deviations that it leads to.
     length: Variable
 
 
-def _look(density: Callable[[Variable], Variable], mean: Variable, chol: Variable) -> _Look:
+def _evaluate(
+    density: Callable[[Variable], Variable], mean: Variable, chol: Variable
+) -> _Evaluation:
     size = mean.type.shape[1]
     arms = _REACH * chol.mT
     points = pt.concatenate([mean[:, None], mean[:, None] + arms, mean[:, None] - arms], axis=1)
     flat = pt.specify_shape(points.reshape((-1, size)), (None, size))
     values = density(flat)
-    slopes = pytensor.grad(values.sum(), flat).reshape((-1, n_points(size), size))
-    slopes = product(pt.specify_shape(slopes, (None, n_points(size), size)), chol)
+    gradients = pytensor.grad(values.sum(), flat).reshape((-1, n_points(size), size))
+    gradients = product(pt.specify_shape(gradients, (None, n_points(size), size)), chol)
     values = values.reshape((-1, n_points(size)))
     up, down = slice(1, size + 1), slice(size + 1, None)
     bend = (values[:, up] + values[:, down] - 2 * values[:, :1]) / _REACH**2
-    skew = (slopes[:, up] + slopes[:, down] - 2 * slopes[:, :1]).sum(axis=1) / (2 * _REACH**2)
-    precision = (slopes[:, down] - slopes[:, up]) / (2 * _REACH)
-    stretch = inverse_root((precision + precision.mT) / 2, size)
-    whitened = (stretch * (slopes[:, 0] + skew)[:, :, None]).sum(axis=1)
-    log_scale = pt.log((chol * np.eye(size)).sum(axis=2))
-    return _Look(
-        values[:, 0] + (bend / 2 + log_scale).sum(axis=1),
+    skew = (gradients[:, up] + gradients[:, down] - 2 * gradients[:, :1]).sum(axis=1) / (
+        2 * _REACH**2
+    )
+    precision = (gradients[:, down] - gradients[:, up]) / (2 * _REACH)
+    stretch = inverse_cholesky((precision + precision.mT) / 2, size)
+    whitened = (stretch * (gradients[:, 0] + skew)[:, :, None]).sum(axis=1)
+    return _Evaluation(
+        values[:, 0] + bend.sum(axis=1) / 2 + log_volume(chol),
         (stretch * whitened[:, None]).sum(axis=2),
         stretch - np.eye(size),
         skew,
@@ -112,7 +126,7 @@ def solve(
     skip: Variable | int = 0,
     is_linear: bool = False,
 ) -> Solution:
-    """From a start, which a `skip` above 0 leaves as it is. No gradient passes through the result.
+    """Solve from a start, which a `skip` above 0 leaves as it is. No gradient passes through.
 
     `density` takes `n_points` consecutive points for each row, and gives a value for each. If it
     `is_linear`, the first step is taken on trust.
@@ -123,28 +137,30 @@ def solve(
     first += [zeros[:, 0] + 1, pt.zeros_like(mean[:, 0], "bool")]
     state = [pt.tensor(dtype=x.dtype, shape=(None, *[size] * (x.ndim - 1))) for x in first]
     mean, chol, *seen, rate, done = state
-    best = _Look(*seen)
+    best = _Evaluation(*seen)
 
-    def moved(mean: Variable, chol: Variable, look: _Look, rate: Variable) -> list[Variable]:
-        shift, stretch = rate[:, None] * look.shift, rate[:, None, None] * look.stretch
+    def moved(
+        mean: Variable, chol: Variable, evaluation: _Evaluation, rate: Variable
+    ) -> list[Variable]:
+        shift, stretch = rate[:, None] * evaluation.shift, rate[:, None, None] * evaluation.stretch
         return [mean + (chol * shift[:, None]).sum(axis=2), chol + product(chol, stretch)]
 
     tried = moved(mean, chol, best, rate)
-    look = _look(density, *tried)
-    is_finite = abs(look.elbo + look.length) < np.inf
-    is_better = is_finite & (look.elbo > best.elbo) & ~done
-    kept = [_choose(is_better, new, old) for new, old in zip([*tried, *look], state)]
+    evaluation = _evaluate(density, *tried)
+    is_finite = abs(evaluation.elbo + evaluation.length) < np.inf
+    is_better = is_finite & (evaluation.elbo > best.elbo) & ~done
+    kept = [_choose(is_better, new, old) for new, old in zip([*tried, *evaluation], state)]
     # Until a density has been finite, its points draw in towards the start.
-    is_lost = pt.isinf(_Look(*kept[2:]).elbo)
+    is_lost = pt.isinf(_Evaluation(*kept[2:]).elbo)
     kept[1] = _choose(is_lost, kept[1] / 10, kept[1])
     new_rate = pt.switch(is_better | is_lost, pt.minimum(3 * rate, 1), rate / 4)
     new_rate = pt.switch(done, rate, new_rate)
-    length = _Look(*kept[2:]).length * pt.switch(is_better, 1, new_rate)
+    length = _Evaluation(*kept[2:]).length * pt.switch(is_better, 1, new_rate)
     is_done = done | (~is_lost & (length < (np.inf if is_linear else _TOLERANCE)))
     start = dict(zip(state, first)) | {pt.scalar(dtype="bool"): pt.gt(skip, 0)}
     last = until(start, [*kept, new_rate, is_done, is_done.all()], _MOST_STEPS)
     mean, chol, *seen, rate, done, _ = map(disconnected_grad, last)
-    best = _Look(*seen)
-    # The last step is too small to need a look.
+    best = _Evaluation(*seen)
+    # The last step is too small to need an evaluation.
     mean, chol = moved(mean, chol, best, rate * done)
     return Solution(mean, chol, best.skew, best.misfit, 1.0 - done)

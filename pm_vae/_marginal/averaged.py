@@ -30,8 +30,8 @@ class Averaged:
         is_bounded: np.ndarray,
     ) -> None:
         self.whole, self.origin = whole, origin
-        self.offsets, self.log_proposal = noise @ peak.root.T, -(noise**2).sum(axis=1) / 2
-        covariance, moves = peak.root @ peak.root.T, np.diag(steps)
+        self.offsets, self.log_proposal = noise @ peak.factor.T, -(noise**2).sum(axis=1) / 2
+        covariance, moves = peak.factor @ peak.factor.T, np.diag(steps)
         # One more Newton step, since an error of the mode would not shrink with the spread.
         self.mode = peak.point + covariance @ self._gradients(peak.point[None], origin)[0]
         still = np.zeros(len(self.mode))

@@ -3,7 +3,7 @@
 import math
 import textwrap
 from dataclasses import dataclass, field
-from typing import final
+from typing import NamedTuple, final
 
 import numpy as np
 
@@ -63,13 +63,25 @@ class Calibration:
         return "\n".join(textwrap.fill(x, 88) for x in lines(self) + self.warnings)
 
 
+class GlobalDraws(NamedTuple):
+    """Draws of the global variables by (draw, value), and what their method's checks say."""
+
+    draws: np.ndarray
+    checks: Calibration
+
+
 def lines(found: Calibration) -> list[str]:
     checks = {"Pareto k": found.pareto_k, "R-hat": found.r_hat}
     parts = [f"{name} {x:.2f}" for name, x in checks.items() if math.isfinite(x)]
-    parts += [f"{found.divergences} divergences"] * (found.method == "nuts")
-    parts += [f"effective size {found.effective_size:,.0f}"] * math.isfinite(found.effective_size)
-    parts += [f"{found.draws_per_row:,} points for each row"] * (found.draws_per_row > 1)
-    text = [f"Calibrated {_METHODS[found.method]}" + f": {', '.join(parts)}" * bool(parts)]
+    if found.method == "nuts":
+        parts.append(f"{found.divergences} divergences")
+    if math.isfinite(found.effective_size):
+        parts.append(f"effective size {found.effective_size:,.0f}")
+    if found.draws_per_row > 1:
+        parts.append(f"{found.draws_per_row:,} points for each row")
+    text = [f"Calibrated {_METHODS[found.method]}"]
+    if parts:
+        text[0] += f": {', '.join(parts)}"
     if math.isfinite(total := found.log_marginal_likelihood):
         error = found.log_marginal_likelihood_error
         text.append(f"Log marginal likelihood: {total:,.2f} ± {error:.2f}")

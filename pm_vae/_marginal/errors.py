@@ -2,21 +2,22 @@
 
 import numpy as np
 
-from pm_vae._marginal.maximum import DIFFERENT, Maximum
+from pm_vae._marginal.maximum import TOLERANCES, Maximum
 from pm_vae._model.parameters import Parameter
 from pm_vae._problem.layout import Layout
 
 # The step of the delta method's differences, on the unconstrained scale.
 _STEP = 1e-5
+# A warning names at most this many entries of one estimate.
 _MOST_NAMED = 8
 
 
-def _standard_error(parameter: Parameter, value: np.ndarray, root: np.ndarray) -> np.ndarray:
-    """On its own scale, by the delta method."""
+def _standard_error(parameter: Parameter, value: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    """The standard error on the parameter's own scale, by the delta method."""
     if parameter.declaration.transform is None:
-        return np.linalg.norm(root, axis=1).reshape(value.shape)
+        return np.linalg.norm(factor, axis=1).reshape(value.shape)
     variance = np.zeros_like(parameter.constrained(value))
-    for column in root.T[root.any(axis=0)]:
+    for column in factor.T[factor.any(axis=0)]:
         size = _STEP / np.abs(column).max()
         move = size * column.reshape(value.shape)
         change = parameter.constrained(value + move) - parameter.constrained(value - move)
@@ -26,16 +27,15 @@ def _standard_error(parameter: Parameter, value: np.ndarray, root: np.ndarray) -
 
 def standard_errors(layout: Layout, found: Maximum) -> dict[str, np.ndarray]:
     """NaN marks an estimate on a boundary, or one that is not identified."""
-    count, errors = layout.n_variables, {}
-    places = layout.split(np.arange(len(layout.names)) - count)
-    for p in layout.free:
+    places, errors = layout.by_estimate(np.arange(len(found.peak.point))), {}
+    for p in layout.estimates:
         place = places[p.name]
         value = np.asarray(found.peak.point[place])
-        error = _standard_error(p, value, found.peak.root[place.ravel()])
+        error = _standard_error(p, value, found.peak.factor[place.ravel()])
         is_firm, estimate = error > 0, p.constrained(value)
         for rival in found.rivals:
             other = p.constrained(np.asarray(rival.point[place]))
-            is_firm = is_firm & (np.abs(other - estimate) < DIFFERENT * error)
+            is_firm = is_firm & (np.abs(other - estimate) < TOLERANCES.different * error)
         errors[p.name] = np.where(is_firm, error, np.nan)
     return errors
 

@@ -5,22 +5,51 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
 
 import arviz as az
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.sampling.parallel import Draw
 from pytensor.graph.basic import Apply, Variable
 from scipy import special
 
 from pm_vae._base.compat import PortableOp
-from pm_vae._marginal.calibration import Calibration
+from pm_vae._marginal.calibration import Calibration, GlobalDraws
 from pm_vae._marginal.peak import Target
-from pm_vae._marginal.reweighting import Posterior
 
-_CHAINS, _TUNE = 2, 200
-_MOST_DIVERGENT = 0.005
+
+@dataclass(frozen=True)
+class Run:
+    """How long the chains run, and what they must pass.
+
+    Attributes
+    ----------
+    chains, pilot, tune
+        The pilot's steps find the metric, after as many of tuning. Each later run tunes anew.
+    divergent_share
+        Of the draws. With more divergences a longer run would not help, and the result warns.
+    lost_below
+        An effective size below which a longer run would not help either.
+    good_share, good_r_hat
+        A run is not lengthened if this share of the wanted draws is effective, within this R-hat.
+    least_size, most_r_hat
+        Beyond these the result warns.
+    """
+
+    chains: int = 2
+    pilot: int = 100
+    tune: int = 200
+    divergent_share: float = 0.005
+    lost_below: int = 30
+    good_share: float = 0.4
+    good_r_hat: float = 1.02
+    least_size: int = 150
+    most_r_hat: float = 1.03
+
+
+RUN = Run()
 _FIX = (
     "Write global effects in the non-centred form, take any jump or hard bound out of the density, "
     "or use pm.sample."
@@ -36,13 +65,17 @@ class _Density(PortableOp):
     def make_node(self, x: Variable) -> Apply:
         return Apply(self, [x], [pt.dvector()])
 
-    def shapes(self, node: Apply, input_shapes: Sequence[Any]) -> list[Any]:
+    def shapes(
+        self, node: Apply, input_shapes: Sequence[tuple[Variable, ...]]
+    ) -> list[tuple[Variable, ...]]:
         return [(input_shapes[0][0] + 1,)]
 
     def gradients(self, inputs: Sequence[Variable], cotangent: Variable) -> list[Variable]:
         return [cotangent[0] * self(*inputs)[1:]]
 
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Any) -> None:
+    def perform(
+        self, node: Apply, inputs: Sequence[np.ndarray], storage: list[list[np.ndarray]]
+    ) -> None:
         value, gradient = self.target(inputs[0])
         storage[0][0] = np.r_[value, np.nan_to_num(gradient)]
 
@@ -79,7 +112,7 @@ def _unless_cut_short(taken: np.ndarray, length: int) -> Iterator[None]:
 def _chains(
     target: Target,
     centre: np.ndarray,
-    root: np.ndarray,
+    factor: np.ndarray,
     starts: np.ndarray,
     counts: tuple[int, int],
     rng: np.random.Generator,
@@ -87,12 +120,12 @@ def _chains(
     """After `counts[0]` steps of tuning: draws and their values by chain, and the divergences."""
 
     def standardized(x: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = target(centre + root @ x)
-        return value, gradient @ root
+        value, gradient = target(centre + factor @ x)
+        return value, gradient @ factor
 
     taken = np.zeros(len(starts), int)
 
-    def count(draw: Any, **_: object) -> None:
+    def count(draw: Draw, **_: object) -> None:
         # pm.sample catches Ctrl-C, and goes on to its next chain.
         if np.any(taken[: draw.chain] < sum(counts)):
             raise _Interrupted
@@ -108,7 +141,7 @@ def _chains(
             chains=len(starts),
             cores=1,
             step=pm.NUTS(target_accept=0.85, max_treedepth=7, compile_kwargs=python),
-            initvals=[{"x": np.linalg.solve(root, start - centre)} for start in starts],
+            initvals=[{"x": np.linalg.solve(factor, start - centre)} for start in starts],
             random_seed=rng,
             progressbar=False,
             callback=count,
@@ -116,10 +149,10 @@ def _chains(
             compile_kwargs=python,
         )
     draws, stats = found.posterior["x"].to_numpy(), found.sample_stats
-    return centre + draws @ root.T, stats["lp"].to_numpy(), int(stats["diverging"].sum())
+    return centre + draws @ factor.T, stats["lp"].to_numpy(), int(stats["diverging"].sum())
 
 
-def _root_of(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+def _metric(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
     """The metric that best matches draws to their gradients (Seyboldt and others, in nutpie)."""
     units = np.sqrt((draws.std(axis=0) + 1e-300) / (gradients.std(axis=0) + 1e-300))
 
@@ -127,12 +160,12 @@ def _root_of(draws: np.ndarray, gradients: np.ndarray) -> np.ndarray:
         values, vectors = np.linalg.eigh(matrix)
         return vectors * np.maximum(values, 1e-300) ** exponent @ vectors.T
 
-    spread, pull = (
+    of_draws, of_gradients = (
         np.atleast_2d(np.cov(x.T)) + 1e-5 * np.eye(len(units))
         for x in (draws / units, gradients * units)
     )
-    half, inverse = power(pull, 0.5), power(pull, -0.5)
-    return units[:, None] * power(inverse @ power(half @ spread @ half, 0.5) @ inverse, 0.5)
+    half, inverse = power(of_gradients, 0.5), power(of_gradients, -0.5)
+    return units[:, None] * power(inverse @ power(half @ of_draws @ half, 0.5) @ inverse, 0.5)
 
 
 def _bridge(
@@ -142,11 +175,11 @@ def _bridge(
     fitted, others = np.array_split(draws, 2)
     if len(fitted) < 3 * draws.shape[1]:
         return math.nan, math.nan
-    mean, root = fitted.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(fitted.T)))
-    volume = np.log(np.diag(root)).sum() + len(mean) * math.log(2 * math.pi) / 2
+    mean, factor = fitted.mean(axis=0), np.linalg.cholesky(np.atleast_2d(np.cov(fitted.T)))
+    volume = np.log(np.diag(factor)).sum() + len(mean) * math.log(2 * math.pi) / 2
     noise = rng.normal(size=others.shape)
-    proposed = [target(mean + root @ x)[0] for x in noise] + (noise**2).sum(axis=1) / 2 + volume
-    distances = (np.linalg.solve(root, (others - mean).T) ** 2).sum(axis=0)
+    proposed = [target(mean + factor @ x)[0] for x in noise] + (noise**2).sum(axis=1) / 2 + volume
+    distances = (np.linalg.solve(factor, (others - mean).T) ** 2).sum(axis=0)
     sampled = values[len(fitted) :] + distances / 2 + volume
     total = float(np.median(sampled))
     for _ in range(200):
@@ -159,43 +192,47 @@ def _bridge(
 def sampled(
     target: Target,
     start: np.ndarray,
-    root: np.ndarray,
+    factor: np.ndarray,
     wanted: int,
     names: Sequence[str],
     rng: np.random.Generator,
-) -> Posterior:
-    """`root` is a first guess of the scale, and `names` has each entry's variable."""
-    centre, starts = start, np.tile(start, (_CHAINS, 1))
-    draws, _, _ = _chains(target, centre, root, starts, (100, 100), rng)
+) -> GlobalDraws:
+    """`factor` is a first guess of the scale, and `names` has each entry's variable."""
+    centre, starts = start, np.tile(start, (RUN.chains, 1))
+    draws, _, _ = _chains(target, centre, factor, starts, (RUN.pilot, RUN.pilot), rng)
     flat = draws.reshape(-1, len(start))
     centre, starts = flat.mean(axis=0), draws[:, -1]
-    root = _root_of(flat, np.array([target(x)[1] for x in flat]))
-    runs, length = [], wanted // _CHAINS + 100
+    factor = _metric(flat, np.array([target(x)[1] for x in flat]))
+    runs, length = [], wanted // RUN.chains + 100
     for _ in range(2):
-        runs.append(_chains(target, centre, root, starts, (_TUNE, length), rng))
+        runs.append(_chains(target, centre, factor, starts, (RUN.tune, length), rng))
         draws, values = (np.concatenate([run[i] for run in runs], axis=1) for i in (0, 1))
         divergences, starts = sum(run[2] for run in runs), draws[:, -1]
         with _quiet():
             sizes = np.array([az.ess(x) for x in np.moveaxis(draws, -1, 0)], float)
             r_hats = np.array([az.rhat(x) for x in np.moveaxis(draws, -1, 0)], float)
         # A longer run mends only a chain that is sound, and a little short.
-        is_lost = divergences > _MOST_DIVERGENT * values.size or not sizes.min() > 30
-        if is_lost or (sizes.min() > 0.4 * wanted and r_hats.max() < 1.02):
+        is_lost = (
+            divergences > RUN.divergent_share * values.size or not sizes.min() > RUN.lost_below
+        )
+        if is_lost or (sizes.min() > RUN.good_share * wanted and r_hats.max() < RUN.good_r_hat):
             break
         length = int(length * np.clip(0.5 * wanted / sizes.min() - 1, 1, 4))
     size, r_hat, failed = float(sizes.min()), float(r_hats.max()), []
-    if not (r_hat < 1.03 and size > 150):
+    if not (r_hat < RUN.most_r_hat and size > RUN.least_size):
         worst = names[int(np.argmin(np.nan_to_num(sizes)))]
         failed.append(
             f"NUTS has not converged for {worst!r}: R-hat is "
             f"{r_hat:.2f} and the effective size {size:.0f}. See that the model is identified, "
             f"and has one mode. {_FIX}"
         )
-    if divergences > _MOST_DIVERGENT * values.size:
+    if divergences > RUN.divergent_share * values.size:
         failed.append(f"NUTS diverged {divergences} times, so the posterior may be off. {_FIX}")
     flat = draws.reshape(-1, len(start))
-    total, error = (math.nan,) * 2 if failed else _bridge(target, flat, values.ravel(), size, rng)
+    total = error = math.nan
+    if not failed:
+        total, error = _bridge(target, flat, values.ravel(), size, rng)
     found = Calibration(
         "nuts", failed, total, error, effective_size=size, r_hat=r_hat, divergences=divergences
     )
-    return Posterior(flat, found)
+    return GlobalDraws(flat, found)

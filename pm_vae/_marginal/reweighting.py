@@ -2,27 +2,60 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special, stats
 
 from pm_vae._base import compat
-from pm_vae._marginal.calibration import Calibration
+from pm_vae._marginal.calibration import Calibration, GlobalDraws
 from pm_vae._marginal.peak import Peak, Target
 
-# Weights are trusted with a lighter tail than the usual 0.7, and must keep this much of the draws.
-_MOST_K, _LEAST_EFFICIENCY = 0.6, 0.2
-# With log weights that vary less, no mean can be off by more standard deviations than this.
-_FLAT = 0.12
-# Of log weights and of gradients, where each variable is judged by itself.
-_EVEN, _NEAR = 0.6, 0.25
-PILOT, _ROUND, _ROUNDS = 32, 500, 3
+
+@dataclass(frozen=True)
+class Checks:
+    """What the importance weights must pass, and what they may cost.
+
+    Attributes
+    ----------
+    pareto_k
+        Weights are trusted with a lighter tail than the usual 0.7.
+    good_efficiency, least_efficiency, hopeless_efficiency
+        Shares of the draws that are effective. Below the first the proposal is matched to the
+        weights, as long as a round is left. Below the last that would not help.
+    equal_weights
+        The sd of the log weights below which no mean can be off by more sds than that.
+    even_weights, near_gradient
+        With log weights within the first, each variable is judged by its own gradient, which must
+        be within the second of the Gaussian's, in its sds.
+    pilot, long_pilot, draws_per_round, rounds
+        Numbers of draws, and of proposals that are tried.
+    always_reweight_below, long_pilot_above
+        In numbers for each evaluation. A cheap density is reweighted whatever the pilot says.
+    budget
+        Numbers in all evaluations. Within it, more effective draws are made than were asked for.
+    """
+
+    pareto_k: float = 0.6
+    good_efficiency: float = 0.5
+    least_efficiency: float = 0.2
+    hopeless_efficiency: float = 0.02
+    equal_weights: float = 0.12
+    even_weights: float = 0.6
+    near_gradient: float = 0.25
+    pilot: int = 32
+    long_pilot: int = 128
+    draws_per_round: int = 500
+    rounds: int = 3
+    always_reweight_below: int = 2**16
+    long_pilot_above: int = 2**19
+    budget: int = 2**26
 
 
-class Posterior(NamedTuple):
-    draws: np.ndarray
-    found: Calibration
+CHECKS = Checks()
+# The proposal is a Student-t with as many degrees of freedom as values, but no fewer than these.
+_LEAST_FREEDOM = 6
 
 
 class _Weighted(NamedTuple):
@@ -55,7 +88,7 @@ def _mirrored(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
 
 
 def gaussian(peak: Peak, count: int, rng: np.random.Generator) -> np.ndarray:
-    return peak.point + _mirrored(rng, count, len(peak.point)) @ peak.root.T
+    return peak.point + _mirrored(rng, count, len(peak.point)) @ peak.factor.T
 
 
 class Pilot(NamedTuple):
@@ -73,33 +106,34 @@ class Pilot(NamedTuple):
 
 def pilot(target: Target, peak: Peak, count: int, rng: np.random.Generator) -> Pilot:
     noise = _mirrored(rng, count, len(peak.point))
-    draws = peak.point + noise @ peak.root.T
+    draws = peak.point + noise @ peak.factor.T
     values, gradients = map(np.array, zip(*map(target, draws)))
     log_weights = values + peak.log_volume + (noise**2).sum(axis=1) / 2
-    residuals = gradients @ peak.root + noise
-    if not (np.isfinite(values).all() and np.abs(shift := residuals.mean(axis=0)).max() < 1):
+    residuals = gradients @ peak.factor + noise
+    shift = residuals.mean(axis=0)
+    if not (np.isfinite(values).all() and np.abs(shift).max() < 1):
         return Pilot(peak, _Weighted(draws, log_weights), math.inf)
     weighted = _Weighted(draws, log_weights - noise @ shift + shift @ shift / 2)
-    misfit = float(np.max((residuals @ peak.root.T).std(axis=0) / peak.sd))
-    return Pilot(peak._replace(point=peak.point + peak.root @ shift), weighted, misfit)
+    misfit = float(np.max((residuals @ peak.factor.T).std(axis=0) / peak.sd))
+    return Pilot(peak._replace(point=peak.point + peak.factor @ shift), weighted, misfit)
 
 
 def if_gaussian(
-    target: Target, first: Pilot, is_dear: bool, count: int, rng: np.random.Generator
-) -> Posterior | None:
+    target: Target, first: Pilot, is_costly: bool, count: int, rng: np.random.Generator
+) -> GlobalDraws | None:
     """With many rows the weights are all but equal, and more of them would change nothing.
 
-    Many variables add up small differences in the weights, so where those are dear a longer pilot
+    Many variables add up small differences in the weights, so where those are costly a longer pilot
     judges each variable by its gradient.
     """
-    found = first
-    if _FLAT <= first.spread < _EVEN and is_dear:
-        found = pilot(target, first.peak, 4 * PILOT, rng)
-    if found.spread < _FLAT or (
-        found is not first and found.spread < _EVEN and found.misfit < _NEAR
-    ):
+    found, is_good = first, first.spread < CHECKS.equal_weights
+    if not is_good and first.spread < CHECKS.even_weights and is_costly:
+        found = pilot(target, first.peak, CHECKS.long_pilot, rng)
+        is_near = found.spread < CHECKS.even_weights and found.misfit < CHECKS.near_gradient
+        is_good = is_near or found.spread < CHECKS.equal_weights
+    if is_good:
         summary = found.weighted.summary("gaussian", math.nan, count)
-        return Posterior(gaussian(found.peak, count, rng), summary)
+        return GlobalDraws(gaussian(found.peak, count, rng), summary)
     return None
 
 
@@ -107,23 +141,23 @@ def _weighted(
     value: Callable[[np.ndarray], float], peak: Peak, count: int, rng: np.random.Generator
 ) -> _Weighted:
     size = len(peak.point)
-    freedom = max(6, size)
+    freedom = max(_LEAST_FREEDOM, size)
     stretch = np.sqrt(freedom / np.tile(rng.chisquare(freedom, count // 2), 2))
     noise = _mirrored(rng, count, size) * stretch[:, None]
     density = stats.multivariate_t(np.zeros(size), df=freedom).logpdf(noise)
-    draws = peak.point + noise @ peak.root.T
+    draws = peak.point + noise @ peak.factor.T
     values = np.array([value(draw) for draw in draws])
-    return _Weighted(draws, values - density + np.linalg.slogdet(peak.root)[1])
+    return _Weighted(draws, values - density + np.linalg.slogdet(peak.factor)[1])
 
 
 def _matched(peak: Peak, draws: np.ndarray, weights: np.ndarray) -> Peak:
-    """Towards the weighted moments, as far as so many draws can tell them."""
+    """The peak moved towards the weighted moments, as far as so many draws can tell them."""
     size, effective = len(peak.point), 1 / (weights @ weights)
-    noise = np.linalg.solve(peak.root, (draws - peak.point).T).T
+    noise = np.linalg.solve(peak.factor, (draws - peak.point).T).T
     trust, mean = effective / (effective + 2 * size), weights @ noise
     spread = trust * ((noise - mean).T * weights) @ (noise - mean) + (1 - trust) * np.eye(size)
-    point = peak.point + peak.root @ (trust * mean)
-    return peak._replace(point=point, root=peak.root @ np.linalg.cholesky(spread))
+    point = peak.point + peak.factor @ (trust * mean)
+    return peak._replace(point=point, factor=peak.factor @ np.linalg.cholesky(spread))
 
 
 def reweighted(
@@ -132,27 +166,49 @@ def reweighted(
     wanted: int,
     count: int,
     rng: np.random.Generator,
-) -> Posterior | None:
+) -> GlobalDraws | None:
     """`count` draws with an effective size of about `wanted`, or None if the weights fail."""
-    for attempt in range(_ROUNDS):
-        found = _weighted(value, peak, _ROUND, rng)
+    for attempt in range(CHECKS.rounds):
+        found = _weighted(value, peak, CHECKS.draws_per_round, rng)
         if not np.isfinite(found.log_weights).any():
             return None
         weights, k = found.smoothed()
         efficiency = 1 / (weights @ weights) / len(weights)
-        least = 0.5 if attempt < _ROUNDS - 1 else _LEAST_EFFICIENCY
+        least = CHECKS.good_efficiency if attempt < CHECKS.rounds - 1 else CHECKS.least_efficiency
         while efficiency > least and efficiency * len(weights) < wanted:
             lacking = 2 * math.ceil((wanted / efficiency - len(weights)) / 2 + 25)
             more = _weighted(value, peak, lacking, rng)
             found = _Weighted(*map(np.concatenate, zip(found, more)))
             weights, k = found.smoothed()
-            efficiency, least = 1 / (weights @ weights) / len(weights), _LEAST_EFFICIENCY
-        if efficiency > least and k < _MOST_K:
+            efficiency, least = 1 / (weights @ weights) / len(weights), CHECKS.least_efficiency
+        if efficiency > least and k < CHECKS.pareto_k:
             edges = (np.arange(count) + rng.random()) / count
             chosen = np.searchsorted(np.cumsum(weights), edges).clip(max=len(weights) - 1)
             summary = found.summary("reweighted", k, efficiency * len(weights))
-            return Posterior(found.draws[chosen], summary)
-        if efficiency < 0.02:
+            return GlobalDraws(found.draws[chosen], summary)
+        if efficiency < CHECKS.hopeless_efficiency:
             return None
         peak = _matched(peak, found.draws, weights)
     return None
+
+
+def around(
+    target: Target,
+    value: Callable[[np.ndarray], float],
+    peak: Peak,
+    work: int,
+    wanted: int,
+    count: int,
+    rng: np.random.Generator,
+) -> tuple[GlobalDraws | None, Peak]:
+    """`count` draws, unless the checks fail, and the peak as the pilot has centred it.
+
+    `value` is the target without its gradient, and `work` the numbers in one evaluation.
+    """
+    first = pilot(target, peak, CHECKS.pilot, rng)
+    if work > CHECKS.always_reweight_below:
+        is_costly = work > CHECKS.long_pilot_above
+        if found := if_gaussian(target, first, is_costly, count, rng):
+            return found, first.peak
+    effective = int(np.clip(CHECKS.budget // work, wanted, count))
+    return reweighted(value, first.peak, effective, count, rng), first.peak

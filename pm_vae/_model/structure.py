@@ -17,6 +17,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._graph.walk import leaves
 from pm_vae._model.densities import log_density
+from pm_vae._model.networks import network_weights
 from pm_vae._model.parameters import Parameter, Parameters
 
 
@@ -208,6 +209,14 @@ class Structure:
     def declared_locals(self) -> list[Site]:
         return [site for site in self.locals if not site.completes]
 
+    @property
+    def continuous_locals(self) -> list[Site]:
+        return [site for site in self.locals if not site.discrete]
+
+    @property
+    def discrete_locals(self) -> list[Site]:
+        return [site for site in self.locals if site.discrete]
+
     def local_parents(self, site: Site) -> list[Site]:
         """What a q is given by default. A twin is drawn first, and encoders read it as data."""
         parents = [] if site.completes else self.sites_of([site.rv])
@@ -247,14 +256,19 @@ class Structure:
         used = set(leaves(self._joint_density))
         return [p for p in self.parameters if p.variable in used]
 
-    @property
-    def plain_parameters(self) -> list[Parameter]:
-        """Those of them that belong to no network."""
-        return [p for p in self.used_parameters if p.declaration.role == "value"]
+    @cached_property
+    def network_weights(self) -> list[Parameter]:
+        """Those of `used_parameters` that belong to a network, which has a hidden layer."""
+        return network_weights(self.used_parameters, self._joint_density)
 
     @property
-    def has_deep_network(self) -> bool:
-        return any(p.declaration.role == "bias" for p in self.used_parameters)
+    def has_network(self) -> bool:
+        return bool(self.network_weights)
+
+    @property
+    def plain_parameters(self) -> list[Parameter]:
+        """Those of `used_parameters` that belong to no network."""
+        return [p for p in self.used_parameters if p not in self.network_weights]
 
     @cached_property
     def model_inputs(self) -> list[Input]:
@@ -272,9 +286,11 @@ class Structure:
         """The axis of each input and variable that is by observation, and of its placeholder."""
         found: dict[object, Observations] = {}
         for item in self.inputs:
-            found |= dict.fromkeys([item, item.variable], item.within) if item.within else {}
+            if item.within:
+                found[item] = found[item.variable] = item.within
         for site in self.sites:
-            found |= dict.fromkeys([site, site.value], site.within) if site.within else {}
+            if site.within:
+                found[site] = found[site.value] = site.within
         return found
 
     def shape_of(self, quantity: Quantity) -> tuple[Variable | int, ...]:

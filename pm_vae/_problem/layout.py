@@ -1,61 +1,74 @@
-"""The vector of a fit's global values: its variables, unconstrained, then its point estimates."""
+"""The vector of a problem's global values: its variables, unconstrained, then point estimates."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from pm_vae._base.validate import quoted
-from pm_vae._integrate.integrand import obstacle
 from pm_vae._model.parameters import Parameter
-from pm_vae._variational.fit import Fit
+from pm_vae._model.structure import Site
+from pm_vae._problem.problem import Problem
+from pm_vae._problem.unconstrained import size_of, unconstrained_shape
 
-# The curvature takes a gradient for each value, and memory for each pair.
-MOST_VALUES = 2000
+
+def _split(vector: np.ndarray, shapes: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    parts = np.split(vector, np.cumsum([math.prod(x) for x in shapes.values()], dtype=int))
+    return {name: part.reshape(shape) for (name, shape), part in zip(shapes.items(), parts)}
 
 
 @dataclass(frozen=True)
 class Layout:
-    # The weights that hold the vector, and for each of its entries the user's name for it.
-    weights: Sequence[Parameter]
-    names: Sequence[str]
-    # Whether each entry is on a transformed scale.
-    is_bounded: np.ndarray
-    free: Sequence[Parameter]
+    variables: Sequence[Site]
+    # The point estimates that move. Any others stay at their start, as a network's weights do.
+    estimates: Sequence[Parameter]
 
     @classmethod
-    def of(cls, fit: Fit, with_points: bool = True) -> "Layout":
-        plain = fit.structure.plain_parameters if with_points else []
-        free = [p for p in plain if p.name not in fit.program.form.frozen]
-        parts = [(x.mean, site.name, site.transform) for site, x in fit.program.gaussians.items()]
-        parts += [(p, p.name, p.declaration.transform) for p in free]
-        sizes = [math.prod(p.shape) for p, _, _ in parts]
-        names = [name for (_, name, _), size in zip(parts, sizes) for _ in range(size)]
-        is_bounded = np.repeat([x is not None for _, _, x in parts], sizes).astype(bool)
-        return cls([p for p, _, _ in parts], names, is_bounded, free)
+    def of(cls, problem: Problem, with_estimates: bool = True) -> "Layout":
+        plain = problem.structure.plain_parameters if with_estimates else []
+        return cls(problem.structure.globals, [p for p in plain if p.name not in problem.frozen])
+
+    @cached_property
+    def _sizes(self) -> list[int]:
+        return [size_of([x]) for x in self.variables] + [math.prod(p.shape) for p in self.estimates]
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes)
 
     @property
     def n_variables(self) -> int:
-        return len(self.names) - sum(math.prod(p.shape) for p in self.free)
+        """How many of the entries belong to variables."""
+        return sum(self._sizes[: len(self.variables)])
 
-    def flatten(self, weights: Mapping[str, np.ndarray]) -> np.ndarray:
-        return np.concatenate([np.zeros(0), *(np.ravel(weights[p.name]) for p in self.weights)])
+    @cached_property
+    def names(self) -> list[str]:
+        """For each entry, the user's name for its variable or point estimate."""
+        owners = [x.name for x in self.variables] + [p.name for p in self.estimates]
+        return [name for name, size in zip(owners, self._sizes) for _ in range(size)]
 
-    def split(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        ends = np.cumsum([math.prod(p.shape) for p in self.weights], dtype=int)
-        return {p.name: x.reshape(p.shape) for p, x in zip(self.weights, np.split(vector, ends))}
+    @cached_property
+    def is_bounded(self) -> np.ndarray:
+        """For each entry, whether it is on a transformed scale."""
+        transforms = [site.transform for site in self.variables]
+        transforms += [p.declaration.transform for p in self.estimates]
+        return np.repeat([x is not None for x in transforms], self._sizes).astype(bool)
+
+    def start_of(self, problem: Problem) -> np.ndarray:
+        parts = [problem.scaling.variables[site.name].centre for site in self.variables]
+        parts += [problem.weights[p.name] for p in self.estimates]
+        return np.concatenate([np.zeros(0), *map(np.ravel, parts)])
+
+    def by_variable(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        """The variables' part of the vector, by their names."""
+        return _split(vector, {site.name: unconstrained_shape(site) for site in self.variables})
+
+    def by_estimate(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        """The point estimates' part of the vector, by their names."""
+        return _split(vector, {p.name: p.shape for p in self.estimates})
 
     def named(self, chosen: np.ndarray) -> str:
-        """The variables of some entries."""
+        """The names behind the entries that a mask picks, for a message."""
         return quoted(dict.fromkeys(self.names[i] for i in np.flatnonzero(chosen).tolist()))
-
-    def obstacle(self, fit: Fit) -> str | None:
-        """Why a fit cannot be calibrated."""
-        if len(self.names) <= MOST_VALUES:
-            return obstacle(fit.program)
-        largest = max(dict.fromkeys(self.names), key=self.names.count)
-        return (
-            f"the model has {len(self.names):,} global values, {self.names.count(largest):,} of "
-            f"them in {largest!r}, above the limit of {MOST_VALUES:,}"
-        )

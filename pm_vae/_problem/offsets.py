@@ -20,15 +20,16 @@ from pm_vae._graph.precision import LARGE, LEAST_SPREAD, is_offset
 from pm_vae._graph.walk import op_of
 from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Site, Structure
+from pm_vae._problem.scaling import Scaling
 
 _LOCATED = (pm.Normal, pm.Laplace, pm.Cauchy, pm.Logistic, pm.Gumbel, pm.MvNormal)
 # A prior allows a move that costs each element fewer nats than this.
 _MOST_NATS = 50
 
 
-def least_offset(structure: Structure, scaling: Mapping[str, Scale]) -> float:
+def least_offset(structure: Structure, scaling: Scaling) -> float:
     """From this size on, a starting value is an origin and says nothing of a scale."""
-    scales = [scaling[item.name] for item in structure.inputs if item.name in scaling]
+    scales = [scaling.inputs[x.name] for x in structure.inputs if x.name in scaling.inputs]
     widest = max((float(np.max(scale.unit)) for scale in scales), default=math.inf)
     offsets = (np.abs(centre)[is_offset(centre, unit)] / 2 for centre, unit in scales)
     return float(np.concatenate([[max(LARGE, widest / LEAST_SPREAD)], *offsets]).min())
@@ -36,16 +37,17 @@ def least_offset(structure: Structure, scaling: Mapping[str, Scale]) -> float:
 
 def _location(site: Site) -> Variable | None:
     op = op_of(site.rv)
-    if isinstance(op, (*_LOCATED, pm.StudentT)):
-        return random.params(site.rv)[isinstance(op, pm.StudentT)]
-    return None
+    if isinstance(op, pm.StudentT):
+        return random.params(site.rv)[1]
+    return random.params(site.rv)[0] if isinstance(op, _LOCATED) else None
 
 
 def _summands(x: Variable) -> Iterator[Variable]:
-    is_sum = isinstance(op_of(x), ps.Add)
-    if is_sum or stable.is_rearranged(x) or isinstance(op_of(x), ps.Sub):
-        for part in x.owner.inputs[: None if is_sum else 1]:
+    if isinstance(op_of(x), ps.Add):
+        for part in x.owner.inputs:
             yield from _summands(part)
+    elif stable.is_rearranged(x) or isinstance(op_of(x), ps.Sub):
+        yield from _summands(x.owner.inputs[0])
     else:
         yield x
 
@@ -63,11 +65,11 @@ def centred_on_data(
     structure: Structure,
     sample: Batch,
     weights: Mapping[str, np.ndarray],
-    scaling: Mapping[str, Scale],
+    starts: Mapping[str, Scale],
     given: Collection[str],
 ) -> dict[str, Scale]:
     """Move the start of an intercept with a vague prior to the data, unless it was `given`."""
-    scaling = dict(scaling)
+    starts = dict(starts)
     movable = {
         site.value: site
         for site in structure.latents
@@ -75,7 +77,7 @@ def centred_on_data(
         and (site.transform is None and site.initval is None)
     }
 
-    def at_start(graph: Variable, scaling: Mapping[str, Scale]) -> np.ndarray:
+    def at_start(graph: Variable, starts: Mapping[str, Scale]) -> np.ndarray:
         n_rows = count(sample)
         known = {p.variable: weights[p.name] for p in structure.parameters}
         known |= {item.variable: np.nan_to_num(x) for item, x in sample.items()}
@@ -83,7 +85,7 @@ def centred_on_data(
         for site in structure.sites:
             value = site.observed
             if value is None:
-                free = np.zeros(site.shape) if site.discrete else scaling[site.name].centre
+                free = np.zeros(site.shape) if site.discrete else starts[site.name].centre
                 value = pt.constant(free[None] if site.per_row else free)
                 if site.transform is not None:
                     value = deterministic(site.transform.backward(value, *site.rv.owner.inputs))
@@ -97,16 +99,18 @@ def centred_on_data(
             chains = list(_chains(site, movable))
             if not (chains and is_offset(*moments(values)).any()):
                 continue
-            gap, spread = moments(values - at_start(_location(site), scaling))
+            gap, spread = moments(values - at_start(_location(site), starts))
             gap = np.where(is_offset(gap, spread), gap, 0)
-            for chain in chains if gap.any() else ():
-                moved = dict(scaling)
+            if not gap.any():
+                continue
+            for chain in chains:
+                moved = dict(starts)
                 for link in chain:
-                    centre, unit = scaling[link.name]
+                    centre, unit = starts[link.name]
                     fits = np.shape(centre)[-gap.ndim :] == gap.shape
                     moved[link.name] = Scale(centre + (gap if fits else gap.mean()), unit)
-                before, after = (at_start(chain[0].log_density, x) for x in (scaling, moved))
+                before, after = (at_start(chain[0].log_density, x) for x in (starts, moved))
                 if np.all(before - after < _MOST_NATS):
-                    scaling = moved
+                    starts = moved
                     break
-    return scaling
+    return starts

@@ -6,7 +6,7 @@ two-dimensional. Each value is computed with as few copies as it needs and repea
 which is why an encoder runs once per row.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +19,7 @@ from pytensor.tensor.math import Dot
 
 from pm_vae._graph import dropout, stable
 from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder, substitute
+from pm_vae._model.structure import Input, Structure
 
 
 class Value(NamedTuple):
@@ -112,7 +113,8 @@ class Scope:
                     if value
                     else var.owner or isinstance(var, Constant | SharedVariable)
                 )
-                shared |= {var} if is_known else set()
+                if is_known:
+                    shared.add(var)
             elif all(x in shared or x in by_row for x in inputs) and (
                 (isinstance(op, Elemwise) and var.type.shape[0] is None)
                 or (isinstance(op, DimShuffle) and op.new_order[:1] == (0,))
@@ -130,3 +132,25 @@ class Scope:
 
     def fill_one(self, template: Variable, at_least: int = 0) -> Value:
         return self.fill([template], at_least)[0]
+
+
+def batch_inputs(structure: Structure) -> dict[Input, Variable]:
+    """A placeholder for each input's values in a batch."""
+    return {item: item.variable.type(item.name) for item in structure.inputs}
+
+
+def with_data(
+    structure: Structure, inputs: Mapping[Input, Variable], n_rows: int, missing: Collection[Input]
+) -> Scope:
+    """A scope in which only the data has its values so far. Those in `missing` may hold NaN."""
+    scope = Scope(structure.n_rows, n_rows, [item.variable for item in inputs if item.is_index])
+    for item, x in inputs.items():
+        scope.missing[item.variable] = None
+        if item in missing:
+            mask = scope.missing[item.variable] = pt.tensor(dtype="bool", shape=x.type.shape)
+            scope.values[mask] = Value(pt.isnan(x), 1)
+            x = pt.switch(pt.isnan(x), 0.0, x)
+        scope.values[item.variable] = Value(x, 1)
+    for site in structure.observed:
+        scope.values[site.value] = scope.fill_one(site.observed, at_least=site.per_row)
+    return scope

@@ -1,7 +1,6 @@
 """The rows of a fit: those that train it, and those that are held out."""
 
 import numbers
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,7 @@ from pm_vae._model.structure import Structure
 from pm_vae._runners.base import Runner
 
 
-def fraction_of(validation: Any) -> float | None:
+def fraction_of(validation: object) -> float | None:
     if not isinstance(validation, numbers.Real):
         return None
     if not 0 < float(validation) < 1:
@@ -47,7 +46,7 @@ def _by_contents(structure: Structure, dataset: Dataset) -> np.ndarray:
 
 
 def split(
-    structure: Structure, dataset: Dataset, validation: Any, seed: int, runner: Runner
+    structure: Structure, dataset: Dataset, validation: object, seed: int, runner: Runner
 ) -> Split:
     given = _checked(structure, dataset, runner)
     every = given.select(_by_contents(structure, dataset)) if dataset.members else given

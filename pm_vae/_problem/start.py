@@ -1,75 +1,62 @@
-"""Where a fit starts: the centre and scale of each q, and biases that match the data."""
+"""Where any method starts: each variable's centre and unit, on the unconstrained scale."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pymc as pm
-import pytensor.scalar as ps
-import pytensor.tensor as pt
-from pymc.distributions.distribution import support_point
+from numpy.typing import ArrayLike
 from pymc.logprob.transforms import LogTransform
 from pytensor.graph.basic import Constant, Variable
-from pytensor.tensor.elemwise import DimShuffle
-from pytensor.tensor.shape import Reshape, SpecifyShape
-from pytensor.tensor.special import LogSoftmax, Softmax
-from scipy.special import logit
 
-from pm_vae._data.batch import Batch, count, take
+from pm_vae._base.validate import quoted
+from pm_vae._data.batch import Batch
 from pm_vae._data.sample import Scale, moments
-from pm_vae._graph import random, stable
-from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph import random
 from pm_vae._graph.walk import leaves, op_of
-from pm_vae._model.agreement import require_agreement, require_rows
-from pm_vae._model.densities import deterministic
+from pm_vae._model.agreement import require_rows
 from pm_vae._model.refusals import Refusal, blaming
 from pm_vae._model.structure import Site, Structure
-from pm_vae._model.support import support_of
+from pm_vae._problem.points import FEW_ROWS, Point, as_declared
+from pm_vae._problem.problem import Problem
+from pm_vae._problem.unconstrained import typical, unconstrained
 
-_PROBE_ROWS = 5
-_FEW_CELLS = 20_000
-
-
-def unconstrained(site: Site, value: Variable) -> Variable:
-    if site.transform is None:
-        return value
-    return deterministic(site.transform.forward(value, *site.rv.owner.inputs))
+# The starting values that the user has given, by the names of global variables.
+Given = Mapping[str, ArrayLike]
 
 
-def locate(
-    structure: Structure, sample: Batch, weights: Mapping[str, np.ndarray], start: Mapping[str, Any]
+def require_globals(structure: Structure, given: Given) -> None:
+    names = [site.name for site in structure.globals]
+    if unknown := [name for name in given if name not in names]:
+        raise ValueError(
+            f"start has {quoted(unknown)}, but only global variables have a starting value. Use "
+            f"{quoted(names) or 'no start'}."
+        )
+
+
+def at_priors(
+    structure: Structure, sample: Batch, weights: Mapping[str, np.ndarray], given: Given
 ) -> dict[str, Scale]:
-    """Each continuous variable's centre and unit on the unconstrained scale.
-
-    Raises if, around there, the joint density is not PyMC's.
-    """
-    if structure.as_declared:
-        filled = sample | {item: _filled(sample[item]) for item in structure.twins}
-        found = locate(structure.as_declared, filled, weights, start)
-        return found | twin_scales(structure, sample, {})
-    at_start = _on_rows(structure, sample, weights, _PROBE_ROWS)
-    finite = (np.where(np.isinf(x), np.nan, x) for i, x in sample.items() if not i.is_index)
+    """Each continuous variable at its `given` or initial value, or at the centre of its prior."""
+    declared, filled = as_declared(structure, sample)
+    point = Point(declared, filled, weights, FEW_ROWS)
+    finite = (np.where(np.isinf(x), np.nan, x) for item, x in filled.items() if not item.is_index)
     data_scale = max([1.0, *(float(moments(x)[1].max()) for x in finite)])
-    scaling = {}
-    for site in structure.sites:
+    starts = {}
+    for site in declared.sites:
         with blaming(site.name):
-            centre = _begin(site, start.get(site.name, site.initval), at_start)
-            if centre is not None:
-                scale = np.minimum(_prior_scale(site, at_start), data_scale) * np.ones_like(centre)
-                parts = (x.mean(axis=0) if site.per_row else x for x in (centre, scale))
-                scaling[site.name] = Scale(*parts)
-    require_rows(structure, at_start.values)
-    require_agreement(structure, _varied(structure, sample, weights, scaling))
-    return scaling
+            centre = _begin(site, given.get(site.name, site.initval), point)
+            if centre is None:
+                continue
+            unit = np.minimum(_prior_scale(site, point), data_scale) * np.ones_like(centre)
+            if site.per_row:
+                centre, unit = centre.mean(axis=0), unit.mean(axis=0)
+            starts[site.name] = Scale(centre, unit)
+    require_rows(declared, point.values)
+    return starts | of_twins(structure, sample, {})
 
 
-def _filled(values: np.ndarray) -> np.ndarray:
-    """With each column's first observed value in its missing cells."""
-    missing = np.isnan(values)
-    return np.where(missing, np.take_along_axis(values, missing.argmin(axis=0)[None], 0), values)
-
-
-def twin_scales(
+def of_twins(
     structure: Structure, sample: Batch, of_inputs: Mapping[str, Scale]
 ) -> dict[str, Scale]:
     """A twin starts where its observed cells lie. Without a `sample`, their scale tells that."""
@@ -84,57 +71,32 @@ def twin_scales(
     return found
 
 
-def _on_rows(
-    structure: Structure, sample: Batch, weights: Mapping[str, np.ndarray], n_rows: int
-) -> Interpreter:
-    chosen = take(structure, sample, np.linspace(0, count(sample) - 1, n_rows).astype(int))
-    known: dict[Variable, Any] = {p.variable: weights[p.name] for p in structure.parameters}
-    known |= {item.variable: np.where(np.isnan(x), 0, x) for item, x in chosen.items()}
-    return Interpreter({**known, structure.n_rows: np.int64(n_rows)})
+def _as_array(given: ArrayLike | str | Variable | None, point: Point) -> np.ndarray | None:
+    """An initial value in numbers. A strategy, such as "prior", or an expression has none."""
+    if isinstance(given, Variable):
+        is_fixed = all(isinstance(leaf, Constant) for leaf in leaves([given]))
+        return point.value(given) if is_fixed else None
+    return None if isinstance(given, str | None) else np.asarray(given)
 
 
-def _set(site: Site, value: Any, point: Interpreter, n_rows: int) -> None:
-    n_rows = point.value(site.within.length) if site.within else n_rows
-    shape = (n_rows, *site.shape) if site.per_row else site.shape
-    point.values[site.value] = np.broadcast_to(value, shape).astype(site.value.dtype)
-
-
-def _constrain(site: Site, free: np.ndarray, point: Interpreter) -> np.ndarray:
-    if site.transform is None:
-        return free
-    return point.value(
-        deterministic(site.transform.backward(pt.constant(free), *site.rv.owner.inputs))
-    )
-
-
-def typical(site: Site) -> Variable:
-    try:
-        return deterministic(support_point(site.rv))
-    except NotImplementedError:
-        return pt.constant(0.0)
-
-
-def _begin(site: Site, given: Any, point: Interpreter) -> np.ndarray | None:
+def _begin(site: Site, given: ArrayLike | str | Variable | None, point: Point) -> np.ndarray | None:
     """Put a variable at its start. For a continuous latent one, return that unconstrained."""
-    if isinstance(given, Variable) and all(isinstance(x, Constant) for x in leaves([given])):
-        given = point.value(given)
-    is_given = not isinstance(given, str | Variable | None)
+    initial = _as_array(given, point)
     if site.observed is not None:
-        value = point.value(site.observed)
-    elif not is_given:
-        value = point.value(typical(site))
-    elif site.per_row and np.ndim(given) > len(site.shape):
-        value = np.asarray(given)[np.linspace(0, len(given) - 1, _PROBE_ROWS).astype(int)]
+        point.put(site, point.value(site.observed))
+    elif initial is None:
+        point.put(site, point.value(typical(site)))
+    elif site.per_row and initial.ndim > len(site.shape):
+        point.put(site, initial[np.linspace(0, len(initial) - 1, point.n_rows).astype(int)])
     else:
-        value = given
-    _set(site, value, point, _PROBE_ROWS)
+        point.put(site, initial)
     if site.observed is not None or site.discrete:
         return None
     centre = point.value(unconstrained(site, site.value))
-    if not np.isfinite(centre).all() and site.truncated and not is_given:
+    if not np.isfinite(centre).all() and site.truncated and initial is None:
         # An ordering, for one, excludes the centre of the prior.
         centre = np.zeros_like(centre)
-        _set(site, _constrain(site, centre, point), point, _PROBE_ROWS)
+        point.put_unconstrained(site, centre)
     if not np.isfinite(centre).all():
         raise Refusal(
             f"{site.name!r} has an initial value that is not finite or is outside its support. "
@@ -143,93 +105,25 @@ def _begin(site: Site, given: Any, point: Interpreter) -> np.ndarray | None:
     return centre
 
 
-def _varied(
-    structure: Structure,
-    sample: Batch,
-    weights: Mapping[str, np.ndarray],
-    scaling: Mapping[str, Scale],
-) -> dict[Variable, Any]:
-    """A point near the start at which no two rows, weights or latent values are alike."""
-    rng, n_rows = np.random.default_rng(0), structure.declared_rows
-    # On the declared number of rows PyMC's graphs are sure to work.
-    n_rows = n_rows if n_rows * structure.width <= _FEW_CELLS else _PROBE_ROWS
-    moved = {name: x + rng.normal(0, 0.01, np.shape(x)) for name, x in weights.items()}
-    point = _on_rows(structure, sample, moved, n_rows)
-    for site in structure.sites:
-        rows = (n_rows,) * site.per_row
-        with blaming(site.name):
-            if site.observed is not None:
-                value = point.value(site.observed)
-            elif site.discrete:
-                value = rng.integers(int(support_of(site.rv).high) + 1, size=rows + site.shape)
-            else:
-                centre, unit = scaling[site.name]
-                noise = rng.normal(0, 0.3, rows + centre.shape) * np.minimum(unit, 1)
-                value = _constrain(site, centre + noise, point)
-            _set(site, value, point, n_rows)
-    return point.values
-
-
-def _prior_scale(site: Site, at_start: Interpreter) -> np.ndarray:
+def _prior_scale(site: Site, point: Point) -> np.ndarray:
     if site.transform is None and isinstance(op_of(site.rv), pm.Normal | pm.Laplace | pm.StudentT):
-        return at_start.value(random.params(site.rv)[-1])
+        return point.value(random.params(site.rv)[-1])
     return np.ones(())
 
 
-def output_biases(structure: Structure, sample: Batch) -> dict[str, np.ndarray]:
-    """For networks that feed a likelihood, the last bias at which it has the data's mean."""
-    biases = {p.variable: p for p in structure.parameters if p.declaration.role == "output_bias"}
-    found = {}
-    for item, values in sample.items():
-        for site in structure.observers(item):
-            mean = moments(values)[0]
-            for predictor, target in _predictors(site, mean, floor=0.5 / max(len(values), 1)):
-                for bias in (biases[var] for var in _summands(predictor) if var in biases):
-                    size = bias.shape[0]
-                    if target.size == size or target.shape[-1:] == (size,) or size == 1:
-                        found[bias.name] = target.reshape(-1, size).mean(axis=0)
-    return found
-
-
-def _predictors(
-    site: Site, mean: np.ndarray, floor: float
-) -> Iterator[tuple[Variable, np.ndarray]]:
-    op, params = op_of(site.rv), random.params(site.rv)
-    if isinstance(op, pm.NegativeBinomial):
-        odds = stable.known_logit(stable.stabilize(params[1]), positive=True)
-        if odds is not None and isinstance(op_of(odds), ps.Sub):
-            yield odds.owner.inputs[1], np.log(np.maximum(mean, floor))
-    elif isinstance(op, pm.StudentT | pm.Multinomial):
-        yield from _through_link(params[1], mean, floor)
-    elif isinstance(op, pm.Normal | pm.Laplace | pm.Bernoulli | pm.Poisson) or hasattr(
-        op, "support"
-    ):
-        yield from _through_link(params[0], mean, floor)
-
-
-def _through_link(
-    x: Variable, mean: np.ndarray, floor: float
-) -> Iterator[tuple[Variable, np.ndarray]]:
-    op = op_of(x)
-    if isinstance(op, DimShuffle | Reshape | SpecifyShape | ps.Cast):
-        yield from _through_link(x.owner.inputs[0], mean, floor)
-    elif isinstance(op, ps.Sigmoid):
-        yield x.owner.inputs[0], logit(np.clip(mean, floor, 1 - floor))
-    elif isinstance(op, ps.Exp | Softmax):
-        yield x.owner.inputs[0], np.log(np.maximum(mean, floor))
-    elif isinstance(op, ps.Mul):
-        # A softmax ignores the other factors, such as a library size.
-        for factor in x.owner.inputs:
-            if isinstance(op_of(factor), Softmax):
-                yield from _through_link(factor, mean, floor)
-    else:
-        yield x, mean
-
-
-def _summands(x: Variable) -> Iterator[Variable]:
-    op = op_of(x)
-    if isinstance(op, DimShuffle | Reshape | SpecifyShape | ps.Cast | LogSoftmax | ps.Add):
-        for part in x.owner.inputs[: None if isinstance(op, ps.Add) else 1]:
-            yield from _summands(part)
-    else:
-        yield x
+def from_globals(
+    problem: Problem, centres: Mapping[str, np.ndarray], weights: Mapping[str, np.ndarray]
+) -> Problem:
+    """The problem with its global values moved, and each local variable at its prior there."""
+    problem = problem.moved_to(centres, weights)
+    structure, sample = problem.structure, problem.examples
+    point = Point(*as_declared(structure, sample), problem.weights, FEW_ROWS)
+    for site in structure.sites:
+        if site in structure.globals:
+            point.put_unconstrained(site, centres[site.name])
+        elif not site.per_row:
+            point.put(site, point.value(site.observed))
+    given = {site.name: point.value(site.value) for site in structure.globals}
+    starts = at_priors(structure, sample, problem.weights, given)
+    scaling = replace(problem.scaling, variables=starts)
+    return replace(problem, scaling=scaling).moved_to(centres, {})

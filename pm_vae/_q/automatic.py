@@ -8,19 +8,20 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._base.validate import quoted
-from pm_vae._data.sample import Scale
 from pm_vae._graph import random
 from pm_vae._graph.walk import leaves
 from pm_vae._model.parameters import Parameters
 from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
+from pm_vae._problem.scaling import Scaling
+from pm_vae._problem.unconstrained import unconstrained_shape
 from pm_vae._q import families
 from pm_vae._q.encoder import Encoder, hidden_layers, side_by_side, trunk
 from pm_vae._q.features import Features, read_by
 from pm_vae._q.gaussians import Gaussian
 from pm_vae._q.guide import Guide
 from pm_vae._q.handwritten import for_each_row
-from pm_vae._q.q import Q, unconstrained_shape
+from pm_vae._q.q import Q
 
 
 def automatic(
@@ -30,7 +31,7 @@ def automatic(
     guide: Guide,
     features: Features,
     solved: Sequence[Site],
-    scaling: Mapping[str, Scale],
+    scaling: Scaling,
     gaussians: Mapping[Site, Gaussian],
 ) -> Q:
     if site.discrete != guide.discrete:
@@ -38,7 +39,7 @@ def automatic(
         raise ValueError(f"{type(guide).__name__} does not fit {site.name!r}. Use {fix}.")
     name, parents = f"{site.label}_encoder", _parents(structure, site, guide)
     inputs = read_by(structure, site, features, parents, solved)
-    width = int(scaling[key].unit) if (key := f"width of {name}") in scaling else None
+    width = scaling.encoder_widths.get(name)
     of_row, is_linear = trunk(name, structure, inputs, guide.hidden, guide.network, width)
     hidden = pt.tensor(dtype="float64", shape=(None, of_row.type.shape[1]))
     hoisted = {hidden: parameters.adopt([of_row])[0]}
@@ -56,7 +57,7 @@ def automatic(
 
     shape = site.shape if site.discrete else unconstrained_shape(site)
     size = math.prod(shape)
-    encoder = Encoder(name, hidden, size, scaling.get(site.name), support_of(site.rv))
+    encoder = Encoder(name, hidden, size, scaling.variables.get(site.name), support_of(site.rv))
     family, params = _checked(structure, site, guide, guide.build(encoder), size)
     if not family.elementwise:
         shape = (size,)
@@ -115,12 +116,12 @@ def _parents(structure: Structure, site: Site, guide: Guide) -> list[Site]:
     return [others[name] for name in guide.given]
 
 
-def _standardized(site: Site, scaling: Mapping[str, Scale]) -> Variable:
+def _standardized(site: Site, scaling: Scaling) -> Variable:
     x, support = site.value, support_of(site.rv)
     if support.kind == "categories":
         x = pt.eq(x[..., None], np.arange(support.high + 1))
     elif site.transform is None and not site.discrete:
-        x = (x - scaling[site.name].centre) / scaling[site.name].unit
+        x = (x - scaling.variables[site.name].centre) / scaling.variables[site.name].unit
     elif support.kind == "positive":
-        x = pt.log(x) - scaling[site.name].centre
+        x = pt.log(x) - scaling.variables[site.name].centre
     return x.astype("float64")

@@ -1,7 +1,4 @@
-"""A numerical test of a complete program: no row's density or q may depend on other rows.
-
-The analysis of axes cannot see inside every Op, nor into an encoder that is built after it.
-"""
+"""A numerical test of each q, since an encoder may read other rows than its own."""
 
 from collections.abc import Mapping
 
@@ -11,23 +8,10 @@ from pytensor.graph.basic import Variable
 from pm_vae._data.batch import Batch, count, take
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import substitute
-from pm_vae._model.refusals import coupled_rows
-from pm_vae._problem.likelihood import likelihood
+from pm_vae._problem.checks import Values, require_independent_rows
+from pm_vae._problem.points import FEW_ROWS
 from pm_vae._q.draws import Draws, Plan, draw
 from pm_vae._q.program import Program
-
-_ROWS = 5
-
-Values = Mapping[Variable, np.ndarray]
-
-
-def _graphs(program: Program) -> list[tuple[str, Variable]]:
-    structure = program.structure
-    graphs = [(site.name, site.log_density) for site in structure.locals]
-    graphs += likelihood(structure, (), per_row=True).items()
-    for q in program.local_qs:
-        graphs += [(f"local_rv[{q.site.name}]", x) for x in substitute(q.params, dict(q.hoisted))]
-    return graphs
 
 
 def values_at(
@@ -42,29 +26,29 @@ def values_at(
     return {var: drawn.value(draws.scope.values[var].tensor) for var in placeholders}
 
 
-def check_independence(program: Program, weights: Mapping[str, np.ndarray], sample: Batch) -> None:
-    """Raise unless each of a few rows of `sample` gets the same values in company and alone."""
+def require_independent_qs(
+    program: Program, weights: Mapping[str, np.ndarray], sample: Batch
+) -> None:
+    """Raise unless each of a few rows of `sample` gets the same q in company and alone."""
     structure, rng = program.structure, np.random.default_rng(0)
+    graphs = [
+        (f"local_rv[{q.site.name}]", param)
+        for q in program.local_qs
+        if q not in program.solved
+        for param in substitute(q.params, dict(q.hoisted))
+    ]
+    if not graphs:
+        return
     # Weights at zero would hide a dependence.
     shared = {
         p.variable: weights[p.name] + rng.normal(0, 0.01, p.shape) for p in program.parameters
     }
-    batch = take(structure, sample, np.linspace(0, count(sample) - 1, _ROWS).astype(int))
+    batch = take(structure, sample, np.linspace(0, count(sample) - 1, FEW_ROWS).astype(int))
     per_row = {item.variable: np.nan_to_num(values) for item, values in batch.items()}
-    draws = draw(program, Plan(_ROWS, enumerate=False, solve=False))
+    draws = draw(program, Plan(FEW_ROWS, enumerate=False, solve=False))
     for var, x in values_at(draws, shared, per_row, draws.fixed_noise("check")).items():
-        (per_row if draws.scope.values[var].copies else shared)[var] = x
-
-    def evaluate(rows: list[int]) -> Interpreter:
-        selected = take(structure, per_row, np.array(rows))
-        return Interpreter({**shared, **selected, structure.n_rows: np.int64(len(rows))})
-
-    together, graphs = evaluate(list(range(_ROWS))), _graphs(program)
-    for chosen in ([_ROWS - 1], list(range(_ROWS - 2, -1, -1))):
-        apart = evaluate(chosen)
-        for name, graph in graphs:
-            expected, found = together.value(graph), apart.value(graph)
-            if len(expected) != _ROWS or len(found) != len(chosen):
-                raise coupled_rows(name, "")
-            if not np.allclose(expected[chosen], found, rtol=1e-4, atol=1e-6, equal_nan=True):
-                raise coupled_rows(name, "")
+        if draws.scope.values[var].copies:
+            per_row[var] = x
+        else:
+            shared[var] = x
+    require_independent_rows(structure, graphs, shared, per_row)

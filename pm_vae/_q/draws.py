@@ -14,7 +14,8 @@ from pytensor.graph.basic import Variable
 from pm_vae._base import hashed
 from pm_vae._base.validate import one_of
 from pm_vae._model.structure import Input, Observations, Site
-from pm_vae._problem.scope import Scope, Value
+from pm_vae._problem.outcomes import every_outcome
+from pm_vae._problem.scope import Scope, Value, batch_inputs, with_data
 from pm_vae._q.program import Program
 from pm_vae._q.q import Q
 from pm_vae._q.shift import shifted
@@ -169,41 +170,19 @@ def unbound(
     offsets: Offsets | None = None,
 ) -> Draws:
     """Draws in which only the data has its values so far."""
-    structure = program.structure
-    inputs = inputs or {item: item.variable.type(item.name) for item in structure.inputs}
-    scope = Scope(structure.n_rows, plan.batch_size, [i.variable for i in inputs if i.is_index])
-    for item, x in inputs.items():
-        scope.missing[item.variable] = None
-        if item in plan.missing:
-            mask = scope.missing[item.variable] = pt.tensor(dtype="bool", shape=x.type.shape)
-            scope.values[mask] = Value(pt.isnan(x), 1)
-            x = pt.switch(pt.isnan(x), 0.0, x)
-        scope.values[item.variable] = Value(x, 1)
-    for site in structure.observed:
-        scope.values[site.value] = scope.fill_one(site.observed, at_least=site.per_row)
+    inputs = inputs or batch_inputs(program.structure)
+    scope = with_data(program.structure, inputs, plan.batch_size, plan.missing)
     return Draws(program, plan, inputs, scope, offsets or {})
-
-
-def outcomes(enumerated: list[Q], plan: Plan) -> dict[Q, Value]:
-    """Every joint value of some discrete variables, for each row and draw."""
-    sizes = [q.n_outcomes for q in enumerated for _ in range(q.site.size)]
-    table = np.array(list(itertools.product(*map(range, sizes))))
-    columns = np.split(table, np.cumsum([q.site.size for q in enumerated]), axis=1)
-    found = {}
-    for q, part in zip(enumerated, columns):
-        tiled = pt.broadcast_to(part, (plan.batch_size * plan.n_draws, *part.shape))
-        found[q] = Value(tiled.reshape((-1, *q.shape)), plan.n_draws * len(table))
-    return found
 
 
 def draw(program: Program, plan: Plan, offsets: Offsets | None = None) -> Draws:
     """Draws from q, as functions of the weights, the data and the noise."""
     draws = unbound(program, plan, None, offsets)
     draws.scope.dropout = cache(draws._dropout_mask) if plan.dropout else None
-    listed = outcomes(draws.enumerated, plan)
+    listed = every_outcome([q.site for q in draws.enumerated], plan.batch_size, plan.n_draws)
     for q in program.qs:
         draws._bind_parameters(q)
-        draws._bind(q, listed[q] if q in listed else draws._draw(q))
+        draws._bind(q, listed[q.site] if q.site in listed else draws._draw(q))
     return draws
 
 

@@ -15,6 +15,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._graph import stable
 from pm_vae._graph.walk import op_of
+from pm_vae._integrate.newton import diagonal
 from pm_vae._model import densities
 from pm_vae._q.gamma import Noise, log_gamma
 from pm_vae._q.kl import cholesky_of, covariance
@@ -145,10 +146,6 @@ class MvNormal(Family):
 
     def from_pymc(self, params: Params) -> list[Variable]:
         return [params[0], cholesky_of(params[1])]
-
-
-def diagonal(matrices: Variable) -> Variable:
-    return (matrices * pt.eye(matrices.type.shape[-1] or matrices.shape[-1])).sum(axis=-1)
 
 
 @final

@@ -14,12 +14,11 @@ from pm_vae._model.parameters import Fixed, Parameter, Parameters, declare
 from pm_vae._model.structure import Site, Structure
 from pm_vae._q import families
 from pm_vae._q.encoder import lower_triangle, side_by_side
-from pm_vae._q.form import Form
 from pm_vae._q.q import Q
 
 
 class Gaussian(NamedTuple):
-    """All but the mean is in the units of the form's basis, if that has one."""
+    """All but the mean is in the units of the program's basis, if that has one."""
 
     q: Q
     mean: Parameter
@@ -43,43 +42,50 @@ def _zeros(name: str, shape: tuple[int, ...]) -> Variable:
     return declare(name, Fixed(np.zeros(shape)), "spread")
 
 
+def _first_sd(size: int) -> float:
+    """Many weights with a wide q would drown the signal at the start."""
+    return 0.1 if size <= 1000 else 0.01
+
+
 def gaussians(
-    structure: Structure, parameters: Parameters, scaling: Mapping[str, Scale], form: Form
+    structure: Structure,
+    parameters: Parameters,
+    starts: Mapping[str, Scale],
+    full_rank: bool,
+    basis: np.ndarray | None,
 ) -> dict[Site, Gaussian]:
-    """One for each global variable. Where they have correlations, each is given those before it."""
+    """Each global variable gets one. With correlations, each is given those before it."""
     found: dict[Site, Gaussian] = {}
     standardized: list[Variable] = []
-    basis, first = form.basis, 0
+    first = 0
     for site in structure.globals:
-        name, start = f"{site.name}_q", scaling[site.name].centre
+        name, start = f"{site.name}_q", starts[site.name].centre
         shape, size = start.shape, start.size
         own, mu = slice(first, first + size), declare(f"{name}.mu", Fixed(start))
-        # Many weights with a wide q would drown the signal at the start.
-        spread = math.log(0.1 if size <= 1000 else 0.01) if basis is None else 0.0
+        spread = math.log(_first_sd(size)) if basis is None else 0.0
         log_sigma = declare(f"{name}.log_sigma", Fixed(np.full(shape, spread)), "spread")
         loc, scale = mu[None], pt.exp(log_sigma)[None]
         slopes = packed = None
         family: families.Family
-        if form.full_rank or basis is not None:
+        if full_rank or basis is not None:
             loc, scale = loc.reshape((1, size)), scale.reshape((1, size))
             below, shift = np.zeros((1, 1, 1)), np.zeros((1, size))
-            if form.full_rank and size > 1:
+            if full_rank and size > 1:
                 packed = _zeros(f"{name}.correlation", (size * (size - 1) // 2,))
                 below = lower_triangle(packed[None], size)
-            if form.full_rank and found:
+            if full_rank and found:
                 earlier = side_by_side([other.deviation for other in found.values()])
                 slopes = _zeros(f"{name}.regression", (earlier.type.shape[1], size))
                 shift = scale * (earlier @ slopes)
             chol = scale[:, :, None] * (np.eye(size) + below)
             if basis is not None:
-                loc += side_by_side(standardized) @ basis[own, :first].T if found else 0
-                chol = (
-                    basis[own, own] @ chol if form.full_rank else basis[own, own] * scale[:, None]
-                )
+                if found:
+                    loc += side_by_side(standardized) @ basis[own, :first].T
+                chol = basis[own, own] @ chol if full_rank else basis[own, own] * scale[:, None]
                 shift = shift @ basis[own, own].T
             family, params, drawn = families.MvNormal(), [loc + shift, chol], (size,)
             # The same q, in a form that has more closed-form KL terms.
-            if size == 1 and form.correlated:
+            if size == 1:
                 params = [x.reshape((1, *shape)) for x in params]
                 family, drawn = families.Normal(), shape
         else:

@@ -12,9 +12,10 @@ from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import leaves
 from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
+from pm_vae._problem.unconstrained import unconstrained_shape
 from pm_vae._q import families
 from pm_vae._q.guide import Guide
-from pm_vae._q.q import Q, unconstrained_shape
+from pm_vae._q.q import Q
 
 
 @dataclass(frozen=True)

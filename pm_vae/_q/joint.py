@@ -5,122 +5,44 @@ order, holds for any number of them, and follows each draw of the other variable
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
-from pm_vae._data.sample import Scale
-from pm_vae._graph import random
-from pm_vae._graph.walk import op_of
 from pm_vae._integrate import newton
+from pm_vae._integrate.density import RowDensity
 from pm_vae._integrate.newton import Solution
 from pm_vae._model.parameters import Fixed, Parameters, declare
-from pm_vae._model.structure import Input, Site, Structure
-from pm_vae._problem.likelihood import likelihood
+from pm_vae._model.structure import Input
 from pm_vae._problem.scope import Scope, Value
-from pm_vae._problem.start import typical, unconstrained
+from pm_vae._problem.unconstrained import unconstrained_shape
 from pm_vae._q import families
-from pm_vae._q.q import Q, unconstrained_shape
-
-# Each of a step's looks at a group costs two gradients for each value.
-MOST_VALUES = 64
-# Of the prior's scale, or of 1. The first points must not reach where a link overflows.
-_FIRST_SCALE = 0.25
-
-
-def size_of(sites: Collection[Site]) -> int:
-    return sum(math.prod(unconstrained_shape(site)) for site in sites)
-
-
-class _Part(NamedTuple):
-    q: Q
-    columns: slice
+from pm_vae._q.q import Q
 
 
 @dataclass(frozen=True, eq=False)
 class Joint:
-    structure: Structure
+    density: RowDensity
     # Parents come first, and each q is given those before it.
-    parts: Sequence[_Part]
+    qs: Sequence[Q]
     # The placeholders that those read.
     solution: Solution
-    scaling: Mapping[str, Scale]
-
-    @property
-    def qs(self) -> list[Q]:
-        return [part.q for part in self.parts]
-
-    @property
-    def size(self) -> int:
-        return self.parts[-1].columns.stop
-
-    def templates(self, missing: Collection[Input] = ()) -> list[Variable]:
-        """The terms of a row that may read these variables, on the unconstrained scale."""
-        structure, own = self.structure, [q.site for q in self.qs]
-        terms = list(likelihood(structure, missing, per_row=True).values())
-        terms += [site.log_density for site in structure.locals if site not in own]
-        terms = [term for term in terms if set(structure.sites_of([term])) & set(own)]
-        # A LogNormal q has the density on the variable's own scale, and draws its logarithm.
-        logs = [q.base for q in self.qs if isinstance(q.family, families.LogNormal)]
-        return terms + [q.log_prior for q in self.qs] + logs
-
-    @cached_property
-    def given(self) -> list[Site]:
-        """The other free variables that the solution depends on."""
-        own = [q.site for q in self.qs]
-        read = self.structure.sites_of([*self.templates(), *(site.rv for site in own)])
-        return [site for site in read if site.observed is None and site not in own]
-
-    def start(self, scope: Scope, copies: int) -> tuple[Variable, Variable]:
-        """Each variable at the centre of its prior, and a small root of a covariance."""
-        scope, means, scales = scope.branch(), [], []
-        for q in self.qs:
-            site, shape = q.site, (self.structure.n_rows, *unconstrained_shape(q.site))
-            centre = unconstrained(site, pt.broadcast_to(typical(site), (shape[0], *site.shape)))
-            fixed, scale = self.scaling[site.name].centre, pt.constant(1.0)
-            if site.initval is None or isinstance(site.initval, str):
-                fixed = pt.switch(abs(centre) < np.inf, centre, fixed)
-            if site.transform is None and isinstance(op_of(site.rv), pm.Normal):
-                scale = pt.minimum(random.params(site.rv)[1], 1.0)
-            both = [pt.broadcast_to(x, shape).astype("float64") for x in (fixed, scale)]
-            mean, scale = (x.tensor.reshape((-1, *q.shape)) for x in scope.fill(both, copies))
-            bind(scope, q, Value(mean, copies))
-            means.append(mean.reshape((-1, math.prod(q.shape))))
-            scales.append(_FIRST_SCALE * scale.reshape((-1, math.prod(q.shape))))
-        mean, scale = (pt.concatenate(xs, axis=1) for xs in (means, scales))
-        return pt.specify_shape(mean, (None, self.size)), scale[:, :, None] * np.eye(self.size)
-
-    def density(self, scope: Scope, missing: Collection[Input], points: Value) -> Variable:
-        """The joint log-density of each point with its row's data."""
-        scope = scope.branch()
-        templates = scope.hoist(self.templates(missing))
-        for q, columns in self.parts:
-            bind(scope, q, Value(points.tensor[:, columns].reshape((-1, *q.shape)), points.copies))
-        terms = scope.fill(templates, points.copies)
-        return sum(term.tensor.sum(axis=list(range(1, term.tensor.ndim))) for term in terms)
 
     def solved(self, scope: Scope, missing: Collection[Input] | None) -> dict[Variable, Value]:
-        """A value for each placeholder. Without `missing`, that of the start, at no cost."""
-        copies = max([1, *(scope.values[site.value].copies for site in self.given)])
-        mean, chol = self.start(scope, copies)
+        """A value for each placeholder. Without `missing` it is the start's, at no cost."""
+        density = self.density
+        copies = max([1, *(scope.values[site.value].copies for site in density.given)])
+        mean, chol = density.start(scope, copies)
         if missing is None:
-            scale = families.diagonal(chol)
+            scale = newton.diagonal(chol)
             found = Solution(mean, chol, scale, scale, 0 * mean[:, 0])
         else:
-            many = copies * newton.n_points(self.size)
-            found = newton.solve(lambda x: self.density(scope, missing, Value(x, many)), mean, chol)
+            many = copies * newton.n_points(density.size)
+            found = newton.solve(lambda x: density(scope, missing, Value(x, many)), mean, chol)
         return {old: Value(new, copies) for old, new in zip(self.solution, found)}
-
-
-def bind(scope: Scope, q: Q, base: Value) -> None:
-    scope.values[q.base] = Value(pt.specify_shape(base.tensor, (None, *q.shape)), base.copies)
-    scope.values[q.site.value] = scope.fill_one(q.value)
 
 
 def _corrected(solution: Solution, name: str, parameters: Parameters) -> list[Variable]:
@@ -134,35 +56,28 @@ def _corrected(solution: Solution, name: str, parameters: Parameters) -> list[Va
     return parameters.adopt([mean, chol * pt.exp(widen * pt.tanh(4 * misfit) / 4)[:, None]])
 
 
-def joint(
-    structure: Structure,
-    parameters: Parameters,
-    sites: Sequence[Site],
-    scaling: Mapping[str, Scale],
-) -> Joint:
-    size = size_of(sites)
-    solution = Solution(*(pt.tensor(shape=(None, *[size] * n)) for n in (1, 2, 1, 1, 0)))
-    mean, chol = _corrected(solution, f"{sites[0].name}_solver", parameters)
-    parts: list[_Part] = []
+def joint(density: RowDensity, parameters: Parameters) -> Joint:
+    vector, matrix = (None, density.size), (None, density.size, density.size)
+    solution = Solution(*(pt.tensor(shape=x) for x in (vector, matrix, vector, vector, (None,))))
+    mean, chol = _corrected(solution, f"{density.sites[0].name}_solver", parameters)
+    qs: list[Q] = []
+    # Each earlier variable's distance from its mean, in the units of its own q.
     deviations: list[Variable] = []
-    for site in sites:
-        shape, first = unconstrained_shape(site), parts[-1].columns.stop if parts else 0
+    for site, own in density.columns.items():
+        shape = unconstrained_shape(site)
         count = math.prod(shape)
-        own = slice(first, first + count)
-        loc, root = mean[:, own], pt.specify_shape(chol[:, own, own], (None, count, count))
+        loc, own_chol = mean[:, own], pt.specify_shape(chol[:, own, own], (None, count, count))
         if deviations:
-            loc = loc + (chol[:, own, :first] * pt.concatenate(deviations, 1)[:, None]).sum(axis=2)
+            earlier = pt.concatenate(deviations, axis=1)
+            loc = loc + (chol[:, own, : own.start] * earlier[:, None]).sum(axis=2)
         loc = pt.specify_shape(loc, (None, count))
         if count == 1:
-            params = [x.reshape((-1, *shape)) for x in (loc, root)]
+            params = [x.reshape((-1, *shape)) for x in (loc, own_chol)]
             q = Q.on_unconstrained_scale(site, families.Normal(), params, shape)
+            deviations.append((q.base.reshape((-1, 1)) - loc) / own_chol[:, 0])
         else:
-            q = Q.on_unconstrained_scale(site, families.MvNormal(), [loc, root], (count,))
-        distance = q.base.reshape((-1, count)) - loc
-        deviations.append(
-            distance / root[:, 0]
-            if count == 1
-            else pt.linalg.solve_triangular(root, distance, lower=True, b_ndim=1)
-        )
-        parts.append(_Part(q, own))
-    return Joint(structure, parts, solution, scaling)
+            q = Q.on_unconstrained_scale(site, families.MvNormal(), [loc, own_chol], (count,))
+            distance = q.base.reshape((-1, count)) - loc
+            deviations.append(pt.linalg.solve_triangular(own_chol, distance, lower=True, b_ndim=1))
+        qs.append(q)
+    return Joint(density, qs, solution)

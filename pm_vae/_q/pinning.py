@@ -6,6 +6,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._problem.outcomes import n_classes
 from pm_vae._q import families
 from pm_vae._q.q import Q
 
@@ -17,7 +18,7 @@ def pinned(q: Q) -> Q:
     """There a class is the observed one, and a continuous base is the noise that `Q` expects."""
     data, missing = q.site.data, pt.isnan(q.site.data)
     if isinstance(q.family, families.Categorical):
-        is_other = pt.neq(data[..., None], np.arange(q.n_outcomes))
+        is_other = pt.neq(data[..., None], np.arange(n_classes(q.site)))
         fixed, missing = [-_SURE * is_other], missing[..., None]
     elif isinstance(q.family, families.Bernoulli):
         fixed = [_SURE * (2 * data - 1)]

@@ -39,11 +39,11 @@ def needed(program: Program, sample: Batch) -> Precision:
     return max(
         # Solving compares sums of densities that differ in their last digits.
         Precision.MIXED if has_gamma or program.joint else Precision.SINGLE,
-        Precision.SINGLE if program.form.basis is None else Precision.MIXED,
-        Precision.SINGLE if program.form.steps is None else Precision.DOUBLE,
+        Precision.SINGLE if program.basis is None else Precision.MIXED,
+        Precision.SINGLE if program.preconditioner.steps is None else Precision.DOUBLE,
         precision.of_values(precision.constants(graphs)),
         precision.of_values(start.value for start in starts if isinstance(start, Fixed)),
-        precision.of_values(scale.centre for scale in program.scaling.values()),
+        precision.of_values(program.scaling.centres),
         precision.of_rows(sample.values()),
         *map(_of_site, structure.sites),
         *map(_of_potential, structure.potentials),

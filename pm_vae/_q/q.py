@@ -5,24 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import pytensor.tensor as pt
-from pymc.logprob.transforms import LogTransform
+from pymc.logprob.transforms import LogTransform, Transform
 from pytensor.graph.basic import Variable
 
 from pm_vae._graph import stable
-from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import substitute
-from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Site
+from pm_vae._problem.unconstrained import log_prior_at, unconstrained, unconstrained_shape, value_at
 from pm_vae._q import families, kl
-
-
-def unconstrained_shape(site: Site) -> tuple[int, ...]:
-    """The shape of one row of a variable, or of a global one, on the unconstrained scale."""
-    if site.transform is None or getattr(site.transform, "ndim_supp", None) == 0:
-        return site.shape
-    value = pt.tensor(shape=(2, *site.shape) if site.per_row else site.shape)
-    forward = site.transform.forward(value, *site.rv.owner.inputs)
-    return ShapeReader({}).shape(forward)[site.per_row :]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +22,7 @@ class Q:
     site: Site
     family: families.Family
     params: Sequence[Variable]
-    # Of one draw from the family, which may be the variable flattened.
+    # The shape of one draw from the family, which may be the variable flattened.
     shape: tuple[int, ...]
     # Whether the family describes the variable on PyMC's unconstrained scale.
     unconstrained: bool = False
@@ -71,6 +61,10 @@ class Q:
     def trainable(self, graph: Variable) -> Variable:
         return substitute([graph], dict(self.weights))[0] if self.weights else graph
 
+    @property
+    def _transform(self) -> Transform | None:
+        return self.site.transform if self.unconstrained else None
+
     @cached_property
     def _linked(self) -> Variable:
         site, value = self.site, self.family.link(self.base)
@@ -82,34 +76,20 @@ class Q:
     @cached_property
     def value(self) -> Variable:
         """The variable's value, from `base`."""
-        site, value = self.site, self._linked
-        if self.unconstrained:
-            value = deterministic(site.transform.backward(value, *site.rv.owner.inputs))
-        if site.completes and not site.discrete:
-            return pt.switch(pt.isnan(site.data), value, site.data)
-        return value
+        return value_at(self.site, self._linked, self._transform)
 
     @cached_property
     def base_of_value(self) -> Variable:
         """The inverse: `base`, from the variable's value."""
-        site, value = self.site, self.site.value
+        value = self.site.value
         if self.unconstrained:
-            value = deterministic(site.transform.forward(value, *site.rv.owner.inputs))
+            value = unconstrained(self.site, value)
         return self.family.unlink(value.reshape((-1, *self.shape)))
 
     @cached_property
     def log_prior(self) -> Variable:
         """The prior density on the scale that the family describes."""
-        site, density, base = self.site, self.site.log_density, self._linked
-        if self.unconstrained:
-            jacobian = deterministic(site.transform.log_jac_det(base, *site.rv.owner.inputs))
-            ndim = min(density.ndim, jacobian.ndim)
-            density = sum(x.sum(axis=list(range(ndim, x.ndim))) for x in (density, jacobian))
-        if site.completes and not site.discrete:
-            # Nothing reads the base of an observed cell, so any density integrates it out.
-            unused = families.Normal().log_density(base, [pt.zeros_like(base), pt.ones_like(base)])
-            return pt.switch(pt.isnan(site.data), density, unused)
-        return density
+        return log_prior_at(self.site, self._linked, self._transform)
 
     @cached_property
     def slots(self) -> list[Variable]:
@@ -136,9 +116,3 @@ class Q:
     def templates(self) -> list[Variable]:
         """All that drawing the variable reads."""
         return [*self.params, *self.hoisted.values(), self.value]
-
-    @property
-    def n_outcomes(self) -> int:
-        """For a discrete variable, how many values each element takes."""
-        is_binary = isinstance(self.family, families.Bernoulli)
-        return 2 if is_binary else self.params[0].type.shape[-1]

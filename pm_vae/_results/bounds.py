@@ -15,11 +15,12 @@ from pm_vae._base import compat
 from pm_vae._base.limits import require_memory
 from pm_vae._base.validate import quoted, warn
 from pm_vae._data.rows import Rows
+from pm_vae._problem.new_rows import require_rows
 from pm_vae._q.terms import Terms, total
 from pm_vae._results import kernels
-from pm_vae._results.chunks import chunks
 from pm_vae._results.collect import Collector, all_of, by_row
 from pm_vae._results.kernels import Query
+from pm_vae._results.refinement import chunks
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.objective import closed_forms
 from pm_vae._variational.objectives import ELBO
@@ -28,6 +29,8 @@ from pm_vae._variational.objectives import ELBO
 PARETO_K_LIMIT = 0.7
 # Fewer draws leave too short a tail to estimate k from.
 _FEWEST_FOR_K = 30
+# With this many held-out rows, one draw of each leaves little noise beside the spread of the rows.
+_ROWS_FOR_ONE_DRAW = 5000
 
 
 def _elbo_terms(terms: Terms) -> dict[Any, Variable]:
@@ -58,6 +61,12 @@ def elbo(
     likelihood = means["likelihood"] + means["once"] / fit.n_train
     terms = {"elbo": likelihood - sum(kls.values()), "expected_log_likelihood": likelihood, **kls}
     return by_row(fit.structure, terms, rows)
+
+
+def validation_score(fit: Fit, rows: Rows) -> float:
+    """The ELBO per row of held-out rows, as the bare encoder gives it."""
+    n_draws = 1 if len(rows) >= _ROWS_FOR_ONE_DRAW else 10
+    return float(elbo(fit, rows, n_draws, fit.settings.seed, refine=0)["elbo"].to_numpy().mean())
 
 
 def _weight_terms(terms: Terms) -> dict[Any, Variable]:
@@ -105,7 +114,7 @@ def warn_if_unnormalized(fit: Fit) -> None:
 def log_evidence(
     fit: Fit, rows: Rows, n_draws: int, seed: int, chunk_size: int | None
 ) -> xr.Dataset:
-    fit.require_rows()
+    require_rows(fit.structure)
     warn_if_unnormalized(fit)
     require_room_for_weights(min(len(rows), chunk_size or 256), n_draws)
     result = Collector(rows.dataset)

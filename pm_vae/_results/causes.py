@@ -16,12 +16,13 @@ from pm_vae._base.validate import warn
 from pm_vae._data.batch import Batch, take
 from pm_vae._data.rows import Rows
 from pm_vae._model.twins import may_be_missing
+from pm_vae._problem.chunks import Chunker
 from pm_vae._q.terms import Terms, total
 from pm_vae._results import given_cells, kernels
 from pm_vae._results.ancestral import Ancestral, Values
-from pm_vae._results.chunks import chunks, some_rows
 from pm_vae._results.collect import Outputs, within_of
 from pm_vae._results.kernels import Query
+from pm_vae._results.refinement import chunks
 from pm_vae._variational.fit import Fit
 
 # The effective number of candidates to aim at. The first part keeps the bias of resampling small,
@@ -88,7 +89,7 @@ class Causes:
     ) -> None:
         self.ancestral, self.forward, self.fit = ancestral, ancestral.forward, ancestral.forward.fit
         self.rows, self.parts, n = rows, parts, parts[-1].stop
-        width = max(self.fit.program.row_width, _USUAL_WIDTH)
+        width = max(self.fit.program.scaling.row_width(self.fit.structure), _USUAL_WIDTH)
         budget = max(_BUDGET_PER_ROW * n, _BUDGET * _USUAL_WIDTH // width)
         self.efficiency = self._pilot(max(_LEAST_PILOT, int(_PILOT_FRACTION * budget / len(rows))))
         # Each part resamples on its own, for each of its rows or for the one that they share.
@@ -161,13 +162,14 @@ class Causes:
         kernel = kernels.kernel(
             fit, query, self.rows.missing, _FROM_Q, shared_globals=True, chunk_size=size
         )
+        chunker = Chunker(fit.structure, fit.program.scaling, size)
         for chunk in chunks(fit, self.rows.select(hard), min(_MOST_ROWS, len(hard)), seed):
             own = hard[chunk.rows]
             for number, (rows, count) in enumerate(cases):
                 if not len(places := np.flatnonzero((rows.start <= own) & (own < rows.stop))):
                     continue
                 some, wanted = (
-                    some_rows(fit, chunk, places, size),
+                    chunker.part_of(chunk, places),
                     _FROM_Q + _FROM_Q_PER_DRAW * count,
                 )
                 batches = kernel.draws(fit, some, wanted, seed, group=number)

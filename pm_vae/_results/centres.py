@@ -22,6 +22,7 @@ from pm_vae._graph.walk import inline, leaves, op_of, postorder, substitute
 from pm_vae._model.densities import deterministic
 from pm_vae._model.structure import Site, Structure
 from pm_vae._model.support import support_of
+from pm_vae._problem.new_rows import require_rows
 from pm_vae._results.collect import Outputs, dims_of, label, with_categories
 from pm_vae._results.forward import Forward
 from pm_vae._variational.fit import Fit
@@ -182,7 +183,7 @@ class Centres:
 
 
 def row_likelihoods(fit: Fit) -> list[Site]:
-    fit.require_rows()
+    require_rows(fit.structure)
     sites = [site for site in fit.structure.observed if site.per_row]
     if not sites:
         raise ValueError("The model has no observed variable with rows. Use approx.sample().")

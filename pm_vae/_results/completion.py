@@ -12,6 +12,7 @@ from pm_vae._base.limits import require_memory
 from pm_vae._data.batch import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Site
+from pm_vae._problem.chunks import Chunk
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
 from pm_vae._results.centres import (
@@ -22,7 +23,6 @@ from pm_vae._results.centres import (
     summarize,
     template,
 )
-from pm_vae._results.chunks import Chunk, chunks
 from pm_vae._results.collect import (
     Collector,
     Outputs,
@@ -35,6 +35,7 @@ from pm_vae._results.collect import (
 )
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
+from pm_vae._results.refinement import chunks
 from pm_vae._variational.fit import Fit
 
 

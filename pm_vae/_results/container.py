@@ -13,6 +13,7 @@ import xarray as xr
 from pymc.backends.arviz import find_constants
 
 from pm_vae._base import compat
+from pm_vae._base.containers import InferenceData
 from pm_vae._base.limits import require_memory
 from pm_vae._base.validate import quoted, warn
 from pm_vae._data.batch import Batch
@@ -21,7 +22,7 @@ from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.rows import Rows
 from pm_vae._graph.walk import postorder
 from pm_vae._marginal.calibration import Calibration
-from pm_vae._model.structure import Quantity
+from pm_vae._model.structure import Quantity, Structure
 from pm_vae._results import pointwise, posterior
 from pm_vae._results.collect import dims_of, label, shape_of
 from pm_vae._results.forward import Forward
@@ -67,7 +68,7 @@ def _constants(fit: Fit, dataset: Dataset, inputs: Batch) -> Variables:
     lengths |= {axis.dim: dataset.length(axis) for axis in structure.observations}
     found = {name: x for name, x in ours.items() if name not in fit.model.named_vars}
     for name, now in find_constants(fit.model).items():
-        values, item = np.array(fit.held.get(name, now)), by_name.get(name)
+        values, item = np.array(fit.snapshot.get(name, now)), by_name.get(name)
         dims = _declared_dims(fit, name, values.ndim)
         fits = all(lengths.get(dim, n) == n for dim, n in zip(dims, values.shape))
         if item is not None:
@@ -154,14 +155,20 @@ def _chain(fit: Fit, dataset: Dataset, draws: posterior.Draws, n_draws: int) -> 
 
 
 def require_drawable(
-    fit: Fit, rows: Rows, n_draws: int, names: Sequence[str] | None, n_inner: int | None
+    structure: Structure,
+    rows: Rows,
+    n_draws: int,
+    names: Sequence[str] | None,
+    n_inner: int | None,
+    is_new: bool = False,
 ) -> None:
     """Raise now what `sample` would raise after its work."""
     copies = {item.name: (2, *shape_of(rows.dataset, item)) for item in rows.dataset.tables}
     require_memory(copies, "Pass fewer rows as data.")
     if n_inner:
-        pointwise.require_possible(fit, rows, n_draws, n_inner)
-    posterior.shapes_of(fit, rows, posterior.chosen(fit, rows, names), n_draws)
+        pointwise.require_possible(structure, rows, n_draws, n_inner)
+    wanted = posterior.chosen(structure, rows, names, is_new)
+    posterior.shapes_of(structure, rows, wanted, n_draws)
 
 
 def sample(
@@ -172,11 +179,13 @@ def sample(
     n_inner: int | None,
     seed: int,
     extra_groups: Mapping[str, xr.Dataset],
-) -> Any:
+) -> InferenceData:
     """`n_inner` is the number of importance draws for the log-likelihood, if that is wanted."""
-    require_drawable(fit, rows, n_draws, names, n_inner)
-    structure, dataset, is_new = fit.structure, rows.dataset, not fit.was_given(rows)
-    draws = posterior.draw(fit, rows, posterior.chosen(fit, rows, names), n_draws, seed)
+    structure, dataset = fit.structure, rows.dataset
+    is_new = fit.split is None or rows is not fit.split.given
+    require_drawable(structure, rows, n_draws, names, n_inner, is_new)
+    wanted = posterior.chosen(structure, rows, names, is_new)
+    draws = posterior.draw(fit, rows, wanted, n_draws, seed)
     inputs = dataset.whole()
     observed = _observed(fit, dataset, inputs, seed)
     if is_new:

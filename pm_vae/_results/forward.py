@@ -57,17 +57,13 @@ class Forward:
         twin = self.structure.twin_of(site)
         return self.draw(site, interpreter) if twin is None else interpreter.value(twin.value)
 
-    def calibrated_noise(self, numbers: np.ndarray) -> np.ndarray:
-        """Some draws of a calibrated fit, in the units of its basis."""
-        table = self.fit.program.form.draws
-        assert table is not None
-        return table[self.fit.program.global_keys(self.seed, numbers) % np.uint64(len(table))]
-
     def calibrated(self, numbers: np.ndarray) -> np.ndarray:
-        """The same draws, flat and on the unconstrained scale."""
-        basis = self.fit.program.form.basis
-        assert basis is not None
-        return symbolic.mean(self.fit) + self.calibrated_noise(numbers) @ basis.T
+        """Some draws of a calibrated fit's global variables, flat and unconstrained."""
+        program = self.fit.program
+        assert program.posterior is not None
+        chol, noise = program.posterior.chol, program.posterior.noise
+        picks = program.global_keys(self.seed, numbers) % np.uint64(len(noise))
+        return symbolic.mean(self.fit) + noise[picks] @ chol.T
 
     def global_values(self, number: int) -> dict[Variable, np.ndarray]:
         """Draw `number` of the global variables: the one that the kernels use too."""

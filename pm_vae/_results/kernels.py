@@ -17,11 +17,12 @@ from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import leaves
 from pm_vae._integrate.newton import n_points
 from pm_vae._model.structure import Input
+from pm_vae._problem.chunks import Chunk
 from pm_vae._q.draws import NoiseInput, Plan, draw
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
-from pm_vae._results.chunks import Chunk, chunks
 from pm_vae._results.collect import Collector, Outputs, mean_of, within_of
+from pm_vae._results.refinement import chunks
 from pm_vae._runners.base import Function
 from pm_vae._variational.fit import Fit
 
@@ -114,7 +115,7 @@ class Kernel:
 
 def _least_precision(fit: Fit) -> Precision:
     """float32 is worth its rounding only for a network or for wide rows."""
-    is_cheap = fit.structure.width <= _NARROW and not fit.structure.has_deep_network
+    is_cheap = fit.structure.width <= _NARROW and not fit.structure.has_network
     return max(fit.runner.precision, Precision.MIXED if is_cheap else Precision.SINGLE)
 
 
@@ -137,7 +138,7 @@ def kernel(
     global_size = sum(site.size for site in fit.structure.globals)
     separate = global_size > 0 and not shared_globals
     solved = fit.program.joint
-    width = fit.program.width * (n_points(solved.size) if solved and separate else 1)
+    width = fit.program.width * (n_points(solved.density.size) if solved and separate else 1)
     room = max(1, _NUMBERS_PER_CALL // width)
     # Few distinct sizes, so that other numbers of draws seldom compile anew.
     wanted = 1 if n_draws == 1 else 10 if n_draws < 100 else 100

@@ -11,12 +11,12 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._base.validate import quoted
 from pm_vae._data.rows import Rows
-from pm_vae._integrate import conditional
 from pm_vae._model.structure import Deterministic, Quantity
+from pm_vae._problem.outcomes import n_classes
 from pm_vae._q import families
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms
-from pm_vae._results import kernels
+from pm_vae._results import integrals, kernels
 from pm_vae._results.collect import Collector, Outputs, dims_of, label, with_categories
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
@@ -94,11 +94,11 @@ def _calibrated(
             ]
             found |= {x: np.stack([at.value(x.value) for at in points], axis=1) for x in derived}
             for q in (q for q in qs if isinstance(q.family, families.Categorical)):
-                found[q.site] = found[q.site][..., None] == np.arange(q.n_outcomes)
+                found[q.site] = found[q.site][..., None] == np.arange(n_classes(q.site))
             means = {(x, "mean"): values for x, values in found.items()}
             yield means | {(x, "variance"): np.zeros(()) for x in found}
 
-    return ((part, each(part, x)) for part, x in conditional.local_draws(fit, rows, n_draws, seed))
+    return ((part, each(part, x)) for part, x in integrals.local_draws(fit, rows, n_draws, seed))
 
 
 def _combine(draws: Iterator[Outputs]) -> Outputs:

@@ -14,8 +14,8 @@ from pm_vae._results.bounds import (
     require_room_for_weights,
     warn_if_unnormalized,
 )
-from pm_vae._results.chunks import chunks
 from pm_vae._results.collect import all_of, label
+from pm_vae._results.refinement import chunks
 from pm_vae._variational.fit import Fit
 
 # The default number of draws with which a row's local variables are integrated out.
@@ -28,9 +28,9 @@ def _name(structure: Structure) -> str:
     return "_".join(observed or [term.name for term in structure.potentials if term.per_row])
 
 
-def require_possible(fit: Fit, rows: Rows, n_draws: int, n_inner: int) -> None:
-    if not _name(fit.structure):
-        because = fit.structure.whole_because or "nothing in it is observed row by row"
+def require_possible(structure: Structure, rows: Rows, n_draws: int, n_inner: int) -> None:
+    if not _name(structure):
+        because = structure.whole_because or "nothing in it is observed row by row"
         raise ValueError(
             f"log_likelihood=True leaves one row out, but the model has no rows, since {because}. "
             "Leave it out, and call pm.compute_log_likelihood on the result."

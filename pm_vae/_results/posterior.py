@@ -12,10 +12,9 @@ from pm_vae._base.limits import require_memory
 from pm_vae._base.validate import quoted
 from pm_vae._data.rows import Rows
 from pm_vae._graph.precision import Precision, of_values
-from pm_vae._integrate import conditional
-from pm_vae._model.structure import Deterministic, Quantity
+from pm_vae._model.structure import Deterministic, Quantity, Structure
 from pm_vae._q.terms import Terms
-from pm_vae._results import kernels
+from pm_vae._results import integrals, kernels
 from pm_vae._results.collect import all_of, shape_of
 from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
@@ -28,8 +27,10 @@ def _local_draws(terms: Terms) -> dict[Any, Variable]:
     return {s: terms.draws.arrange(terms.draws.value(s))[:, :, 0] for s in terms.structure.locals}
 
 
-def chosen(fit: Fit, rows: Rows, names: Sequence[str] | None) -> list[Quantity]:
-    structure, is_new = fit.structure, not fit.was_given(rows)
+def chosen(
+    structure: Structure, rows: Rows, names: Sequence[str] | None, is_new: bool
+) -> list[Quantity]:
+    """The quantities that `names` asks for, by default all that can be drawn for these rows."""
     available: dict[str, Quantity] = {site.label: site for site in structure.latents}
     for derived in structure.deterministics:
         has_inputs = set(structure.inputs_of([derived.value])) <= set(rows.dataset.inputs)
@@ -50,10 +51,10 @@ def chosen(fit: Fit, rows: Rows, names: Sequence[str] | None) -> list[Quantity]:
 
 
 def shapes_of(
-    fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int
+    structure: Structure, rows: Rows, wanted: list[Quantity], n_draws: int
 ) -> dict[Quantity, tuple[int, ...]]:
-    """Of the draws that are wanted, and of the free variables that those read."""
-    read = fit.structure.sites_of(quantity.value for quantity in wanted)
+    """The shapes of the draws that are wanted, and of the free variables that those read."""
+    read = structure.sites_of(quantity.value for quantity in wanted)
     needed = [*(site for site in read if site.observed is None), *wanted]
     shapes = {q: (n_draws, *shape_of(rows.dataset, q)) for q in needed}
     require_memory(
@@ -68,7 +69,7 @@ def shapes_of(
 def _dtype(fit: Fit, quantity: Quantity, shape: tuple[int, ...]) -> str:
     """Half the memory, for a gigabyte of draws whose rounding is far below their spread."""
     is_large = fit.calibration and math.prod(shape) > 2**27 and quantity.value.dtype == "float64"
-    is_plain = of_values(scale.centre for scale in fit.program.scaling.values()) is Precision.SINGLE
+    is_plain = of_values(fit.program.scaling.centres) is Precision.SINGLE
     return "float32" if is_large and is_plain else quantity.value.dtype
 
 
@@ -76,12 +77,12 @@ def draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) 
     structure, forward = fit.structure, Forward(fit, seed)
     graphs = [quantity.value for quantity in wanted]
     latents = [site for site in structure.sites_of(graphs) if site.observed is None]
-    shapes = shapes_of(fit, rows, wanted, n_draws)
+    shapes = shapes_of(structure, rows, wanted, n_draws)
     draws: Draws = {q: np.empty(shape, _dtype(fit, q, shape)) for q, shape in shapes.items()}
     if local := [site for site in latents if site.per_row]:
         query = Query(_local_draws, enumerate=False)
         for part, outputs in (
-            conditional.local_draws(fit, rows, n_draws, seed)
+            integrals.local_draws(fit, rows, n_draws, seed)
             if fit.calibration
             else kernels.run(fit, query, rows, n_draws, seed)
         ):

@@ -1,6 +1,5 @@
 """Optimizing each row's q on its own, starting from the encoder's answer."""
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -11,12 +10,11 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._base import hashed
-from pm_vae._data.batch import Batch
-from pm_vae._graph.precision import Precision
 from pm_vae._graph.walk import leaves
+from pm_vae._integrate.newton import diagonal
 from pm_vae._model.structure import Input
+from pm_vae._problem.chunks import Chunk, Chunker
 from pm_vae._q.draws import Plan, draw
-from pm_vae._q.families import diagonal
 from pm_vae._q.terms import Terms, total
 from pm_vae._runners.base import Loop, StepGraph
 from pm_vae._variational.fit import Fit
@@ -87,26 +85,21 @@ class Refiner:
     def __call__(
         self,
         fit: Fit,
-        read: Callable[[np.ndarray, int], Batch],
-        keys: np.ndarray,
+        chunk: Chunk,
         places: np.ndarray,
         steps: int,
         seed: int,
-        precision: Precision,
     ) -> list[np.ndarray]:
-        """Offsets for each key, zero except at `places`. `read` fills a batch of those rows."""
-        loop = self.loop(max(fit.runner.precision, precision))
-        offsets = [np.zeros((len(keys), *x.shape[1:])) for x in self.start[: self.n_offsets]]
+        """Offsets for each row of a chunk, which are zero except at `places`."""
+        loop = self.loop(max(fit.runner.precision, chunk.precision))
+        chunker = Chunker(fit.structure, fit.program.scaling, self.n_rows)
+        offsets = [np.zeros((len(chunk.keys), *x.shape[1:])) for x in self.start[: self.n_offsets]]
         for first in range(0, len(places), self.n_rows):
-            part = places[first : first + self.n_rows]
-            filled, values = np.resize(part, self.n_rows), read(part, self.n_rows)
-            state = [
-                *self.start,
-                *fit.weights.values(),
-                *(values[item] for item in self.data),
-            ]
-            for whole, found in zip(offsets, self._run(loop, state, keys[filled], steps, seed)):
-                whole[part] = np.asarray(found)[: len(part)]
+            own = places[first : first + self.n_rows]
+            part = chunker.part_of(chunk, own)
+            state = [*self.start, *fit.weights.values(), *(part.values[item] for item in self.data)]
+            for whole, found in zip(offsets, self._run(loop, state, part.keys, steps, seed)):
+                whole[own] = np.asarray(found)[: len(own)]
         return offsets
 
     def _run(

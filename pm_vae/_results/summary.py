@@ -21,7 +21,8 @@ def _lines(fit: Fit) -> list[str]:
     ]
     if fit.structure.factor:
         sizes = (
-            f"{fit.program.usual_size(x):,.3g} along {x.dim!r}" for x in fit.structure.observations
+            f"{fit.program.scaling.usual_size(x):,.3g} along {x.dim!r}"
+            for x in fit.structure.observations
         )
         lines.append(
             f"Grouped by {fit.structure.group!r}: each group is a row, with on average "

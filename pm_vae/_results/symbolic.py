@@ -18,10 +18,10 @@ from pm_vae._q.draws import Plan, draw
 from pm_vae._variational.fit import Fit
 
 
-def _root(fit: Fit) -> np.ndarray:
+def _cholesky(fit: Fit) -> np.ndarray:
     """The Cholesky factor of all the global values, where they have correlations."""
     weights = {name: x.astype("float64") for name, x in fit.weights.items()}
-    gaussians, basis = fit.program.gaussians.values(), fit.program.form.basis
+    gaussians, basis = fit.program.gaussians.values(), fit.program.basis
     scale = np.exp(_flat([weights[x.log_scale.name] for x in gaussians]))
     deviations = np.eye(len(scale))
     for gaussian in gaussians:
@@ -31,12 +31,12 @@ def _root(fit: Fit) -> np.ndarray:
             deviations[own, own][below] = weights[gaussian.correlation.name]
         if gaussian.slopes:
             deviations[own] += weights[gaussian.slopes.name].T @ deviations[: own.start]
-    root = scale[:, None] * deviations
-    return root if basis is None else basis @ root
+    chol = scale[:, None] * deviations
+    return chol if basis is None else basis @ chol
 
 
 def _is_correlated(fit: Fit) -> bool:
-    return fit.program.form.full_rank or fit.program.form.basis is not None
+    return fit.program.guiding.full_rank or fit.program.basis is not None
 
 
 def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -49,13 +49,13 @@ def mean(fit: Fit) -> np.ndarray:
 
 def std(fit: Fit) -> np.ndarray:
     if _is_correlated(fit):
-        return np.linalg.norm(_root(fit), axis=1)
+        return np.linalg.norm(_cholesky(fit), axis=1)
     return np.exp(_flat([fit.weights[x.log_scale.name] for x in fit.program.gaussians.values()]))
 
 
 def cov(fit: Fit) -> np.ndarray:
     require_memory({"cov": (len(mean(fit)),) * 2}, "Use approx.std.")
-    return (root := _root(fit)) @ root.T if _is_correlated(fit) else np.diag(std(fit) ** 2)
+    return (chol := _cholesky(fit)) @ chol.T if _is_correlated(fit) else np.diag(std(fit) ** 2)
 
 
 def sample_node(
@@ -94,8 +94,9 @@ def sample_node(
     }
     for item, x in rows.dataset.read(slice(None)).items() if rows else ():
         ours[draws.inputs[item]] = pt.constant(x, dtype="float64")
-    stacks, table = {}, fit.program.form.draws
-    picked = None if table is None else pm.Uniform.dist(0, len(table), size=size).astype("int64")
+    stacks, picked = {}, None
+    if posterior := fit.program.posterior:
+        picked = pm.Uniform.dist(0, len(posterior.noise), size=size).astype("int64")
     for noise in draws.noise:
         shape = (plan.batch_size if noise.per_row else 1, *noise.shape)
         full = shape if size is None else (size, *shape)

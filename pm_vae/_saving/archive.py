@@ -69,8 +69,7 @@ def read(file: BinaryIO) -> tuple[Document, list[np.ndarray]]:
     # NumPy stops reading where an array claims to end, which may be before the checksum.
     if damaged := archive.zip.testzip():
         raise ValueError(f"{damaged} fails its checksum")
-    # A file of format 1 or 2 that was written under NumPy before 2.2 has one more entry.
-    count = len(set(archive) - {"header", "allow_pickle"})
+    count = sum(name.startswith("arr_") for name in archive)
     arrays = [archive[f"arr_{i}"] for i in range(count)]
 
     def resolve(value: Document) -> object:

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import filelock
 import numpy as np
+from numpy.typing import ArrayLike
 
+from pm_vae._base.digests import same_digests
 from pm_vae._base.validate import quoted, warn
 from pm_vae._runners.base import Runner
 from pm_vae._saving import archive, contents, verify
 from pm_vae._saving.options import describe_settings
-from pm_vae._saving.probe import same_digests
-from pm_vae._variational.assemble import Request, start_digests
 from pm_vae._variational.fit import Fit
+from pm_vae._variational.origin import digests_of, initial_digests
 
 
 class Checkpoint:
@@ -38,23 +39,22 @@ class Checkpoint:
             self._failing = True
         self._due = now + max(1.0, 30 * (time.monotonic() - now))
 
-    def require_same_fit(self, fit: Fit, request: Request, stop: int) -> None:
-        """Beyond the model, which `assemble` has compared, all that decides the result."""
+    def require_same_fit(self, fit: Fit, start: Mapping[str, ArrayLike], stop: int) -> None:
+        """Compare all that decides the result, beyond the model, which has been compared."""
         saved, split = self.saved, fit.split
         assert saved is not None and split is not None
         was, now = describe_settings(saved.settings), describe_settings(fit.settings)
-        start, initial = start_digests(fit.structure, request)
         is_same = {name: was[name] == now[name] for name in was} | {
             "data": split.train.fingerprint == saved.origin.train_fingerprint,
             "validation rows": saved.origin.validation_fingerprint
             in ("unknown", split.validation.fingerprint if split.validation else None),
-            "start": not _changed(saved.origin.start, start),
+            "start": not _changed(saved.origin.start, digests_of(start)),
             "number of steps": stop == saved.cycle.stop,
         }
         if changed := [name for name, same in is_same.items() if not same]:
             raise verify.Mismatch(f"This fit differs in its {', '.join(changed)}")
         # Not refused, since a script may draw them at random each time that it runs.
-        if names := _changed(saved.origin.initial, initial):
+        if names := _changed(saved.origin.initial, initial_digests(fit.structure)):
             warn(
                 f"The initial value of {quoted(names)} is not the one with which the checkpoint "
                 f"{str(self.path)!r} began. The fit resumes; delete the file to start anew."

@@ -1,8 +1,8 @@
 """A fit as a document of the present format, and its parts back from one."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -10,40 +10,31 @@ from pm_vae._data.extent import Extent
 from pm_vae._data.sample import Scale
 from pm_vae._marginal.calibration import Calibration
 from pm_vae._model.structure import Factor
-from pm_vae._q.form import Form
+from pm_vae._problem.scaling import Scaling
+from pm_vae._q.form import GuideChoice, PosteriorAsNoise, Preconditioner
 from pm_vae._saving import archive, migrations, options, privacy, probe, schema
 from pm_vae._saving.archive import Document
-from pm_vae._variational.fit import Fit, Origin, TrainProbe
+from pm_vae._saving.saved import Saved
+from pm_vae._variational.fit import Fit
 from pm_vae._variational.history import History, Statistic
 from pm_vae._variational.optimizer import Cycle
-from pm_vae._variational.settings import Settings
+from pm_vae._variational.origin import Origin, TrainProbe
 from pm_vae._variational.state import EarlyStopping, Slot, TrainState
-from pm_vae.guides import Guide
+
+_KINDS_OF_SCALES = ("inputs", "log_inputs", "variables")
 
 
-@dataclass(frozen=True)
-class Saved:
-    """All of a fit but its model and its rows."""
+def _describe_scaling(scaling: Scaling) -> Document:
+    def described(scales: Mapping[str, Scale]) -> Document:
+        return {n: {"centre": np.asarray(x), "unit": np.asarray(u)} for n, (x, u) in scales.items()}
 
-    written_by: str
-    settings: Settings
-    origin: Origin
-    # The choices in `local_rv`. None is one that held code.
-    guides: dict[str, Guide | None]
-    factor: Factor | None
-    form: Form
-    calibration: Calibration | None
-    masked: list[str]
-    scaling: dict[str, Scale]
-    coords: dict[str, np.ndarray]
-    label_digests: dict[str, int]
-    constants: dict[str, probe.Constants]
-    probe_rows: probe.Arrays | Literal["ones"]
-    probe_terms: probe.Arrays
-    state: TrainState
-    cycle: Cycle
-    stopping: EarlyStopping
-    history: History
+    scales = {kind: described(getattr(scaling, kind)) for kind in _KINDS_OF_SCALES}
+    return {**scales, "encoder_widths": dict(scaling.encoder_widths)}
+
+
+def _restore_scaling(found: Document) -> Scaling:
+    scales = {kind: {n: Scale(**x) for n, x in found[kind].items()} for kind in _KINDS_OF_SCALES}
+    return Scaling(**scales, encoder_widths=found["encoder_widths"])
 
 
 def _describe_state(state: TrainState) -> Document:
@@ -92,13 +83,13 @@ def save(fit: Fit, path: Path, is_locked: bool = False) -> None:
         "local_rv": {name: options.describe_guide(x) for name, x in program.chosen.items()},
         "settings": options.describe_settings(fit.settings),
         "group": fit.structure.factor and fit.structure.factor._asdict(),
-        "form": vars(program.form),
+        "guiding": vars(program.guiding),
+        "preconditioner": vars(program.preconditioner),
+        "posterior": program.posterior and vars(program.posterior),
+        "frozen": program.frozen,
         "calibration": fit.calibration and _describe_calibration(fit.calibration),
         "masked": sorted(item.name for item in program.masked),
-        "scaling": {
-            name: {"centre": np.asarray(centre), "unit": np.asarray(unit)}
-            for name, (centre, unit) in privacy.scaling(program).items()
-        },
+        "scaling": _describe_scaling(privacy.scaling(program)),
         "extents": {name: extent._asdict() for name, extent in origin.extents.items()},
         "coords": privacy.column_labels(fit.structure),
         "label_digests": privacy.label_digests(fit.structure),
@@ -133,13 +124,14 @@ def save(fit: Fit, path: Path, is_locked: bool = False) -> None:
     archive.write(path, document, is_locked)
 
 
-def _restore(document: Document) -> Saved:
+def _restore(document: Document, version: int) -> Saved:
     stopping, validation = document["stopping"], document["validation"]
     facts = ["n_train", "recipe", "start", "initial"]
     facts += ["train_fingerprint", "validation_fingerprint"]
     train_probe = document["train_probe"] and TrainProbe(**document["train_probe"])
     extents = {name: Extent(**x) for name, x in document["extents"].items()}
     return Saved(
+        format_version=version,
         written_by=document["written_by"],
         settings=options.restore_settings(document["settings"]),
         origin=Origin(
@@ -147,10 +139,13 @@ def _restore(document: Document) -> Saved:
         ),
         guides={name: options.restore_guide(x) for name, x in document["local_rv"].items()},
         factor=document["group"] and Factor(**document["group"]),
-        form=Form(**document["form"]),
+        guiding=GuideChoice(**document["guiding"]),
+        preconditioner=Preconditioner(**document["preconditioner"]),
+        posterior=document["posterior"] and PosteriorAsNoise(**document["posterior"]),
+        frozen=document["frozen"],
         calibration=document["calibration"] and _restore_calibration(document["calibration"]),
         masked=document["masked"],
-        scaling={name: Scale(**x) for name, x in document["scaling"].items()},
+        scaling=_restore_scaling(document["scaling"]),
         coords=document["coords"],
         label_digests=document["label_digests"],
         constants={name: probe.Constants(**x) for name, x in document["constants"].items()},
@@ -187,7 +182,7 @@ def read(path: Path) -> Saved:
             if document["format"] != "pm_vae" or version <= schema.VERSION:
                 document = migrations.upgrade(document, arrays)
                 schema.check(document)
-                return _restore(document)
+                return _restore(document, version)
         except Exception as error:  # zipfile, NumPy and json each have their own ways to fail
             raise damaged(path, error) from error
     raise ValueError(

@@ -65,9 +65,7 @@ def _describe_objective(objective: Objective) -> Document:
     return described
 
 
-def describe_optimizer(optimizer: Optimizer | Own | None) -> Document | None:
-    if optimizer is None:
-        return None
+def describe_optimizer(optimizer: Optimizer | Own) -> Document:
     if isinstance(optimizer, Own):
         return _describe(optimizer, _OWN)
     function, keywords = getattr(optimizer, "func", optimizer), getattr(optimizer, "keywords", {})
@@ -103,9 +101,9 @@ def _restore_objective(described: Document) -> Objective:
     return _OBJECTIVES[described["name"]](**options)
 
 
-def _restore_optimizer(described: Document | None) -> Optimizer | Own | None:
-    if described is None or not described["built_in"]:
-        return absent if described else None
+def _restore_optimizer(described: Document) -> Optimizer | Own:
+    if not described["built_in"]:
+        return absent
     if described["name"] in _OWN:
         return _OWN[described["name"]](**_with_absent(described))
     function, options = _OPTIMIZERS[described["name"]], described["options"]

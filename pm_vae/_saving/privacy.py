@@ -1,6 +1,7 @@
 """What a file keeps of the labels and starting values, some of which belong to single rows."""
 
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.sample import Scale
 from pm_vae._model.structure import Structure
 from pm_vae._problem.offsets import least_offset
+from pm_vae._problem.scaling import Scaling
 from pm_vae._q.program import Program
 
 
@@ -28,15 +30,16 @@ def label_digests(structure: Structure) -> dict[str, int]:
     }
 
 
-def scaling(program: Program) -> dict[str, Scale]:
+def scaling(program: Program) -> Scaling:
     """The program's scaling, without the start of each entry of a global variable.
 
     That start is the prior's centre, which may be a measurement. Training reads only the entries
     that are origins, and the largest, which decides the precision.
     """
-    found, offset = dict(program.scaling), least_offset(program.structure, program.scaling)
+    starts = dict(program.scaling.variables)
+    offset = least_offset(program.structure, program.scaling)
     for site in program.structure.globals:
-        centre = found[site.name].centre
+        centre = starts[site.name].centre
         is_read = np.abs(centre) >= min(offset, np.abs(centre).max(initial=0))
-        found[site.name] = Scale(np.where(is_read, centre, 0.0), np.ones_like(centre))
-    return found
+        starts[site.name] = Scale(np.where(is_read, centre, 0.0), np.ones_like(centre))
+    return replace(program.scaling, variables=starts)

@@ -13,11 +13,11 @@ import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.scalar as ps
-from numpy.typing import ArrayLike
 from pymc.distributions.custom import CustomDistRV, CustomSymbolicDistRV
 from pytensor.graph.basic import Constant, Variable
 
 from pm_vae._base import hashed
+from pm_vae._base.digests import digest, same_digests
 from pm_vae._data.rows import Rows
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
@@ -27,7 +27,7 @@ from pm_vae._model.support import Support, support_of
 from pm_vae._q.draws import Plan, draw
 from pm_vae._q.program import Program
 from pm_vae._q.terms import Terms
-from pm_vae._variational.fit import TrainProbe
+from pm_vae._variational.origin import TrainProbe
 from pm_vae._version import __version__
 
 Arrays = Mapping[str, np.ndarray]
@@ -43,22 +43,6 @@ class Constants(NamedTuple):
     digests: np.ndarray
     # Its distributions and elementwise functions, which do not depend on how rows are declared.
     functions: list[str]
-
-
-def digest(values: ArrayLike) -> np.ndarray:
-    """A weighted sum that any changed entry moves, and the norm that bounds its rounding error.
-
-    Both keep 24 bits, since a sum to the last digit could be solved for many binary entries.
-    """
-    flat = np.nan_to_num(np.ravel(values).astype("float64"), nan=0.5, posinf=1e3, neginf=-1e3)
-    flat = flat.clip(-1e100, 1e100)
-    weights = 2.0 * hashed.uniform(hashed.key("digest"), flat.size)[0] - 1
-    mantissas, exponents = np.frexp([flat @ (weights + np.sign(weights)), np.sqrt(flat @ flat)])
-    return np.ldexp(mantissas.astype("float32").astype("float64"), exponents)
-
-
-def same_digests(a: np.ndarray, b: np.ndarray, rtol: float = 1e-6, atol: float = 1e-12) -> bool:
-    return a.shape == b.shape and bool(np.all(np.abs(a - b) <= rtol * a[..., -1:] + atol))
 
 
 def finite_digests(terms: Arrays) -> dict[str, np.ndarray]:
@@ -120,7 +104,7 @@ def _made_up(program: Program, item: Input, count: int) -> np.ndarray:
         x = x / x.sum(axis=-1, keepdims=True) if support.kind == "simplex" else x
     else:
         # Near and far, since models differ in their tails too. Some rows suit a log, some a count.
-        centre, unit = program.scaling.get(item.name, (0, 1))
+        centre, unit = program.scaling.inputs.get(item.name, (0, 1))
         x = centre + unit * (rng.normal(size=shape).T * np.resize([1, 3, 20], count)).T
         x[::2] = np.abs(x[::2])
         x[::4] = np.ceil(x[::4])
@@ -133,7 +117,7 @@ def made_up_rows(program: Program) -> dict[str, np.ndarray]:
     return {item.name: _made_up(program, item, count) for item in program.structure.fit_inputs}
 
 
-def _terms(
+def terms_at(
     program: Program, weights: Arrays, rows: Arrays, count: int, missing: frozenset[Input]
 ) -> Iterator[tuple[str, np.ndarray]]:
     draws = draw(program, Plan(count, missing=missing, enumerate=False, solve=False))
@@ -162,7 +146,7 @@ def probe(
     """
     found: dict[str, np.ndarray] = {}
     count = count or len(next(iter(rows.values()), [0]))
-    for name, values in _terms(program, weights, rows, count, missing):
+    for name, values in terms_at(program, weights, rows, count, missing):
         found[name] = found.get(name, 0) + values
     return found
 
@@ -185,17 +169,7 @@ def changed_on_rows(saved: TrainProbe, found: TrainProbe) -> list[str]:
     ]
 
 
-def probe_of_ones(program: Program, weights: Arrays) -> dict[str, np.ndarray]:
-    """The probe of format 1."""
-    rows = {}
-    for item in program.structure.inputs:
-        kinds = {support_of(site.rv).kind for site in program.structure.observers(item)}
-        value = 0.0 if item.whole else 0.5 if kinds & {"unit", "simplex"} else 1.0
-        rows[item.name] = np.full((2, *item.shape), value)
-    return {n: x.sum(keepdims=True) for n, x in _terms(program, weights, rows, 2, frozenset())}
-
-
-def changed_terms(saved: Arrays, found: Arrays, tolerance: float) -> list[str]:
+def changed_terms(saved: Arrays, found: Arrays, tolerance: float = 1e-4) -> list[str]:
     def agree(old: np.ndarray, new: np.ndarray) -> bool:
         if old.shape != new.shape:
             return bool(np.isnan(old).all())

@@ -15,11 +15,14 @@ from pm_vae._saving.archive import Document
 
 VERSION = 3
 
-_STEP, _COUNT, _HASH = range(limits.MOST_STEPS + 1), range(1, 2**63), range(2**64)
+_STEP = range(limits.MOST_STEPS + 1)
+_COUNT = range(1, 2**63)
+_HASH = range(2**64)
 _NUMBER = (int, float)
 # An array of real numbers. np.ndarray allows labels too.
 _REALS = np.floating
 _BY_NAME = {str: _REALS}
+_SCALES = {str: {"centre": _REALS, "unit": _REALS}}
 # An objective, a guide or an optimizer. Only one that is built in can be made again from this.
 _OPTION = {"name": str, "built_in": bool, "options": dict}
 _STATE = {
@@ -37,7 +40,7 @@ SCHEMA = {
     "local_rv": {str: (None, _OPTION)},
     "settings": {
         "objective": _OPTION,
-        "optimizer": (None, _OPTION),
+        "optimizer": _OPTION,
         "batch_size": _COUNT,
         "seed": _HASH,
         "backend": ("jax", "numba"),
@@ -50,11 +53,10 @@ SCHEMA = {
         "classifier_weight": (None, *_NUMBER),
     },
     "group": (None, {"variable": str, "axis": range(64)}),
-    "form": {
-        **dict.fromkeys(["full_rank", "correlated", "solved"], bool),
-        **dict.fromkeys(["basis", "steps", "draws"], (None, _REALS)),
-        "frozen": {str: np.bool_},
-    },
+    "guiding": {"full_rank": bool, "correlated": bool, "solved": ("none", "unchosen", "all")},
+    "preconditioner": {"basis": (None, _REALS), "steps": (None, _REALS)},
+    "posterior": (None, {"chol": _REALS, "noise": _REALS}),
+    "frozen": {str: np.bool_},
     "calibration": (
         None,
         {
@@ -67,7 +69,12 @@ SCHEMA = {
         },
     ),
     "masked": [str],
-    "scaling": {str: {"centre": _REALS, "unit": _REALS}},
+    "scaling": {
+        "inputs": _SCALES,
+        "log_inputs": _SCALES,
+        "variables": _SCALES,
+        "encoder_widths": {str: _COUNT},
+    },
     "extents": {
         str: {"low": _REALS, "high": _REALS, "often_missing": np.bool_, "most_missing": _STEP}
     },
@@ -79,7 +86,7 @@ SCHEMA = {
     "start": (None, _BY_NAME),
     "initial": (None, _BY_NAME),
     "constants": {str: {"form": _HASH, "digests": _REALS, "functions": [str]}},
-    "probe": {"rows": ("ones", _BY_NAME), "terms": _BY_NAME},
+    "probe": {"rows": _BY_NAME, "terms": _BY_NAME},
     "train_probe": (None, {"n_rows": range(1, 257), "digests": _BY_NAME}),
     "state": _STATE,
     "cycle": {"start": _STEP, "stop": _STEP, "peak": _NUMBER},
@@ -126,7 +133,7 @@ def _demands(document: Document) -> Iterator[tuple[str, object]]:
     yield "trace", not step or {x["name"] for x in columns} == {"", *document["probe"]["terms"]}
     yield "trace", all((x["kind"] == "loss") == (x["name"] == "") for x in columns)
     rows = document["probe"]["rows"]
-    yield "probe", isinstance(rows, str) or all(0 < len(x) <= 48 for x in rows.values())
+    yield "probe", all(0 < len(x) <= 48 for x in rows.values())
     yield "cycle", cycle["start"] <= step <= cycle["stop"] and 0 <= cycle["peak"] <= 1
     for one in filter(None, [state, stopping["best"]]):
         arrays = [*one["weights"].values(), *(slot["value"] for slot in one["optimizer"])]
@@ -139,19 +146,21 @@ def _demands(document: Document) -> Iterator[tuple[str, object]]:
     yield "validation_fraction", 0 <= (settings["validation_fraction"] or 0) < 1
     yield "total_grad_norm_constraint", (settings["total_grad_norm_constraint"] or 0) >= 0
     yield "validation", len(document["validation"]["steps"]) == len(document["validation"]["elbo"])
-    form = document["form"]
-    matrices = [form[name] for name in ("basis", "steps", "draws") if form[name] is not None]
-    yield "form", all(x.ndim == 2 and np.isfinite(x).all() for x in matrices)
-    for name, mask in form["frozen"].items():
-        yield (
-            "form",
-            np.broadcast_shapes(mask.shape, shape := state["weights"][name].shape) == shape,
-        )
-    yield "calibration", (document["calibration"] is None) == (form["draws"] is None)
-    if form["draws"] is not None:
-        yield "form", len(form["draws"]) and np.shape(form["basis"]) == form["draws"].shape[1:] * 2
+    posterior = document["posterior"] or {}
+    for name, parts in [("preconditioner", document["preconditioner"]), ("posterior", posterior)]:
+        matrices = [x for x in parts.values() if x is not None]
+        yield name, all(x.ndim == 2 and np.isfinite(x).all() for x in matrices)
+    for name, mask in document["frozen"].items():
+        shape = state["weights"][name].shape
+        yield "frozen", np.broadcast_shapes(mask.shape, shape) == shape
+    yield "calibration", (document["calibration"] is None) == (not posterior)
+    if posterior:
+        count, size = posterior["noise"].shape
+        yield "posterior", count and posterior["chol"].shape == (size, size)
     yield "coords", all(x.ndim == 1 for x in document["coords"].values())
-    yield "scaling", all(np.isfinite([*x.values()]).all() for x in document["scaling"].values())
+    for kind in ("inputs", "log_inputs", "variables"):
+        scales = document["scaling"][kind].values()
+        yield "scaling", all(np.isfinite([*x.values()]).all() for x in scales)
 
 
 def check(document: Document) -> None:

@@ -2,11 +2,12 @@
 
 import numpy as np
 
+from pm_vae._base.digests import same_digests
 from pm_vae._base.validate import quoted, warn
 from pm_vae._model.structure import Input, Site, Structure
-from pm_vae._q.q import unconstrained_shape
-from pm_vae._saving import privacy, probe
-from pm_vae._saving.contents import Saved
+from pm_vae._problem.unconstrained import size_of, unconstrained_shape
+from pm_vae._saving import migrations, privacy, probe
+from pm_vae._saving.saved import Saved
 from pm_vae._variational.fit import Fit
 
 
@@ -17,7 +18,8 @@ class Mismatch(ValueError):
 def require_same_variables(structure: Structure, saved: Saved) -> None:
     """What must hold before each q can be built on the saved scaling."""
     names = {quantity.name for quantity in (*structure.sites, *structure.potentials)}
-    for name in sorted(names ^ saved.probe_terms.keys()):
+    if odd := sorted(names ^ saved.probe_terms.keys()):
+        name = odd[0]
         raise Mismatch(
             f"The variable {name!r} is only in the {'model' if name in names else 'file'}"
         )
@@ -29,15 +31,17 @@ def require_same_variables(structure: Structure, saved: Saved) -> None:
         raise Mismatch(f"The rows are {ours} here, and {theirs} in the file")
     shapes = {item.name: item.shape for item in structure.model_inputs}
     shapes |= {s.name: unconstrained_shape(s) for s in structure.latents if not s.discrete}
+    scales = {**saved.scaling.inputs, **saved.scaling.variables}
     for name, shape in shapes.items():
-        parts = [*saved.scaling.get(name, ()), *saved.origin.extents.get(name, ())[:3]]
-        for found in {np.shape(part) for part in parts} - {shape}:
+        parts = [*scales.get(name, ()), *saved.origin.extents.get(name, ())[:3]]
+        if others := {np.shape(part) for part in parts} - {shape}:
             raise Mismatch(
-                f"{name!r} has shape {shape} in the model and {found} in the file, leaving out "
-                "the rows"
+                f"{name!r} has shape {shape} in the model and {others.pop()} in the file, leaving "
+                "out the rows"
             )
-    size = sum(np.prod(shapes[site.name], dtype=int) for site in structure.globals)
-    if saved.form.basis is not None and saved.form.basis.shape != (size, size):
+    basis = saved.posterior.chol if saved.posterior else saved.preconditioner.basis
+    size = size_of(structure.globals)
+    if basis is not None and basis.shape != (size, size):
         raise Mismatch("The file has another number of global values than the model")
     labelled: list[Input | Site] = [*structure.model_inputs, *structure.sites]
     for item in labelled:
@@ -49,15 +53,7 @@ def require_same_variables(structure: Structure, saved: Saved) -> None:
             raise Mismatch(f"The labels of {dim!r} are not those that were saved, in their order")
 
 
-def restore(fit: Fit, saved: Saved) -> None:
-    """Put a file's progress into a fit, provided that the fit is of the same program."""
-    _require_same_program(fit, saved)
-    fit.origin, fit.state, fit.history = saved.origin, saved.state, saved.history
-    fit.cycle, fit.stopping = saved.cycle, saved.stopping
-    fit.calibration = saved.calibration
-
-
-def _require_same_program(fit: Fit, saved: Saved) -> None:
+def require_same_program(fit: Fit, saved: Saved) -> None:
     program, split = fit.program, fit.split
     shapes = {parameter.name: parameter.shape for parameter in program.parameters}
     weights = {name: np.asarray(x) for name, x in saved.state.weights.items()}
@@ -70,12 +66,11 @@ def _require_same_program(fit: Fit, saved: Saved) -> None:
                 f"The parameter {name!r} has shape {shapes[name]} in the model and "
                 f"{weights[name].shape} in the file"
             )
-    if isinstance(saved.probe_rows, str):
-        # Format 1 was written with logarithms of small integers in half precision.
-        found, tolerance = probe.probe_of_ones(program, weights), 1e-3
+    if saved.format_version > 1:
+        found = probe.probe(program, weights, saved.probe_rows)
+        names = probe.changed_terms(saved.probe_terms, found)
     else:
-        found, tolerance = probe.probe(program, weights, saved.probe_rows), 1e-4
-    names = probe.changed_terms(saved.probe_terms, found, tolerance)
+        names = migrations.changed_terms_of_version_1(saved, program, weights)
     on_rows, fingerprint = saved.origin.train_probe, saved.origin.train_fingerprint
     if not names and on_rows and split and split.train.fingerprint == fingerprint:
         again = probe.probe_of_rows(program, weights, split.train, on_rows.n_rows)
@@ -85,7 +80,7 @@ def _require_same_program(fit: Fit, saved: Saved) -> None:
     for name, new in probe.constants(program.structure).items():
         old = saved.constants.get(name, new)
         # Constants can be compared only between graphs of one form.
-        if old.form == new.form and not probe.same_digests(old.digests, new.digests):
+        if old.form == new.form and not same_digests(old.digests, new.digests):
             raise Mismatch(f"A constant in {name!r} is not the one that was saved")
         if saved.written_by == probe.BUILT_BY and (odd := {*old.functions} ^ {*new.functions}):
             warn(

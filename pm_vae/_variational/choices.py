@@ -1,18 +1,25 @@
 """Reading `local_rv`."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.types import Named
 from pm_vae._base.validate import quoted
 from pm_vae._q.handwritten import Choices
 from pm_vae.guides import Diagonal, Discrete, FullRank, Guide
 
+# A variable's q: a distribution, a pair (mu, rho), a guide, or None for the default.
+Choice: TypeAlias = (
+    Variable | Sequence[Variable] | Mapping[str, Variable] | Guide | type[Guide] | None
+)
+LocalRV: TypeAlias = Mapping[Named, Choice] | Sequence[Named] | Named | None
 
-def sort_choices(model: pm.Model, local_rv: Any, saved: Mapping[str, Guide | None]) -> Choices:
+
+def sort_choices(model: pm.Model, local_rv: LocalRV, saved: Mapping[str, Guide | None]) -> Choices:
     """`saved` has the choices of a file, which count where `local_rv` makes none."""
     if isinstance(local_rv, str | Variable):
         local_rv = [local_rv]

@@ -24,7 +24,7 @@ def classifier_weights(program: Program, rows: Rows, given: float | None) -> dic
     """
     found = {}
     for item, twin in program.structure.twins.items():
-        if twin.discrete and twin.size == 1 and (given or program.structure.has_deep_network):
+        if twin.discrete and twin.size == 1 and (given or program.structure.has_network):
             labelled = np.mean(~np.isnan(rows.dataset.tables[item].raw(slice(None))))
             (q,) = (q for q in program.qs if q.site is twin)
             found[q] = given if given is not None else _EMPHASIS / labelled if labelled else 0.0

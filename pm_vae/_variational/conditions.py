@@ -29,7 +29,7 @@ def broken_condition(
 ) -> str | None:
     """At the centre of q or at a draw. `hidden` leaves out rows whose density is not finite."""
     structure, weights = fit.structure, fit.weights
-    numbers = 2**20 if thorough and not structure.has_deep_network else 2**15
+    numbers = 2**20 if thorough and not structure.has_network else 2**15
     numbers = 2**12 if fit.program.joint else numbers  # solving takes many passes
     rows = (rows or cast(Split, fit.split).train).spread(max(8, numbers // fit.program.width))
     # Few distinct sizes, so that few graphs are built.

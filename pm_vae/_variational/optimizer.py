@@ -154,7 +154,7 @@ def own_updates(
     updates, offset = dict[Variable, Variable](), least_offset(program.structure, program.scaling)
     rates = {p: factor * _rate(p, offset) for p in gradients}
     weights = [p for p in gradients if p.declaration.role == "weight"]
-    turning = [p for p in weights if isinstance(own, SOAP) and p.name not in program.form.frozen]
+    turning = [p for p in weights if isinstance(own, SOAP) and p.name not in program.frozen]
     layers = {p: Layer.of_weight(p.shape) for p in turning}
     if layers := {p: layer for p, layer in layers.items() if layer.sides}:
         rotated = {layer: layer.into(gradients[p], n_rows) for p, layer in layers.items()}
@@ -162,15 +162,16 @@ def own_updates(
         for (p, layer), step in zip(layers.items(), steps):
             rate = factor * _rotated_rate(p, layer, p in program.structure.used_parameters)
             updates[p.variable] = p.variable - rate * step.reshape(p.shape)
-    if program.form.steps is not None:
+    if program.preconditioner.steps is not None:
         chosen = [
             *(x.mean for x in program.gaussians.values()),
             *program.structure.plain_parameters,
         ]
-        updates |= _along(program.form.steps, {p: gradients[p] for p in chosen}, factor)
+        updates |= _along(program.preconditioner.steps, {p: gradients[p] for p in chosen}, factor)
     for p, gradient in gradients.items():
         if p.variable not in updates:
             updates |= pm.adam([gradient], [p.variable], learning_rate=rates[p], beta2=0.99)
-    for p in weights if own.weight_decay else ():
-        updates[p.variable] -= rates[p] * own.weight_decay * p.variable
+    if own.weight_decay:
+        for p in weights:
+            updates[p.variable] -= rates[p] * own.weight_decay * p.variable
     return updates, list(layers.values())

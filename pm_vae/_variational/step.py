@@ -17,7 +17,7 @@ from pm_vae._q.program import Program
 from pm_vae._runners.base import Runner, StepGraph
 from pm_vae._variational import eigenbasis
 from pm_vae._variational.estimators import Estimate
-from pm_vae._variational.optimizer import Adam, own_updates
+from pm_vae._variational.optimizer import own_updates
 from pm_vae._variational.settings import Settings
 from pm_vae._variational.state import Slot, TrainState
 
@@ -45,25 +45,19 @@ class Step:
     def started(self, state: TrainState) -> TrainState:
         """`state` with an array for each slot of the optimizer."""
         found = state.optimizer or self.slots
-        if all(slot.parameter is None for slot in found) and len(found) == len(self.slots):
-            found = dict(zip(self.slots, found.values()))  # format 1 knew them only by position
         shapes = [{slot: np.shape(x) for slot, x in xs.items()} for xs in (found, self.slots)]
         if shapes[0] != shapes[1]:
             raise ValueError(
                 "The saved state of the optimizer does not fit obj_optimizer. Pass the one that "
                 "the fit was made with; if that is the one, the file is damaged."
             )
-        return (
-            state
-            if found is state.optimizer
-            else TrainState(state.step, state.weights, found).on_host()
-        )
+        if state.optimizer:
+            return state
+        return TrainState(state.step, state.weights, found).on_host()
 
     def flatten(self, state: TrainState) -> list[ArrayLike]:
-        return [
-            *map(state.weights.__getitem__, self.names),
-            *map(state.optimizer.__getitem__, self.slots),
-        ]
+        weights = [state.weights[name] for name in self.names]
+        return [*weights, *(state.optimizer[slot] for slot in self.slots)]
 
     def unflatten(self, step: int, arrays: Sequence[ArrayLike]) -> TrainState:
         optimizer = dict(zip(self.slots, arrays[len(self.names) :]))
@@ -93,7 +87,7 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
     weights = {parameter.name: parameter.variable for parameter in parameters}
     # PyMC's scale, so that learning rates and clipping norms mean what they do in pm.fit.
     gradients = [found.gradients[name] * float(settings.batch_size) for name in names]
-    frozen = program.form.frozen
+    frozen = program.frozen
     gradients = [
         pt.switch(frozen[name], 0.0, x) if name in frozen else x
         for name, x in zip(names, gradients)
@@ -106,9 +100,8 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
     if callable(settings.optimizer):
         updates = settings.optimizer(gradients, list(weights.values()))
     else:
-        own = settings.optimizer or Adam()
         by_parameter, n_rows = dict(zip(parameters, gradients)), settings.batch_size * found.n_draws
-        updates, layers = own_updates(own, by_parameter, program, factor, n_rows)
+        updates, layers = own_updates(settings.optimizer, by_parameter, program, factor, n_rows)
     # A gradient of zero is not enough, since weight decay would still move them.
     updates |= {
         weights[n]: pt.switch(x, weights[n], updates[weights[n]])

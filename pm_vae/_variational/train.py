@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from pymc.variational.callbacks import CheckParametersConvergence
@@ -13,26 +13,38 @@ from rich.theme import Theme
 
 from pm_vae._base import limits
 from pm_vae._base.validate import quoted, warn
-from pm_vae._results import bounds
+from pm_vae._data.rows import Rows
+from pm_vae._problem.problem import train_rows
 from pm_vae._runners.interrupts import listening
-from pm_vae._saving.checkpoint import Checkpoint
+from pm_vae._variational.calibrated import forget_posterior
 from pm_vae._variational.conditions import broken_condition, require_valid
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.history import Series
 from pm_vae._variational.optimizer import Cycle
 from pm_vae._variational.progress import progress_bar
+from pm_vae._variational.snapshot import replaced_since
 from pm_vae._variational.state import EarlyStopping
 from pm_vae._variational.trainer import NonFiniteError, Trainer
 
 _log = logging.getLogger("pymc")
 
+# A fit of more epochs than this validates less often than once in each.
 _MOST_VALIDATIONS = 200
+# From this step on, PyMC's conditions are checked each time that the count doubles.
+_FIRST_CHECK = 256
+
+
+class Checkpoint(Protocol):
+    def write(self, fit: Fit, last: bool = False) -> None:
+        """Save the fit if that is due, or in any case if this is the `last` time."""
 
 
 @dataclass(frozen=True)
 class Watchers:
     # The first argument of each callback, which an exception carries too.
     approx: object
+    # The ELBO per row of held-out rows.
+    score: Callable[[Fit, Rows], float]
     callbacks: Sequence[Callable[..., object]] = ()
     checkpoint: Checkpoint | None = None
     progressbar: bool = True
@@ -64,21 +76,33 @@ def plan(fit: Fit, n: int) -> Stretch:
     return Stretch(stop, cycle, stopping)
 
 
+def trainer_of(fit: Fit) -> Trainer:
+    rows = train_rows(fit.split, "train on")
+    if lacking := fit.settings.lacking:
+        raise ValueError(
+            f"The fit's {' and '.join(lacking)} held Python code, which a file cannot. Pass "
+            "the same again to pv.load."
+        )
+    parts = (fit.program, fit.settings, fit.runner, rows, list(fit.state.weights))
+    return fit.compiled_for_training(Trainer, lambda: Trainer(*parts))
+
+
 def train(fit: Fit, stretch: Stretch, watchers: Watchers) -> bool:
     """Whether the training came to an end, rather than being interrupted.
 
     However this ends, the steps taken are in the fit and in its checkpoint.
     """
     if fit.calibration is not None and stretch.stop > fit.state.step:
-        fit.trainer()  # a refusal must come before anything changes
+        # A refusal must come before anything changes.
+        trainer_of(fit)
         warn("Training on undoes the calibration. Call calibrate again afterwards.")
-        fit.forget_calibration()
-    if names := fit.replaced_data():
+        forget_posterior(fit)
+    if names := replaced_since(fit.snapshot, fit.model):
         warn(
             f"pm.set_data has changed {quoted(names)} since this fit began, and it trains on with "
             "the old data. To train on the new, use pv.fit(start=approx)."
         )
-    trainer, before = fit.trainer(), (fit.state, fit.cycle, fit.stopping)
+    trainer, before = trainer_of(fit), (fit.state, fit.cycle, fit.stopping)
     skipped = len(fit.history.skipped)
     fit.state = trainer.step.started(fit.state)
     fit.cycle, fit.stopping = stretch.cycle, stretch.stopping
@@ -153,7 +177,9 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
     validates = bool(fit.split and fit.split.validation)
     length = fit.cycle.stop - fit.cycle.start
     validate_every = epoch * max(1, math.ceil(length / epoch / _MOST_VALIDATIONS))
-    periods = [*map(_every, watchers.callbacks), *[validate_every] * validates]
+    periods = [_every(callback) for callback in watchers.callbacks]
+    if validates:
+        periods.append(validate_every)
     losses = Series(np.zeros(0))
 
     def next_pause(step: int) -> int:
@@ -165,7 +191,7 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
     def validate_if_due(step: int) -> None:
         is_due = step % validate_every == 0 or step == stop
         if validates and is_due and step and step not in history.validation:
-            _validate(fit)
+            _validate(fit, watchers)
 
     shown = watchers.progressbar and fit.runner.process_index == 0
     states = trainer.run(fit.state, stop, fit.cycle, history, next_pause)
@@ -174,8 +200,8 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
     with bar as show, closing(states):
         while not fit.stopping.stopped and (state := next(states, None)):
             before, fit.state, step = fit.state.step, state, state.step
-            # Each time that the count doubles, so that the checks cost nothing in a long fit.
-            if step >= 256 and step.bit_length() > before.bit_length():
+            # That costs nothing in a long fit.
+            if step >= _FIRST_CHECK and step.bit_length() > before.bit_length():
                 require_valid(fit)
             validate_if_due(step)
             if watchers.checkpoint and not math.isnan(history.loss[-1]):
@@ -189,14 +215,10 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
                     callback(watchers.approx, losses.values, step)
 
 
-def _validate(fit: Fit) -> None:
+def _validate(fit: Fit, watchers: Watchers) -> None:
     assert fit.split and fit.split.validation
-    rows, scores, stopping = fit.split.validation, fit.history.validation, fit.stopping
-    # Enough draws in all that the noise of the score is small beside the spread of the rows.
-    n_draws = 1 if len(rows) >= 5000 else 10
-    score = float(
-        bounds.elbo(fit, rows, n_draws, fit.settings.seed, refine=0)["elbo"].to_numpy().mean()
-    )
+    scores, stopping = fit.history.validation, fit.stopping
+    score = watchers.score(fit, fit.split.validation)
     if not math.isfinite(score) and all(map(math.isfinite, scores.values())):
         warn(
             f"The validation ELBO is {score} at step {fit.state.step:,}, so that state cannot "

@@ -13,8 +13,10 @@ from pm_vae._data.extent import Extent
 from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.sample import Scale
 from pm_vae._model.parameters import Parameter
-from pm_vae._model.structure import Input, Structure
-from pm_vae._q.form import Form
+from pm_vae._model.structure import Structure
+from pm_vae._problem.problem import Problem
+from pm_vae._problem.scaling import Scaling
+from pm_vae._q.form import GuideChoice, Preconditioner
 from pm_vae._q.program import Program
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.regrowth import Regrowth
@@ -25,7 +27,7 @@ Arrays = dict[str, np.ndarray]
 
 def patterns_of(freeze: Sequence[str | Variable] | str | bool | None) -> list[str]:
     if isinstance(freeze, bool | None):
-        return ["*"] * bool(freeze)
+        return ["*"] if freeze else []
     listed = [freeze] if isinstance(freeze, str | Variable) else freeze
     return [str(getattr(name, "name", name)) for name in listed]
 
@@ -36,17 +38,6 @@ def guides_of(old: Fit, model: pm.Model) -> dict[str, Guide]:
     return {name: x for name, x in old.program.chosen.items() if x is not None and name in names}
 
 
-def coords_from(old: Fit, structure: Structure) -> dict[str, np.ndarray]:
-    """With the old labels for columns that the model leaves without, so that data is aligned."""
-    before = old.structure.coords
-    return {
-        dim: before[dim]
-        for item in structure.inputs
-        for dim, length in zip(item.dims, item.shape)
-        if len(before.get(dim, ())) == length
-    } | structure.coords
-
-
 def _require_same_columns(old: Fit, structure: Structure) -> None:
     """Weights are matched by position, so columns in another order would go unnoticed."""
     for item in structure.model_inputs:
@@ -54,56 +45,75 @@ def _require_same_columns(old: Fit, structure: Structure) -> None:
             was, now = (x.coords.get(dim, np.zeros(0)) for x in (old.structure, structure))
             if has_labels(was) and has_labels(now) and np.shape(was) == np.shape(now):
                 was, now = (plain_labels(x).astype(str) for x in (was, now))
-                for i in np.flatnonzero(was != now):
+                if np.any(was != now):
+                    i = np.argmax(was != now)
                     raise ValueError(
                         f"Along {dim!r}, {item.name!r} has {str(now[i])!r} where the fit in start "
                         f"had {str(was[i])!r}. Give the columns of that fit, in its order."
                     )
 
 
-def _scaling_from(old: Fit, structure: Structure, scaling: Mapping[str, Scale]) -> dict[str, Scale]:
-    """The old weights mean what they did only in the old units."""
-    before = old.program.scaling
-    found = {
-        name: before[name]
-        if name in before and np.shape(before[name].unit) == np.shape(x.unit)
-        else x
-        for name, x in scaling.items()
+def _old_where_they_fit(old: Mapping[str, Scale], new: Mapping[str, Scale]) -> dict[str, Scale]:
+    fitting = {
+        n: old[n] for n in new if n in old and np.shape(old[n].unit) == np.shape(new[n].unit)
     }
-    shapes = [{x.name: x.shape for x in s.model_inputs} for s in (old.structure, structure)]
-    for name, weight in old.weights.items() if shapes[0] == shapes[1] else ():
-        if name.endswith("_encoder.0.weight") and weight.ndim == 2:
-            key = f"width of {name.removesuffix('.0.weight')}"
-            found[key] = before.get(key, Scale(np.array(0.0), np.array(len(weight) * 1.0)))
-    # Format 1 took no logarithms.
-    return {n: x for n, x in found.items() if n in before or n.removeprefix("log ") not in before}
+    return {**new, **fitting}
 
 
-def _shapes(structure: Structure) -> list[tuple[str, tuple[int, ...]]]:
-    return [(x.name, x.shape) for x in (*structure.globals, *structure.plain_parameters)]  # type: ignore[attr-defined]
+def _encoder_widths(old: Fit, structure: Structure) -> dict[str, int]:
+    """An encoder of the same inputs keeps its layout, even if it gains flags for missing cells."""
+    before, now = ({x.name: x.shape for x in s.model_inputs} for s in (old.structure, structure))
+    if before != now:
+        return {}
+    first_layers = {
+        name.removesuffix(".0.weight"): len(weight)
+        for name, weight in old.weights.items()
+        if name.endswith("_encoder.0.weight") and weight.ndim == 2
+    }
+    return first_layers | dict(old.program.scaling.encoder_widths)
 
 
-def _form_from(old: Fit, structure: Structure, form: Form, is_chosen: bool) -> Form:
-    before = replace(old.program.form, draws=None)
-    if _shapes(old.structure) != _shapes(structure):
-        return replace(before, full_rank=form.full_rank, basis=None, steps=None)
-    return replace(before, full_rank=form.full_rank) if is_chosen else before
-
-
-def basis_from(
-    old: Fit, structure: Structure, scaling: Mapping[str, Scale], form: Form, is_chosen: bool
-) -> tuple[dict[str, Scale], Form, list[Input]]:
-    """The scaling, the form and the masked inputs under which the old weights keep their meaning.
-
-    `is_chosen` says that the user has asked for the global variables' guide.
-    """
-    _require_same_columns(old, structure)
-    masked = [x for x in structure.inputs if x.name in {y.name for y in old.program.masked}]
-    return (
-        _scaling_from(old, structure, scaling),
-        _form_from(old, structure, form, is_chosen),
-        masked,
+def _scaling_from(old: Fit, problem: Problem) -> Scaling:
+    """The old weights mean what they did only in the old units."""
+    before, now = old.program.scaling, problem.scaling
+    # An input that the old encoder read without a logarithm stays so.
+    read_plainly = before.inputs.keys() - before.log_inputs.keys()
+    log_inputs = {name: x for name, x in now.log_inputs.items() if name not in read_plainly}
+    return Scaling(
+        _old_where_they_fit(before.inputs, now.inputs),
+        _old_where_they_fit(before.log_inputs, log_inputs),
+        _old_where_they_fit(before.variables, now.variables),
+        _encoder_widths(old, problem.structure),
     )
+
+
+def _has_same_globals(old: Fit, structure: Structure) -> bool:
+    def shapes(of: Structure) -> list[tuple[str, tuple[int, ...]]]:
+        variables = [(site.name, site.shape) for site in of.globals]
+        return variables + [(p.name, p.shape) for p in of.plain_parameters]
+
+    return shapes(old.structure) == shapes(structure)
+
+
+def global_guide_from(old: Fit, structure: Structure) -> str | None:
+    """The old fit's guide of the global variables, if those are the same."""
+    if not _has_same_globals(old, structure):
+        return None
+    return "fullrank" if old.program.guiding.full_rank else "meanfield"
+
+
+def form_from(
+    old: Fit, problem: Problem, usual: GuideChoice
+) -> tuple[Scaling, GuideChoice, Preconditioner]:
+    """The scaling, guides and units under which the old weights keep their meaning."""
+    structure, program = problem.structure, old.program
+    _require_same_columns(old, structure)
+    guiding, preconditioner = usual, Preconditioner()
+    if GuideChoice.usual(old.structure, usual.full_rank) == usual:
+        guiding = replace(program.guiding, full_rank=usual.full_rank)
+    if _has_same_globals(old, structure):
+        preconditioner = Preconditioner(program.basis, program.preconditioner.steps)
+    return _scaling_from(old, problem), guiding, preconditioner
 
 
 def extents_from(old: Fit, extents: Mapping[str, Extent]) -> dict[str, Extent]:
@@ -132,7 +142,7 @@ def weights_from(old: Fit, program: Program) -> tuple[Arrays, Arrays]:
     """The weights that match, and for each which of its rows are as they were."""
     before, regrowth = old.weights, Regrowth(old.program, program)
     unfit = {p for p in _relabelled(old, program) if not regrowth.follows_labels(p)}
-    if old.program.form.basis is not None and program.form.basis is None:
+    if old.program.basis is not None and program.basis is None:
         unfit |= {p for gaussian in program.gaussians.values() for p in gaussian.spreads}
     weights, kept, fresh = {}, {}, []
     for p in program.parameters:
@@ -147,8 +157,11 @@ def weights_from(old: Fit, program: Program) -> tuple[Arrays, Arrays]:
             f"{quoted(before)}, and this model has {quoted(fresh)}. Name the layers alike."
         )
     unused = [name for name in before if name not in weights and name not in fresh]
-    parts = [f"{quoted(fresh, 20)} did not match the fit in start, and began afresh."] * bool(fresh)
-    parts += [f"Of the fit in start, {quoted(unused, 20)} did not match any weight."] * bool(unused)
+    parts = []
+    if fresh:
+        parts.append(f"{quoted(fresh, 20)} did not match the fit in start, and began afresh.")
+    if unused:
+        parts.append(f"Of the fit in start, {quoted(unused, 20)} did not match any weight.")
     if parts:
         warn(" ".join(parts))
     return weights, kept

@@ -68,9 +68,9 @@ def _count_vae(
     latent: int,
     hidden: list[int],
     batch_levels: Any,
+    least_total: float,
+    dropout: float,
     batch: Any = None,
-    least_total: float = 1,
-    dropout: float | None = None,
     is_inflated: bool = False,
     sources: dict[str, str | None] | None = None,
     covariate_scales: dict[str, Any] | None = None,
@@ -102,14 +102,11 @@ def _count_vae(
         pm.ZeroInflatedNegativeBinomial("obs", psi=psi, **common)
     else:
         pm.NegativeBinomial("obs", **common)
-    if dropout is None:  # format 1
-        guides.set_default(z, guides.Diagonal(hidden=hidden[::-1]))
-        return
     layers = [nets.Dense(n, "relu", name=f"z_encoder.{i}") for i, n in enumerate(hidden[::-1])]
 
     def network(features: Variable) -> Variable:
         # The counts come first. The batch and the covariates are never dropped.
-        others = [features[:, n_genes:]] * (features.type.shape[1] > n_genes)
+        others = [features[:, n_genes:]] if features.type.shape[1] > n_genes else []
         counts = nets.Dropout(dropout)(features[:, :n_genes] if others else features)
         return nets.Sequential(layers)(side_by_side([counts, *others]))
 
@@ -176,9 +173,9 @@ def count_vae(
     if one_of("likelihood", likelihood, ("negative_binomial", "zero_inflated")) == "zero_inflated":
         options["is_inflated"] = True
     if batch is not None:
-        for row in np.flatnonzero(pd.isna(np.asarray(batch, object))):
+        if len(unlabelled := np.flatnonzero(pd.isna(np.asarray(batch, object)))):
             raise ValueError(
-                f"batch is missing in row {row}. Drop such cells, or give them a label."
+                f"batch is missing in row {unlabelled[0]}. Drop such cells, or give them a label."
             )
         options["batch_levels"] = np.unique(plain_labels(classes_of("batch", batch)))
     return build(
@@ -187,7 +184,7 @@ def count_vae(
         dims=Columns("x", data).dims(("cell", "gene")),
         latent=limits.size("latent", latent),
         hidden=layer_sizes("hidden", hidden),
-        # So that an empty cell has no counts. Files of format 1 give it one.
+        # So that an empty cell has no counts.
         least_total=1e-9,
         dropout=non_negative("dropout", dropout),
         **{"batch_levels": None} | options | describe_covariates(covariates),

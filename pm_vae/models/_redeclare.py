@@ -1,7 +1,7 @@
 """A builder's model as an earlier fit had it, where this fit goes on from that one.
 
-A builder takes units, categories and the order of columns from its data, and defaults from its
-release. Weights mean the same only where those are the same.
+A builder takes units, categories and the order of columns from its data.
+Weights mean the same only where those are the same.
 """
 
 from collections.abc import Mapping
@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 import pymc as pm
 
+from pm_vae._base.types import DataLike
 from pm_vae._data.categories import levels_of, merged
 from pm_vae._data.naming import by_input
 from pm_vae._model.recipe import built
-from pm_vae._saving.contents import Saved
 from pm_vae._variational.fit import Fit
 from pm_vae.models._rebuild import as_json, rebuild
 
 _FROM_DATA = ("centre", "unit", "covariate_scales", "x_levels")
 _GROWING = ("batch", "covariates", "labels")
-# Options that a declarer has gained since the first release.
-_ADDED = {"least_total", "dropout"}
 
 
 def _column(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -44,7 +42,9 @@ def _inherited(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]
     return found
 
 
-def for_start(model: pm.Model, data: Any, old: Fit) -> tuple[pm.Model, Any]:
+def as_in_earlier_fit(
+    model: pm.Model, data: DataLike | None, old: Fit
+) -> tuple[pm.Model, DataLike | None]:
     """The model to fit, and its data."""
     made, was = built(model), old.origin.recipe
     recipe = made.recipe if made else was if model is old.model else None
@@ -72,14 +72,3 @@ def for_start(model: pm.Model, data: Any, old: Fit) -> tuple[pm.Model, Any]:
     ):
         return model, data
     return rebuild(changed, old.structure.coords), made.data if made and data is None else data
-
-
-def for_resuming(model: pm.Model, data: Any, saved: Saved) -> tuple[pm.Model, Any]:
-    made, was = built(model), saved.origin.recipe
-    if not (
-        made and was and (added := _ADDED & made.recipe["options"].keys() - was["options"].keys())
-    ):
-        return model, data
-    options = {key: x for key, x in made.recipe["options"].items() if key not in added}
-    recipe = made.recipe | {"options": options}
-    return rebuild(recipe, saved.coords), made.data if data is None else data

@@ -14,6 +14,7 @@ from pm_vae._results.diagnosis.report import UNCHECKED, Report
 from pm_vae._results.diagnosis.variance import estimates
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.optimizer import Cycle
+from pm_vae._variational.train import trainer_of
 from pm_vae._variational.trainer import NonFiniteError
 
 Finding = tuple[bool, str]
@@ -25,7 +26,7 @@ _MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
 
 def _numbers_per_row(fit: Fit) -> float:
     sites = (site for site in fit.structure.observed if site.per_row)
-    return sum(site.size * fit.program.usual_size(site.within) for site in sites)
+    return sum(site.size * fit.program.scaling.usual_size(site.within) for site in sites)
 
 
 def _difference(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
@@ -41,7 +42,7 @@ def _displaced_globals(fit: Fit, seed: int) -> list[str]:
     gaussians, settings = fit.program.gaussians, fit.settings
     if (
         not gaussians
-        or fit.program.form.basis is not None
+        or fit.program.basis is not None
         or fit.split is None
         or "objective" in settings.lacking
     ):
@@ -60,7 +61,9 @@ def _gain_from_more_steps(fit: Fit, rows: Rows, seed: int) -> float:
     """What as many steps again add to the ELBO per row, beyond the noise. A copy takes them."""
     other, rows = fit.continued(fit.settings), rows.spread(_MOST_ROWS)
     cycle = Cycle(fit.state.step, 2 * fit.state.step)
-    states = fit.trainer().run(other.state, cycle.stop, cycle, other.history, lambda _: cycle.stop)
+    states = trainer_of(fit).run(
+        other.state, cycle.stop, cycle, other.history, lambda _: cycle.stop
+    )
     with suppress(NonFiniteError):
         for other.state in states:
             pass

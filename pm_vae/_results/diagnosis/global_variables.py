@@ -1,40 +1,66 @@
 """How far the global variables' q is from their posterior, with the local ones integrated out."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from pm_vae._integrate.lattice import cost, first_rule
-from pm_vae._marginal.calibrate import stages
+from pm_vae._integrate.lattice import work_per_row
+from pm_vae._marginal.method import obstacle, stages
 from pm_vae._marginal.progress import Progress
 from pm_vae._marginal.search import Search
 from pm_vae._problem.layout import Layout
 from pm_vae._results import symbolic
+from pm_vae._results.integrals import integral_of, trained_covariance
 from pm_vae._variational.fit import Fit
 
-_MOST_SHIFT, _MOST_RATIO = 0.5, 1.5
-_DRAWS = 300
-# Numbers in all the evaluations that a check may take, and in one where NUTS may be run.
-_MOST_WORK, _WORK_FOR_NUTS = 2**32, 2**15
+
+@dataclass(frozen=True)
+class Limits:
+    """When q counts as off, and what the check may cost.
+
+    Attributes
+    ----------
+    shift, ratio
+        By how many posterior sds a mean may be off, and by what factor an sd.
+    draws
+        Effective draws of the posterior, enough to tell such errors from noise.
+    work, work_for_nuts
+        Numbers in all the evaluations that a check may take, and in one where NUTS may be run.
+    """
+
+    shift: float = 0.5
+    ratio: float = 1.5
+    draws: int = 300
+    work: int = 2**32
+    work_for_nuts: int = 2**15
+
+
+LIMITS = Limits()
 
 
 def _reference(fit: Fit, layout: Layout, seed: int) -> np.ndarray | str:
     """Draws of the marginal posterior, or why there are none."""
+    problem = fit.problem
     if fit.split is None:
         return "the fit was loaded without its rows"
-    if why := layout.obstacle(fit):
+    if why := obstacle(problem, layout):
         return why
-    work = fit.n_train * cost(fit, first_rule(fit))
-    if work * (100 + 3 * len(layout.names)) > _MOST_WORK:
+    work, n_evaluations = fit.n_train * work_per_row(problem), 100 + 3 * layout.size
+    if work * n_evaluations > LIMITS.work:
         return "that would take long for so many rows"
-    search = Search(fit, fit.train_rows("be checked"), layout, seed, lambda: None)
+    rows, may_sample = problem.train_rows("be checked"), work <= LIMITS.work_for_nuts
+    search = Search(integral_of(fit, rows, seed, with_estimates=False))
     try:
-        found = [*stages(search, _DRAWS, Progress(False), work <= _WORK_FOR_NUTS)]
+        found = [
+            *stages(search, trained_covariance(fit), LIMITS.draws, Progress(False), may_sample)
+        ]
     except ValueError:
         return "their marginal posterior is not finite"
-    if not found or found[-1].posterior.found.method == "mode":
+    if not found or found[-1].variables.checks.method == "mode":
         return "their marginal posterior is far from a Gaussian"
-    if search.warnings or found[-1].posterior.found.warnings:
+    if search.warnings or found[-1].variables.checks.warnings:
         return "their marginal posterior has several modes, or could not be found reliably"
-    return found[-1].posterior.draws
+    return found[-1].variables.draws
 
 
 def check(fit: Fit, seed: int) -> tuple[bool | None, str]:
@@ -42,7 +68,7 @@ def check(fit: Fit, seed: int) -> tuple[bool | None, str]:
     if fit.calibration is not None:
         failed = fit.calibration.warnings
         return bool(failed), " ".join(failed) or "The global variables are calibrated."
-    layout = Layout.of(fit, with_points=False)
+    layout = Layout.of(fit.problem, with_estimates=False)
     draws = _reference(fit, layout, seed)
     if isinstance(draws, str):
         return None, (
@@ -52,10 +78,10 @@ def check(fit: Fit, seed: int) -> tuple[bool | None, str]:
     shifts = np.abs(symbolic.mean(fit) - draws.mean(axis=0)) / draws.std(axis=0)
     ratios = symbolic.std(fit) / draws.std(axis=0)
     factors, parts = np.maximum(ratios, 1 / ratios), []
-    if shifts.max() > _MOST_SHIFT:
-        names = layout.named(shifts > _MOST_SHIFT)
+    if shifts.max() > LIMITS.shift:
+        names = layout.named(shifts > LIMITS.shift)
         parts.append(f"the mean of {names} is off by up to {shifts.max():.2g} posterior sds")
-    for is_off, word in ((ratios < 1 / _MOST_RATIO, "small"), (ratios > _MOST_RATIO, "large")):
+    for is_off, word in ((ratios < 1 / LIMITS.ratio, "small"), (ratios > LIMITS.ratio, "large")):
         if is_off.any():
             factor = factors[is_off].max()
             parts.append(f"the sd of {layout.named(is_off)} is up to {factor:.2g} times too {word}")

@@ -29,7 +29,7 @@ def estimates(
     for step in range(count):
         arrays = feed(np.array([step]))
         arrays[found.beta][:] = objective.schedule(fit.state.step)
-        loss, *gradients = function([*fit.placed_weights, *(arrays[var][0] for var in fed)])
+        loss, *gradients = function([*fit.weights_for(runner), *(arrays[var][0] for var in fed)])
         yield float(loss), {n: np.asarray(x, "float64") for n, x in zip(found.gradients, gradients)}
 
 

@@ -1,0 +1,200 @@
+"""The marginal method: from a `Problem` to the posterior of its global values.
+
+It finds the mode, and then takes the first of a Gaussian, reweighting and NUTS whose checks pass.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pm_vae._base.limits import require_memory
+from pm_vae._base.validate import quoted
+from pm_vae._integrate import lattice
+from pm_vae._integrate.protocol import Integral
+from pm_vae._integrate.solutions import Solutions
+from pm_vae._marginal import nuts, reweighting
+from pm_vae._marginal.calibration import Calibration, GlobalDraws
+from pm_vae._marginal.errors import standard_errors, warnings_about
+from pm_vae._marginal.maximum import Maximum
+from pm_vae._marginal.peak import Peak
+from pm_vae._marginal.progress import Progress
+from pm_vae._marginal.search import Search
+from pm_vae._problem.layout import Layout
+from pm_vae._problem.problem import Problem
+from pm_vae._runners.interrupts import listening
+
+# The curvature takes a gradient for each global value, and memory for each pair.
+MOST_GLOBAL_VALUES = 2000
+# Rows of the table of global draws for each effective draw.
+_KEPT_PER_DRAW = 4
+# How many such tables are held at once, while it is shuffled and standardized.
+_COPIES_OF_THE_DRAWS = 6
+# Without a trained q or a mode, NUTS begins with this scale for each value.
+_FIRST_SCALE_OF_NUTS = 0.1
+
+
+class Posterior(NamedTuple):
+    """What the method finds."""
+
+    layout: Layout
+    # The variables by (draw, value), unconstrained and in random order, and the point estimates.
+    draws: np.ndarray
+    estimates: np.ndarray
+    calibration: Calibration
+    # Of the training rows, near the mode.
+    solutions: Solutions
+
+
+class Stage(NamedTuple):
+    """The best answer so far."""
+
+    variables: GlobalDraws
+    estimates: Maximum | None
+
+
+def obstacle(problem: Problem, layout: Layout) -> str | None:
+    """Why the method cannot take a problem."""
+    if layout.size <= MOST_GLOBAL_VALUES:
+        return lattice.obstacle(problem.structure)
+    largest = max(dict.fromkeys(layout.names), key=layout.names.count)
+    return (
+        f"the model has {layout.size:,} global values, {layout.names.count(largest):,} of "
+        f"them in {largest!r}, above the limit of {MOST_GLOBAL_VALUES:,}"
+    )
+
+
+def require_within_limits(problem: Problem, wanted: int) -> None:
+    layout = Layout.of(problem)
+    if why := obstacle(problem, layout):
+        raise ValueError(
+            f"This fit cannot be calibrated: {why}. Pass group= if those are the effects of "
+            "groups; otherwise use pv.fit alone, or pm.sample."
+        )
+    table = {"the global draws": (_KEPT_PER_DRAW * wanted, layout.n_variables)}
+    require_memory(table, "Ask for fewer draws.", "Calibration", _COPIES_OF_THE_DRAWS)
+    lattice.require_room(problem.structure, problem.n_train)
+
+
+def _require_finite(search: Search, peak: Peak) -> None:
+    if math.isfinite(peak.value):
+        return
+    message = (
+        f"{quoted(dict.fromkeys(search.layout.names))}: the posterior is not finite at the start. "
+        "Check model.point_logps(), or give those variables an initval."
+    )
+    if local := [site.name for site in search.integral.problem.structure.continuous_locals]:
+        message += f" If the data puts hard bounds on {quoted(local)}, use pm.sample."
+    raise ValueError(message)
+
+
+def _start_of_chains(search: Search, peak: Peak, covariance: np.ndarray | None) -> Peak:
+    """In a funnel the mode lies far from the mass, and a trained q is the better guess."""
+    start = search.start[: search.layout.n_variables]
+    is_far_from_q = covariance is not None and np.abs(peak.point - start).max() > 1
+    if peak.is_mode and not is_far_from_q:
+        return peak
+    factor = _FIRST_SCALE_OF_NUTS * np.eye(len(start))
+    if covariance is not None:
+        factor = np.linalg.cholesky(covariance)
+    search.integrator.restart()
+    search.of_variables()(start)
+    found = search.refined(Peak(start, math.nan, factor, False), finds_mode_again=False)
+    search.integrator.settle()
+    return found
+
+
+def stages(
+    search: Search,
+    covariance: np.ndarray | None,
+    wanted: int,
+    progress: Progress,
+    may_sample: bool = True,
+) -> Iterator[Stage]:
+    """Answers that get better, with about `wanted` effective draws.
+
+    `covariance` is that of a trained q whose mean is the start. Without `may_sample` there is no
+    NUTS, and the last answer may be an unchecked one, with the method "mode".
+    """
+    layout, rng, count = search.layout, search.rng, _KEPT_PER_DRAW * wanted
+    progress.stage("finding the mode")
+    peak, estimates = search.mode(is_trained=covariance is not None), None
+    _require_finite(search, peak)
+    if not layout.n_variables:
+        alone = search.estimates_alone(peak)
+        checks = Calibration("mode", [], alone.peak.value, 0.0)
+        yield Stage(GlobalDraws(np.zeros((1, 0)), checks), alone)
+        return
+    if peak.is_mode:
+        peak = search.refined(peak)
+    if layout.estimates:
+        progress.stage("finding the point estimates")
+        estimates, peak = search.estimates_beside(peak)
+    search.integrator.settle()
+    density = search.of_variables()
+    if peak.is_mode:
+        unchecked = Calibration("mode", [], peak.log_mass)
+        yield Stage(GlobalDraws(reweighting.gaussian(peak, count, rng), unchecked), estimates)
+        progress.stage("reweighting")
+        work = search.integrator.work
+        found, peak = reweighting.around(density, search.value, peak, work, wanted, count, rng)
+        if found:
+            yield Stage(found, estimates)
+            return
+    if may_sample:
+        progress.stage("sampling the global variables with NUTS")
+        start = _start_of_chains(search, peak, covariance)
+        sampled = nuts.sampled(density, start.point, start.factor, wanted, layout.names, rng)
+        yield Stage(sampled, estimates)
+
+
+def _calibration(search: Search, stage: Stage, is_interrupted: bool) -> Calibration:
+    layout, checks, errors = search.layout, stage.variables.checks, {}
+    warnings = search.warnings_beside(stage.estimates) + checks.warnings
+    if stage.estimates is not None:
+        errors = standard_errors(layout, stage.estimates)
+        warnings += warnings_about(stage.estimates, errors)
+    if is_interrupted and checks.method == "mode" and layout.n_variables:
+        warnings.append(
+            "Calibration was interrupted, so its posterior is a Gaussian at the mode, which no "
+            "weights have checked. Call calibrate on it again."
+        )
+    fixed = set(search.integral.problem.structure.used_parameters) - set(layout.estimates)
+    return replace(
+        checks,
+        warnings=warnings,
+        standard_errors=errors,
+        log_marginal_likelihood_error=math.hypot(
+            checks.log_marginal_likelihood_error, math.sqrt(search.accuracy.variance)
+        ),
+        draws_per_row=search.integrator.n_points,
+        row_error=search.accuracy.error,
+        fixed_weights=sum(math.prod(p.shape) for p in fixed),
+    )
+
+
+def _posterior(search: Search, stage: Stage, is_interrupted: bool) -> Posterior:
+    return Posterior(
+        search.layout,
+        search.rng.permutation(stage.variables.draws),
+        stage.estimates.peak.point if stage.estimates else np.zeros(0),
+        _calibration(search, stage, is_interrupted),
+        search.integrator.solutions(),
+    )
+
+
+def find_posterior(
+    integral: Integral, covariance: np.ndarray | None, wanted: int, progressbar: bool
+) -> tuple[Posterior | None, bool]:
+    """The best answer so far, if there is any, and whether Ctrl-C has ended the work."""
+    latest, is_shown = None, progressbar and integral.runner.process_index == 0
+    try:
+        with listening(), Progress(is_shown) as progress:
+            search = Search(integral, progress.tick)
+            for stage in stages(search, covariance, wanted, progress):
+                latest = stage
+            return latest and _posterior(search, latest, is_interrupted=False), False
+    except KeyboardInterrupt:
+        return latest and _posterior(search, latest, is_interrupted=True), True

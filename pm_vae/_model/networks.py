@@ -1,0 +1,73 @@
+"""Which of a model's point estimates are the weights of a network.
+
+A network has a hidden layer. It may come from `pm_vae.nets`, be written out with matrices, or lie
+inside a JAX function, where one matrix is taken as the sign of it.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import pytensor.scalar as ps
+from pytensor.graph.basic import Constant, Variable
+from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.math import Dot
+
+from pm_vae._graph.convolution import Convolution
+from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder
+from pm_vae._model.parameters import Parameter
+
+_LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Identity, ps.Second)
+
+ByVariable = Mapping[Variable, Parameter]
+
+
+def _weights_in(operands: Sequence[Variable], parameters: ByVariable) -> set[Parameter]:
+    """The parameters behind those operands that are made of parameters and constants alone."""
+    found = set()
+    for operand in operands:
+        read = [leaf for leaf in leaves([operand]) if not isinstance(leaf, Constant)]
+        if all(leaf in parameters for leaf in read):
+            found |= {parameters[leaf] for leaf in read}
+    return found
+
+
+def _is_wrapped_jax(var: Variable) -> bool:
+    # Its class is known by name, since importing that would import JAX.
+    return type(op_of(var)).__name__ == "JAXOp"
+
+
+def _weights_of_layer(var: Variable, parameters: ByVariable) -> set[Parameter]:
+    """The weights with which a layer makes `var`. The set is empty if no layer makes it."""
+    op = op_of(var)
+    if not (isinstance(getattr(op, "core_op", op), Dot | Convolution) or _is_wrapped_jax(var)):
+        return set()
+    weights = _weights_in(inputs_of(var), parameters)
+    return weights if any(len(p.shape) > 1 for p in weights) else set()
+
+
+def _is_activation(var: Variable) -> bool:
+    return var.owner and isinstance(var.owner.op, Elemwise) and not isinstance(op_of(var), _LINEAR)
+
+
+def network_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]) -> list[Parameter]:
+    """The weights and biases of all the layers in `graphs`, or none if no layer is hidden."""
+    by_variable = {p.variable: p for p in parameters}
+    found = {p for p in parameters if p.declaration.role != "value"}
+    has_hidden_layer = any(p.declaration.role == "bias" for p in parameters)
+    layers: set[Variable] = set()
+    # What depends on a layer's output, and what depends on an activation of that.
+    after_layer: set[Variable] = set()
+    after_activation: set[Variable] = set()
+    for var in postorder(graphs):
+        operands = inputs_of(var)
+        if not after_layer.isdisjoint(operands):
+            after_layer.add(var)
+            if _is_activation(var) or not after_activation.isdisjoint(operands):
+                after_activation.add(var)
+        if isinstance(op_of(var), ps.Add) and not layers.isdisjoint(operands):
+            found |= _weights_in(operands, by_variable)
+        if weights := _weights_of_layer(var, by_variable):
+            found |= weights
+            has_hidden_layer |= var in after_activation or _is_wrapped_jax(var)
+            layers.add(var)
+            after_layer.add(var)
+    return [p for p in parameters if p in found] if has_hidden_layer else []

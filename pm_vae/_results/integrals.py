@@ -1,0 +1,58 @@
+"""What a fit hands to an integrator, and the local draws of a calibrated fit."""
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph.basic import Variable
+
+from pm_vae._data.rows import Rows
+from pm_vae._integrate.lattice import Lattice
+from pm_vae._integrate.protocol import DrawsByChunk, Integral, Spread
+from pm_vae._integrate.solutions import Solutions
+from pm_vae._problem.layout import Layout
+from pm_vae._problem.unconstrained import unconstrained
+from pm_vae._q.terms import Terms
+from pm_vae._results import kernels, symbolic
+from pm_vae._results.forward import Forward
+from pm_vae._results.kernels import Query
+from pm_vae._variational.fit import Fit
+
+# Draws from an encoder, whose mean is the guess of where a row's posterior lies.
+_DRAWS_FOR_A_GUESS = 10
+
+
+def _unconstrained(terms: Terms) -> dict[None, Variable]:
+    values = [unconstrained(site, site.value) for site in terms.structure.continuous_locals]
+    flat = [x.reshape((terms.structure.n_rows, -1)) for x in values]
+    return {None: terms.draws.arrange(terms.scope.fill_one(pt.concatenate(flat, axis=1)))[:, :, 0]}
+
+
+def _start(fit: Fit, rows: Rows, seed: int) -> Solutions:
+    """The solutions in hand. For other rows behind a network, only the encoder can guess."""
+    structure, guesses = fit.structure, None
+    if structure.has_network and fit.state.step and structure.continuous_locals:
+        query = Query(_unconstrained, enumerate=False)
+        guesses = kernels.means(fit, query, rows, _DRAWS_FOR_A_GUESS, seed)[None]
+    start = Solutions.unsolved(structure, len(rows), guesses)
+    if fit.solutions and fit.split and rows is fit.split.given:
+        return start.with_rows(fit.split.train.dataset.origins(None), fit.solutions)
+    return start
+
+
+def integral_of(fit: Fit, rows: Rows, seed: int, *, with_estimates: bool) -> Integral:
+    """Without estimates among its global values, it holds them where the fit has them."""
+    problem = fit.problem
+    layout, start = Layout.of(problem, with_estimates), _start(fit, rows, seed)
+    return Integral(problem, rows, layout, fit.runner, seed, start, fit.compiled)
+
+
+def trained_covariance(fit: Fit) -> np.ndarray | None:
+    """The covariance of the global variables' q, if training has given it a meaning."""
+    return symbolic.cov(fit) if fit.state.step else None
+
+
+def local_draws(fit: Fit, rows: Rows, n_draws: int, seed: int) -> DrawsByChunk:
+    """Draws of the local variables from their posterior, given each global draw."""
+    assert fit.program.posterior is not None
+    thetas = Forward(fit, seed).calibrated(np.arange(n_draws))
+    integrator = Lattice(integral_of(fit, rows, seed, with_estimates=False))
+    return integrator.draw(thetas, Spread(symbolic.mean(fit), fit.program.posterior.chol))
