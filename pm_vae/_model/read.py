@@ -305,5 +305,5 @@ def read(declared: Declared, parameters: Parameters) -> Structure:
         if has_locals or declared.extra or not declared.holds_all_data():
             raise
         structure = _Reader(declared, parameters, whole=True).read()
-        structure.whole_because = str(error).partition(": ")[2].partition(", so a minibatch")[0]
+        structure.whole_because = error.reason
         return structure

@@ -12,17 +12,28 @@ class CoupledRows(Refusal):
     # Whether the rows are only dealt out to several terms, as events and censored cases are.
     is_split = False
     # The variable, and how it joins the rows.
-    name = cause = ""
+    name: str = ""
+    cause: str = ""
+
+    @property
+    def reason(self) -> str:
+        """The clause of the message that says what is the matter."""
+        return _dependence(self.name, self.cause)
+
+
+def _dependence(name: str, cause: str) -> str:
+    return f"the rows of {name!r} depend on each other{cause}"
 
 
 def coupled_rows(name: str, cause: str) -> CoupledRows:
     error = CoupledRows(
-        f"{name!r} cannot be minibatched: the rows of {name!r} depend on each other{cause}, so a "
+        f"{name!r} cannot be minibatched: {_dependence(name, cause)}, so a "
         "minibatch would give a wrong answer. Make each row depend only on its own data and "
         "latent variables and on global variables; compute statistics of the data beforehand "
         "with NumPy, or use pm.sample."
     )
-    error.name, error.cause = name, cause
+    error.name = name
+    error.cause = cause
     return error
 
 

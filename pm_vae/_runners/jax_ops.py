@@ -6,7 +6,7 @@ here.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,49 @@ from pm_vae._graph.walk import op_of
 from pm_vae._runners.jax_convolution import convolve
 from pm_vae._runners.jax_translations import translations
 
+# A smaller array of one repeated value is cheaper as a constant of the program. In entries.
+_LARGEST_CONSTANT_FILL = 256
+# XLA's own reduction is fast enough for a sum that leaves fewer columns than this.
+_FEWEST_COLUMNS_FOR_PRODUCT = 256
+
+
+class Untranslatable(Exception):
+    """An Op cannot run in JAX, through no fault in the translations of this package."""
+
+
+class NoTranslation(Untranslatable):
+    """PyTensor has no translation for an Op."""
+
+
+def _lengths(values: Iterable[Any]) -> tuple[int, ...]:
+    """The lengths of a shape as integers, which JAX must know while it traces."""
+    try:
+        return tuple(int(value) for value in values)
+    except jax.errors.ConcretizationTypeError as error:
+        raise Untranslatable("its shape depends on values") from error
+
+
+def _by_pytensor(node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    """The outputs of PyTensor's own translation, whose failures are not ours to mend."""
+    translate = translations()
+    try:
+        result = translate(node.op, node=node)(*inputs)
+    except NotImplementedError as error:
+        raise NoTranslation(str(error)) from error
+    except (AttributeError, TypeError, IndexError) as error:
+        raise Untranslatable(str(error)) from error
+    return result if isinstance(result, tuple | list) else [result]
+
+
+def _stays_in_numpy(node: Apply, inputs: list[Any]) -> bool:
+    """Whether a node is computed once, while tracing."""
+    if any(isinstance(x, jax.Array) for x in jax.tree.leaves(inputs)):
+        return False
+    # An array of int64 may hold shapes, so it stays however large it is.
+    if isinstance(node.op, Alloc) and node.outputs[0].dtype != "int64":
+        return math.prod(_lengths(inputs[1:])) <= _LARGEST_CONSTANT_FILL
+    return True
+
 
 def _map(tracer: type[Interpreter], op: Map, inputs: list[Any]) -> Sequence[Any]:
     def once(*entries: Any) -> list[Any]:
@@ -55,7 +98,7 @@ def _until(tracer: type[Interpreter], op: Until, inputs: list[Any]) -> Sequence[
 
 def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:
     if op.info.as_while:
-        raise NotImplementedError("it stops on a condition")
+        raise Untranslatable("it stops on a condition")
     given = scan.parts(op, inputs)
     given = given._replace(sequences=[jnp.asarray(x) for x in given.sequences])
 
@@ -70,7 +113,8 @@ def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:
         return scan.advance(op, now, number, evaluate, put)[:2]
 
     start = ([jnp.asarray(x) for x in given.buffers], given.states)
-    (buffers, states), stacks = jax.lax.scan(step, start, jnp.arange(int(given.n_steps)))
+    (n_steps,) = _lengths([given.n_steps])
+    (buffers, states), stacks = jax.lax.scan(step, start, jnp.arange(n_steps))
     return [*buffers, *stacks, *states]
 
 
@@ -116,7 +160,8 @@ def _sums_columns(op: Sum, x: Any) -> bool:
         and jnp.issubdtype(x.dtype, jnp.floating)
         and op.axis == tuple(range(count))
         and math.prod(x.shape[:count]) > 1
-        and math.prod(x.shape[count:]) >= max(256, math.prod(x.shape[:count]))
+        and math.prod(x.shape[count:])
+        >= max(_FEWEST_COLUMNS_FOR_PRODUCT, math.prod(x.shape[:count]))
     )
 
 
@@ -133,15 +178,14 @@ class Tracer(Interpreter):
         if isinstance(op, Shape | Shape_i):
             shape = np.array(np.shape(inputs[0]), "int64")
             return [shape[op.i] if isinstance(op, Shape_i) else shape]
-        is_large = isinstance(op, Alloc) and math.prod(map(int, inputs[1:])) > 256
-        is_large = is_large and node.outputs[0].dtype != "int64"  # it may hold shapes
-        if not is_large and not any(isinstance(x, jax.Array) for x in jax.tree.leaves(inputs)):
+        if _stays_in_numpy(node, inputs):
             return super().apply(node, inputs)
         try:
             outputs = self._translate(node, inputs)
-        except (NotImplementedError, AttributeError, TypeError, IndexError) as error:
+        except Untranslatable as error:
+            cause = str(error).partition("\n")[0]
             raise ValueError(
-                f"JAX cannot compile the Op {op} ({str(error).splitlines()[0]}). Pass "
+                f"JAX cannot compile the Op {op} ({cause}). Pass "
                 'backend="numba", which runs any Op, or write that part with other functions.'
             ) from error
         return [
@@ -160,12 +204,12 @@ class Tracer(Interpreter):
         if isinstance(op, Softplus):
             return [jnp.maximum(inputs[0], 0) + jnp.log1p(jnp.exp(-jnp.abs(inputs[0])))]
         if isinstance(op, Reshape):
-            return [jnp.reshape(inputs[0], tuple(map(int, inputs[1])))]
+            return [jnp.reshape(inputs[0], _lengths(inputs[1]))]
         if isinstance(op, Alloc):
-            return [jnp.broadcast_to(inputs[0], tuple(map(int, inputs[1:])))]
+            return [jnp.broadcast_to(inputs[0], _lengths(inputs[1:]))]
         if isinstance(op, Split):
             axis = compat.axis_and_operands(node)[0]
-            return jnp.split(inputs[0], np.cumsum(inputs[-1])[:-1], axis)
+            return jnp.split(inputs[0], np.cumsum(_lengths(inputs[-1]))[:-1], axis)
         if isinstance(getattr(op, "core_op", None), Dot):
             return [jnp.matmul(*inputs)]
         if isinstance(node.op, Sum) and _sums_columns(node.op, x := inputs[0]):
@@ -187,5 +231,4 @@ class Tracer(Interpreter):
         translate = translations()
         if translate.dispatch(type(op)) is translate.dispatch(OpFromGraph):
             return type(self)(dict(zip(node.op.inner_inputs, inputs)))(node.op.inner_outputs)
-        result = translate(node.op, node=node)(*inputs)
-        return result if isinstance(result, tuple | list) else [result]
+        return _by_pytensor(node, inputs)

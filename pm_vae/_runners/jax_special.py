@@ -19,7 +19,7 @@ from pytensor.tensor.elemwise import Elemwise
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.precision import is_special
 from pm_vae._graph.walk import op_of
-from pm_vae._runners.jax_ops import Tracer
+from pm_vae._runners.jax_ops import NoTranslation, Tracer
 
 _IN_JAX = (ps.Erf, ps.Erfc, ps.Erfinv, ps.GammaLn, ps.Psi, ps.TriGamma, ps.Log1mexp)
 
@@ -79,7 +79,7 @@ class SpecialTracer(Tracer):
             return _on_host(node, inputs)
         try:
             return super()._translate(node, inputs)
-        except NotImplementedError:
+        except NoTranslation:
             if not isinstance(node.op, Elemwise):
                 raise
             return _on_host(node, inputs)
