@@ -7,11 +7,11 @@ import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.continuous import UnitContinuous
 from pymc.distributions.distribution import Continuous
-from pymc.distributions.moments.means import _mean
 from pymc.distributions.shape_utils import rv_size_is_none
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
 
+from pm_vae._base import private
 from pm_vae._graph import stable
 from pm_vae._model.densities import HALF_LOG_2PI
 from pm_vae._model.support import Support
@@ -24,11 +24,11 @@ _SMALL = 0.1
 _FEW_MEANS = 1024
 
 
+@private.printed_as("ContinuousBernoulli")
 class _ContinuousBernoulliRV(RandomVariable):
     name = "continuous_bernoulli"
     signature = "()->()"
     dtype = "floatX"
-    _print_name = ("ContinuousBernoulli", "\\operatorname{ContinuousBernoulli}")
     support = Support("unit", 0, 1)
 
     @classmethod
@@ -72,16 +72,16 @@ class ContinuousBernoulli(UnitContinuous):
         return pt.switch((value < 0) | (value > 1), -np.inf, density)
 
 
-@_mean.register(_ContinuousBernoulliRV)
+@private.register_mean(_ContinuousBernoulliRV)
 def _continuous_bernoulli_mean(op: Any, rv: Any, rng: Any, size: Any, logit: Variable) -> Variable:
     return ContinuousBernoulli.support_point(rv, size, logit)
 
 
+@private.printed_as("DiagonalNormalMixture")
 class _DiagonalNormalMixtureRV(RandomVariable):
     name = "diagonal_normal_mixture"
     signature = "(k),(k,d),(k,d)->(d)"
     dtype = "floatX"
-    _print_name = ("DiagonalNormalMixture", "\\operatorname{DiagonalNormalMixture}")
 
     @classmethod
     def rng_fn(cls, rng: np.random.Generator, w: Any, mu: Any, sigma: Any, size: Any) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pm_vae._base import private
 from pm_vae._base.validate import quoted
 from pm_vae._data.by_rows import by_rows
 
@@ -34,8 +35,7 @@ def is_anndata(data: object) -> bool:
 def obs(cells: Any) -> pd.DataFrame:
     if not _is_raw(cells):
         return cells.obs
-    # The public way to it, `to_adata`, would copy the whole matrix.
-    return cells._adata.obs
+    return private.anndata_of_raw(cells).obs
 
 
 def _require_usable_raw(name: str, raw: Any, layer: str | None) -> None:
@@ -49,7 +49,8 @@ def _require_usable_raw(name: str, raw: Any, layer: str | None) -> None:
             f"The raw for {name!r} has not as many rows as cells. Load it with adata.to_memory(), "
             "and choose the cells first, as in adata[chosen].raw."
         )
-    if raw._adata.isbacked and not raw.var_names.equals(raw._adata.raw.var_names):
+    cells = private.anndata_of_raw(raw)
+    if cells.isbacked and not raw.var_names.equals(cells.raw.var_names):
         raise ValueError(
             f"The data for {name!r} is a choice of genes from a backed raw, in which anndata picks "
             "their names but not their counts. Load it first, with adata.to_memory()."

@@ -11,6 +11,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
+from pm_vae._base import private
 from pm_vae._graph.precision import is_product
 from pm_vae._graph.walk import op_of, postorder, reapply, substitute
 
@@ -48,15 +49,18 @@ def _incomplete_slopes(op: object, inputs: Sequence[Variable], value: Variable) 
     return [*slopes, pt.exp(log_density) * (-1 if isinstance(op, ps.GammaIncC) else 1)]
 
 
-class Guarded(Elemwise):
-    def _bgrad(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], ograds: Sequence[Variable]
+class Guarded(private.ElemwiseWithGradients):
+    def elementwise_gradients(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
     ) -> list[Variable]:
-        """Each input's gradient, before the sums that undo broadcasting."""
         if isinstance(self.scalar_op, INCOMPLETE):
-            found = [ograds[0] * x for x in _incomplete_slopes(self.scalar_op, inputs, *outputs)]
+            slopes = _incomplete_slopes(self.scalar_op, inputs, *outputs)
+            found = [cotangents[0] * slope for slope in slopes]
         else:
-            found = super()._bgrad(inputs, outputs, ograds)
+            found = super().elementwise_gradients(inputs, outputs, cotangents)
         return [
             pt.switch(pt.isnan(x), 0, x) if isinstance(x.type, pt.TensorType) else x for x in found
         ]

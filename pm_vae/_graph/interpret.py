@@ -19,7 +19,7 @@ from pytensor.tensor.elemwise import CAReduce, Elemwise
 from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
-from pm_vae._base import compat
+from pm_vae._base import compat, private
 from pm_vae._graph import scan
 from pm_vae._graph.looping import Until
 from pm_vae._graph.walk import inline, inputs_of, one_step, op_of, postorder
@@ -31,11 +31,6 @@ PASS_THROUGH = (CheckAndRaise, SpecifyShape)
 def operands(var: Variable) -> Sequence[Variable]:
     """The inputs whose values a variable needs."""
     return inputs_of(var)[: 1 if isinstance(op_of(var), PASS_THROUGH) else None]
-
-
-def core_node(node: Apply) -> Apply:
-    """What a `Blockwise` node does for each entry of its batch."""
-    return node.op._create_dummy_core_node(node.inputs)
 
 
 def _put(buffer: np.ndarray, position: int, value: np.ndarray) -> np.ndarray:
@@ -146,7 +141,7 @@ class Interpreter:
         return [*buffers, *stacks, *given.states]
 
     def _each(self, node: Apply, inputs: list[Any]) -> list[Any]:
-        core, n_batch = core_node(node), node.op.batch_ndim(node)
+        core, n_batch = private.core_node(node), node.op.batch_ndim(node)
         batch = np.broadcast_shapes(*(np.shape(x)[:n_batch] for x in inputs))
         arrays = [np.broadcast_to(x, batch + np.shape(x)[n_batch:]) for x in inputs]
         plain = Interpreter({})

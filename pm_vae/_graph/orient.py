@@ -5,34 +5,34 @@ from collections.abc import Sequence
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.distribution import SymbolicRandomVariable, _support_point, support_point
-from pymc.logprob.abstract import _logprob
+from pymc.distributions.distribution import SymbolicRandomVariable, support_point
 from pytensor.graph.basic import Variable
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.random.op import RandomVariable
 
+from pm_vae._base import private
 from pm_vae._graph import random
 from pm_vae._graph.walk import op_of
 
 
+@private.printed_as("CustomDist")
 class Transposed(SymbolicRandomVariable):
     """A transposed `CustomDist`. A scan puts time first, and PyMC cannot derive its transpose."""
 
     default_output = 0
-    _print_name = ("CustomDist", "\\operatorname{CustomDist}")
 
     @property
     def order(self) -> Sequence[int]:
         return self.inner_outputs[0].owner.op.new_order
 
 
-@_logprob.register(Transposed)
+@private.register_logp(Transposed)
 def _density(op: Transposed, values: Sequence[Variable], rv: Variable, **_: object) -> Variable:
     density = pm.logp(rv, values[0].transpose(*np.argsort(op.order)))
     return density.transpose(op.order) if density.ndim == rv.ndim else density
 
 
-@_support_point.register(Transposed)
+@private.register_support_point(Transposed)
 def _centre(op: Transposed, _: Variable, rv: Variable) -> Variable:
     return support_point(rv).transpose(op.order)
 

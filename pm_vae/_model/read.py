@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.mixture import _HurdleRV
-from pymc.distributions.transforms import ChainedTransform, _default_transform, logodds
+from pymc.distributions.transforms import ChainedTransform, logodds
 from pymc.logprob.transforms import Transform
 from pymc.logprob.utils import CheckParameterValue
 from pytensor.graph.basic import Constant, Variable
 from pytensor.raise_op import CheckAndRaise
 
+from pm_vae._base import private
 from pm_vae._graph import masks, random
 from pm_vae._graph.orient import orient
 from pm_vae._graph.walk import leaves, op_of, postorder, substitute
@@ -198,7 +198,7 @@ class _Reader:
             site.observed = observed if order == sorted(order) else observed.transpose(order)
             return site
         with warnings.catch_warnings(action="ignore"):  # PyMC gave its advice with the model
-            site.transform = _default_transform(rv.owner.op, rv)
+            site.transform = private.default_transform(rv)
         chosen = self.model.rvs_to_transforms[original]
         if chosen is not None and not is_labelled(original):
             site.truncated = isinstance(chosen, ChainedTransform) or (
@@ -272,7 +272,7 @@ def _lacking_transform(site: Site) -> Transform | None:
             f"{site.name!r} is a Wishart without a transform, so q would draw matrices that are "
             "not positive definite. Use pm.LKJCholeskyCov."
         )
-    if isinstance(op, (pm.Censored, _HurdleRV)):
+    if isinstance(op, (pm.Censored, private.HurdleRV)):
         raise Refusal(
             f"{site.name!r} has mass on single points, which a continuous q lacks. Build it from "
             "a continuous variable, with pm.math.clip or a Bernoulli switch."
@@ -287,7 +287,7 @@ def _is_dropout(var: Variable) -> bool:
 def _short_name(var: Variable) -> str:
     op = op_of(var)
     if random.is_random(op):
-        return str(getattr(op, "_print_name", ["a distribution"])[0])
+        return private.print_name(op, "a distribution")
     return type(getattr(op, "core_op", op)).__name__ if var.owner else "the number of rows"
 
 

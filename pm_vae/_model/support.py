@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
-from pymc.distributions.transforms import _default_transform
 from pymc.logprob import transforms
 from pytensor.gradient import disconnected_grad
 from pytensor.graph.basic import Constant, Variable
@@ -15,6 +14,7 @@ from pytensor.scalar.math import Sigmoid
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.special import Softmax
 
+from pm_vae._base import private
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import leaves, op_of, remake
@@ -101,7 +101,7 @@ def support_of(rv: Variable) -> Support:
         # Mixtures, censoring and hurdles may add points that their parts lack.
         parts = {support_of(var) for var in rv.owner.inputs if random.is_random(op_of(var))}
         return parts.pop() if len(parts) == 1 and "Mixture" in str(op.name) else Support("real")
-    transform = _default_transform(op, rv)
+    transform = private.default_transform(rv)
     if isinstance(transform, transforms.LogTransform):
         return Support("positive", 0, open=isinstance(op, _NEVER_ZERO))
     if isinstance(transform, transforms.LogOddsTransform):

@@ -12,11 +12,10 @@ from dataclasses import replace
 import pymc as pm
 import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pymc.distributions.mixture import _HurdleRV
-from pymc.distributions.transforms import _default_transform
 from pytensor.graph.basic import Variable
 from pytensor.scan.op import Scan
 
+from pm_vae._base import private
 from pm_vae._graph import random
 from pm_vae._graph.orient import Transposed
 from pm_vae._graph.walk import leaves, op_of, postorder, substitute, uncast
@@ -76,7 +75,7 @@ def obstacle(structure: Structure, item: Input) -> str | None:
     is_plain = (
         support_of(site.rv).kind in ("binary", "categories")
         if site.discrete
-        else not isinstance(op_of(site.rv), pm.Censored | _HurdleRV | pm.VonMises)
+        else not isinstance(op_of(site.rv), pm.Censored | private.HurdleRV | pm.VonMises)
     )
     if not is_plain or is_joint(site) or site.own_density is not None:
         return (
@@ -108,7 +107,7 @@ def _twin(structure: Structure, site: Site) -> Site:
     value = pt.TensorType("int64" if site.discrete else "float64", (None, *site.shape))(name)
     rv, ruled_out = with_floor(site.rv, [item.variable for item in structure.inputs])
     with warnings.catch_warnings(action="ignore"):
-        transform = None if site.discrete else _default_transform(rv.owner.op, rv)
+        transform = None if site.discrete else private.default_transform(rv)
     if transform is None and site.distribution == "LogitNormal":
         transform = pm.distributions.transforms.logodds
     elsewhere = pt.switch(pt.eq(value, data), 0.0, _NEVER) if site.discrete else 0.0

@@ -3,15 +3,14 @@
 import os
 import sys
 
+from pm_vae._base import private
+
 _has_inherited_jax = False
 
 
 def _after_fork() -> None:
     global _has_inherited_jax
-    # Any library may have started JAX. Its public ways to ask would start it, and the private
-    # one takes a lock that a lost thread may hold.
-    bridge = sys.modules.get("jax._src.xla_bridge")
-    _has_inherited_jax = bridge is not None and bool(bridge._backends)
+    _has_inherited_jax = private.has_jax_started()
 
 
 def require_own_jax() -> None:

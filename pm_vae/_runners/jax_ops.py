@@ -25,10 +25,10 @@ from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from scipy.interpolate import PPoly
 
-from pm_vae._base import compat
+from pm_vae._base import compat, private
 from pm_vae._graph import scan
 from pm_vae._graph.convolution import Convolution
-from pm_vae._graph.interpret import PASS_THROUGH, Interpreter, core_node
+from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
 from pm_vae._graph.looping import Until
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.walk import op_of
@@ -120,7 +120,7 @@ def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:
 
 def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Any]) -> Sequence[Any]:
     """PyTensor's own version maps over every input, so that shapes are no longer concrete."""
-    core = core_node(node)
+    core = private.core_node(node)
 
     def is_uniform(x: Any) -> bool:
         return len(x) == 1 or (
@@ -144,7 +144,7 @@ def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Any]) -> Sequen
 
 def _spline(op: SplineWrapper, x: Any) -> Any:
     """The density of `pm.Interpolated`, or its slope: polynomial pieces, and 0 beyond them."""
-    pieces = PPoly.from_spline(op.spline._eval_args)
+    pieces = PPoly.from_spline(private.spline_parts(op.spline))
     is_wide = np.diff(pieces.x) > 0
     starts, coefficients = pieces.x[:-1][is_wide], pieces.c[:, is_wide]
     i = jnp.maximum(jnp.searchsorted(starts, x, side="right") - 1, 0)
