@@ -27,7 +27,7 @@ _FILES = {
 
 
 def _lines(path: Path) -> list[str]:
-    """Other systems have none of these files, and a group lacks those of an unused controller."""
+    """The lines of a file, which other systems lack, as does a group without that controller."""
     try:
         return path.read_text(errors="replace").splitlines()
     except OSError:
@@ -50,7 +50,8 @@ def _folders() -> Iterator[tuple[Path, _Files]]:
     groups = _own_groups()
     for line in _lines(PROCESS / "mountinfo"):
         mount, _, system = line.partition(" - ")
-        kind, (top, folder) = system.partition(" ")[0], mount.split()[3:5]
+        kind = system.partition(" ")[0]
+        top, folder = mount.split()[3:5]
         # A container's mount begins at its own group, and not at the host's root.
         if kind in groups and groups[kind].is_relative_to(top):
             own = groups[kind].relative_to(top)
@@ -68,5 +69,5 @@ def _free_in(folder: Path, files: _Files) -> float:
 
 
 def free_bytes() -> float:
-    """What the tightest group has left. It is infinite where no group has a limit."""
+    """The memory that the tightest group has left. It is infinite if no group has a limit."""
     return min((_free_in(folder, files) for folder, files in _folders()), default=math.inf)

@@ -3,6 +3,7 @@
 import importlib.metadata
 import inspect
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,13 @@ from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 from pytensor.tensor import linalg, matrix, subtensor
 
+from pm_vae._base.types import Shape
+
 PYTENSOR_3 = int(pytensor.__version__.split(".")[0]) >= 3
 _SHAPES_TAKE_A_GRAPH = "fgraph" in inspect.signature(subtensor.Subtensor.infer_shape).parameters
 
 
-def _classes(module: Any, *names: str) -> tuple[type, ...]:
+def _classes(module: ModuleType, *names: str) -> tuple[type, ...]:
     return tuple(getattr(module, name) for name in names if hasattr(module, name))
 
 
@@ -32,30 +35,36 @@ SOLVE = type(linalg.solve_triangular(matrix(), matrix()).owner.op.core_op).__bas
 class PortableOp(Op):
     """An Op that defines `shapes` and `gradients`, whichever names PyTensor asks for."""
 
-    def shapes(self, node: Apply, input_shapes: Sequence[Any]) -> list[Any]:
+    def shapes(self, node: Apply, input_shapes: Sequence[Shape]) -> list[Shape]:
         raise NotImplementedError
 
     def gradients(self, inputs: Sequence[Variable], cotangent: Variable) -> list[Variable]:
         raise NotImplementedError
 
-    def infer_shape(self, *args: Any) -> list[Any]:
+    def infer_shape(self, *args: Any) -> list[Shape]:
+        # Some versions pass the graph before the node and the shapes.
         return self.shapes(*args[-2:])
 
-    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Variable]:
+    def pullback(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
+    ) -> list[Variable]:
         return self.gradients(inputs, *cotangents)
 
     if not PYTENSOR_3:
         L_op = pullback
 
 
-def infer_shape(node: Apply, input_shapes: Sequence[Any]) -> Sequence[Any]:
-    """Symbolic output shapes of a node."""
+def infer_shape(node: Apply, input_shapes: Sequence[Shape]) -> Sequence[Shape]:
+    """The symbolic shapes of a node's outputs."""
     if _SHAPES_TAKE_A_GRAPH:
         return node.op.infer_shape(None, node, input_shapes)
     return node.op.infer_shape(node, input_shapes)
 
 
-def indices(node: Apply) -> list[Any]:
+def indices(node: Apply) -> list[Variable | slice | None]:
     """What stands between the brackets of an indexing node: slices, None and variables."""
     given = node.inputs[1 if isinstance(node.op, GET_ITEM) else 2 :]
     if PYTENSOR_3:
@@ -63,7 +72,7 @@ def indices(node: Apply) -> list[Any]:
     if isinstance(node.op, subtensor.Subtensor | subtensor.IncSubtensor):
         return list(subtensor.indices_from_subtensor(given, node.op.idx_list))
 
-    def unwrap(index: Variable) -> Any:
+    def unwrap(index: Variable) -> Variable | slice | None:
         if hasattr(index.type, "ndim"):
             return index
         if isinstance(index, Constant):

@@ -6,9 +6,11 @@ same on every runner, after a restart, on several machines, and for any size of 
 
 import math
 import zlib
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from pm_vae._base.types import Seed
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
@@ -22,7 +24,7 @@ def _mix(x: np.ndarray) -> np.ndarray:
     return x
 
 
-def key(*parts: Any) -> np.ndarray:
+def key(*parts: ArrayLike) -> np.ndarray:
     """Keys from names, whole numbers and arrays of them, which broadcast."""
     state = np.zeros(1, np.uint64)
     for part in parts:
@@ -31,11 +33,11 @@ def key(*parts: Any) -> np.ndarray:
     return state
 
 
-def generator(*parts: Any) -> np.random.Generator:
+def generator(*parts: ArrayLike) -> np.random.Generator:
     return np.random.default_rng(int(key(*parts)[0]))
 
 
-def seed_from(random_seed: Any) -> int:
+def seed_from(random_seed: Seed) -> int:
     """One whole number from anything that seeds NumPy; None gives a fresh one."""
     try:
         return int(np.random.default_rng(random_seed).integers(2**63))
@@ -45,22 +47,22 @@ def seed_from(random_seed: Any) -> int:
         ) from None
 
 
-def bits(keys: np.ndarray, count: int, dtype: Any) -> np.ndarray:
+def bits(keys: np.ndarray, count: int, dtype: DTypeLike) -> np.ndarray:
     """`count` unsigned integers for each key, along a new last axis."""
-    words = -(-count * np.dtype(dtype).itemsize // 8)
+    words = math.ceil(count * np.dtype(dtype).itemsize / 8)
     steps = np.arange(1, words + 1, dtype=np.uint64) * _GOLDEN
     return _mix(keys[..., None] + steps).view(dtype)[..., :count]
 
 
 def uniform(keys: np.ndarray, count: int) -> np.ndarray:
-    """Strictly between 0 and 1, also in float32."""
+    """Uniform numbers that lie strictly between 0 and 1, also in float32."""
     top = (bits(keys, count, np.uint32) >> np.uint32(9)).astype(np.float32)
     return (top + np.float32(0.5)) * np.float32(2**-23)
 
 
 def normal(keys: np.ndarray, count: int) -> np.ndarray:
     """Standard normal numbers, by Box and Muller's transformation."""
-    half = -(-count // 2)
+    half = math.ceil(count / 2)
     u = (bits(keys, 2 * half, np.uint32).astype(np.float32) + np.float32(0.5)) * np.float32(2**-32)
     radius = np.sqrt(np.float32(-2) * np.log(u[..., :half]))
     angle = np.float32(2 * np.pi) * u[..., half:]

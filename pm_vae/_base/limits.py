@@ -8,13 +8,18 @@ import psutil
 from pm_vae._base import cgroups
 from pm_vae._base.validate import whole_number
 
+# A fit of more steps, or a result of more draws, would not finish.
 MOST_STEPS = 10**9
 MOST_DRAWS = 10**7
-# Of a latent variable, a layer or a chunk of rows.
+# The most entries of a latent variable, units of a layer, or rows of a chunk.
 LARGEST_SIZE = 10**6
 MOST_LAYERS = 100
 # A weight is held with its gradient, its optimizer state and their next values.
 _COPIES_OF_A_WEIGHT = 5
+# A smaller request is granted without asking the system how much is free.
+_ALWAYS_GRANTED_BYTES = 2**24
+# The rest is for working space, and for whatever the user does with the result.
+_USABLE_SHARE_OF_MEMORY = 0.6
 
 
 def steps(name: str, value: object, minimum: int = 1) -> int:
@@ -47,8 +52,10 @@ def require_memory(
 ) -> None:
     sizes = {name: 8 * copies * math.prod(shape) for name, shape in shapes.items()}
     needed = sum(sizes.values())
-    # The rest is for working space, and for whatever the user does with the result.
-    if needed > 2**24 and needed > 0.6 * (free := _free_bytes()):
+    if needed <= _ALWAYS_GRANTED_BYTES:
+        return
+    free = _free_bytes()
+    if needed > _USABLE_SHARE_OF_MEMORY * free:
         largest = max(sizes, key=lambda name: sizes[name])
         raise ValueError(
             f"{what} would take {needed / 1e9:,.1f} GB of memory, and {free / 1e9:,.1f} GB are "

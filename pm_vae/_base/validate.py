@@ -5,36 +5,43 @@ import numbers
 import sys
 import warnings
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# A warning points at the first frame that belongs to none of these.
+_INNER_PACKAGES = ("pm_vae", "contextlib", "pytensor", "pymc")
 
 
 def whole_number(
     name: str, value: Any, minimum: int = 1, limit: tuple[int, str] | None = None
 ) -> int:
-    """`limit` is the largest value, with its unit."""
+    """The value as an int. `limit` is the largest that is allowed, with its unit."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_number and minimum <= value < math.inf and value == int(value)):
         raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
-    if limit is not None and value > limit[0]:
-        raise ValueError(
-            f"{name} is {int(value):,}, above the limit of {limit[0]:,} {limit[1]}. Lower it."
-        )
+    if limit is not None:
+        largest, unit = limit
+        if value > largest:
+            raise ValueError(
+                f"{name} is {int(value):,}, above the limit of {largest:,} {unit}. Lower it."
+            )
     return int(value)
 
 
-def non_negative(name: str, value: Any) -> float:
+def non_negative(name: str, value: object) -> float:
     if not (isinstance(value, numbers.Real) and math.isfinite(value) and float(value) >= 0):
         raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}.")
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
     if not (isinstance(value, numbers.Real) and 0 < float(value) < math.inf):
         raise ValueError(f"{name} must be a finite number above 0, not {value!r}.")
     return float(value)
 
 
-def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
+def one_of(name: str, value: T, choices: Collection[object]) -> T:
     if value not in list(choices):
         raise ValueError(f"{name} must be one of {quoted(choices)}, not {value!r}.")
     return value
@@ -42,8 +49,9 @@ def one_of(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the user's own line, however deep the call."""
-    frame, level, inner = sys._getframe(), 1, ("pm_vae", "contextlib", "pytensor", "pymc")
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in inner:
+    frame = sys._getframe()
+    level = 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _INNER_PACKAGES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
@@ -57,6 +65,8 @@ def warn_if_channels_first(name: str, height: int, width: int, channels: int) ->
         )
 
 
-def quoted(names: Collection[Any], most: int = 8) -> str:
+def quoted(names: Collection[object], most: int = 8) -> str:
     shown = ", ".join(repr(name) for name in list(names)[:most])
-    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+    if len(names) > most:
+        return f"{shown} and {len(names) - most} more"
+    return shown

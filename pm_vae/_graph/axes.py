@@ -8,7 +8,6 @@ class of that relation, and a model can be minibatched if no Op mixes it.
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
@@ -34,7 +33,7 @@ from pm_vae._graph.walk import inline, one_step, op_of, postorder
 Axis = tuple[Variable, int]
 
 
-def _is_tensor(var: Any) -> bool:
+def _is_tensor(var: object) -> bool:
     return isinstance(getattr(var, "type", None), pt.TensorType)
 
 
@@ -73,7 +72,7 @@ class Axes:
     ) -> None:
         self.reader = reader
         self.n_rows = n_rows
-        # Where the rows are groups, those of the axes of observations too.
+        # Where the rows are groups, these include the lengths of the axes of observations.
         self._lengths = (n_rows, *other_lengths)
         # An axis of static length 1 broadcasts, unless the rows themselves are declared so.
         self._link_ones = fixed_single_row
@@ -182,7 +181,8 @@ class Axes:
         return []
 
     def _distribution(self, node: Apply) -> list[Axis]:
-        parameters, (draws, core_ndim) = random.parameters(node), random.draws(node)
+        parameters = random.parameters(node)
+        draws, core_ndim = random.draws(node)
         if random.has_own_logp(node.op):
             # Such a logp may take parameters of any shape, whatever its signature says.
             batch = self.reader.shape(draws)[: draws.ndim - core_ndim]
@@ -267,7 +267,8 @@ class Axes:
                     starts[math.prod(shape[:axis])].append((var, axis))
         linked: list[Axis] = []
         for axes in starts.values():
-            if len(first := dict(reversed(axes))) == 2:
+            first = dict(reversed(axes))  # the first such axis of the source, and of the target
+            if len(first) == 2:
                 self.join(*first.items())
                 linked += first.items()
         return [axis for axis in _axes(source) + _axes(target) if axis not in linked]
@@ -287,9 +288,11 @@ class Axes:
                 continue
             axis = source.pop(0)
             if isinstance(entry, slice):
-                whole = entry == slice(None)
-                result.append([axis] if whole else [])
-                mixed += [] if whole else [axis]
+                if entry == slice(None):
+                    result.append([axis])
+                else:
+                    result.append([])
+                    mixed.append(axis)
                 continue
             places.append(len(result))
             own = [a for a in _axes(entry) if self._link_ones or entry.type.shape[a[1]] != 1]
@@ -302,6 +305,7 @@ class Axes:
             else:
                 mixed.append(axis)
         result += [[axis] for axis in source]
+        # As in NumPy, arrays that are not next to each other put their axes first.
         at = places[0] if len(set(places)) == 1 else 0
         result[at:at] = gathered
 
@@ -314,7 +318,8 @@ class Axes:
             self.join(*axes)
         for axis, axes in zip(reversed(other), reversed(result)):
             self.align([axis], axes[:1])
-            mixed += [] if axes else [axis]
+            if not axes:
+                mixed.append(axis)
         return mixed
 
     def _counts(self, index: Variable, length: int) -> bool:
@@ -348,7 +353,7 @@ class Axes:
         length = first[0] if leading else self.n_rows
         matching = []
         for var in (*node.inputs, *node.outputs):
-            candidates = _axes(var)[: 1 if leading else None]
+            candidates = _axes(var)[:1] if leading else _axes(var)
             matching += [axis for axis in candidates if self.length(axis) == length][:1]
         self.join(*matching)
         return []

@@ -9,8 +9,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from pytensor.graph.basic import Apply, Variable
 
 from pm_vae._base.compat import PortableOp
+from pm_vae._base.types import Shape, Storage
 
 Pair = tuple[int, int]
+
+# The three arrays of a convolution, by their position in `Convolution.sizes`.
+IMAGE = 0
+KERNEL = 1
+RESPONSE = 2
 
 
 class Convolution(PortableOp):
@@ -18,7 +24,7 @@ class Convolution(PortableOp):
 
     A convolution is the trilinear form sum(response * correlate(image, kernel)). Its derivative
     in each argument is a bilinear function of the other two, so these three Ops are each other's
-    gradients. `wanted` is 0, 1 or 2, in that order, and `sizes` holds the static shape of each,
+    gradients. `wanted` is IMAGE, KERNEL or RESPONSE, and `sizes` holds the static shape of each,
     with None for the rows. A transposed convolution is the Op that gives the image.
     """
 
@@ -27,17 +33,22 @@ class Convolution(PortableOp):
     def __init__(
         self, wanted: int, sizes: tuple[Any, ...], stride: Pair, padding: tuple[Pair, Pair]
     ) -> None:
-        self.wanted, self.sizes, self.stride, self.padding = wanted, sizes, stride, padding
+        self.wanted = wanted
+        self.sizes = sizes
+        self.stride = stride
+        self.padding = padding
 
     def make_node(self, a: Variable, b: Variable) -> Apply:
         dtype = np.result_type(a.dtype, b.dtype).name
         return Apply(self, [a, b], [pt.tensor(dtype=dtype, shape=self.sizes[self.wanted])])
 
-    def shapes(self, node: Apply, input_shapes: Sequence[Any]) -> list[Any]:
+    def shapes(self, node: Apply, input_shapes: Sequence[Shape]) -> list[Shape]:
         size = self.sizes[self.wanted]
-        if self.wanted == 1:
+        if self.wanted == KERNEL:
             return [size]
-        return [(input_shapes[0 if self.wanted else 1][0], *size[1:])]
+        # The inputs are (image, kernel) for the response, and (kernel, response) for the image.
+        with_rows = input_shapes[0] if self.wanted == RESPONSE else input_shapes[1]
+        return [(with_rows[0], *size[1:])]
 
     def gradients(self, inputs: Sequence[Variable], cotangent: Variable) -> list[Variable]:
         three = list(inputs)
@@ -48,19 +59,20 @@ class Convolution(PortableOp):
             if i != self.wanted
         ]
 
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Any) -> None:
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Storage) -> None:
         a, b = inputs
-        (height, width), (down, across) = self.sizes[1][:2], self.stride
-        if self.wanted:
+        height, width = self.sizes[KERNEL][:2]
+        down, across = self.stride
+        if self.wanted != IMAGE:
             padded = np.pad(a, [(0, 0), *self.padding, (0, 0)])
             patches = sliding_window_view(padded, (height, width), (1, 2))[:, ::down, ::across]
-            if self.wanted == 2:
+            if self.wanted == RESPONSE:
                 result = np.tensordot(patches, b, ((4, 5, 3), (0, 1, 2)))
             else:
                 result = np.tensordot(patches, b, ((0, 1, 2), (0, 1, 2))).transpose(1, 2, 0, 3)
         else:
             (top, bottom), (left, right) = self.padding
-            _, rows, columns, channels = self.sizes[0]
+            _, rows, columns, channels = self.sizes[IMAGE]
             result = np.zeros((len(b), top + rows + bottom, left + columns + right, channels))
             for i, j in np.ndindex(height, width):
                 reached = result[:, i::down, j::across][:, : b.shape[1], : b.shape[2]]

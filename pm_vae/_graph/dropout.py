@@ -11,7 +11,7 @@ from pm_vae._graph.walk import op_of
 
 class Dropped(NamedTuple):
     rate: float
-    # Of one row.
+    # The shape of one row.
     shape: tuple[int, ...]
 
 

@@ -18,6 +18,8 @@ from pm_vae._graph.walk import op_of, postorder, reapply, substitute
 # These only hand a gradient on.
 _LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Switch, ps.Cast, ps.Second, ps.Identity)
 INCOMPLETE = (ps.GammaInc, ps.GammaIncC, ps.BetaInc)
+# The step of a central difference in a shape parameter, as a share of the shape or of its root.
+_RELATIVE_STEP = 1e-5
 
 
 def tails(op: object, inputs: Sequence[Variable]) -> tuple[Variable, Variable]:
@@ -32,11 +34,11 @@ def tails(op: object, inputs: Sequence[Variable]) -> tuple[Variable, Variable]:
 
 
 def _incomplete_slopes(op: object, inputs: Sequence[Variable], value: Variable) -> list[Variable]:
-    """Central differences for the shapes: PyTensor's series give up when those are large."""
+    """The derivatives. Shapes get central differences, as PyTensor's series fail on large ones."""
     *shapes, x = (var.astype("float64") for var in inputs)
     slopes = []
     for i, shape in enumerate(shapes):
-        step = 1e-5 * pt.minimum(shape, pt.sqrt(shape))
+        step = _RELATIVE_STEP * pt.minimum(shape, pt.sqrt(shape))
         up, down = (
             tails(op, [*shapes[:i], shape + move, *shapes[i + 1 :], x]) for move in (step, -step)
         )

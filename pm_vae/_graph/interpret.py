@@ -20,17 +20,21 @@ from pytensor.tensor.random.op import RandomVariable
 from pytensor.tensor.shape import Shape, Shape_i, SpecifyShape
 
 from pm_vae._base import compat, private
+from pm_vae._base.types import Storage
 from pm_vae._graph import scan
 from pm_vae._graph.looping import Until
 from pm_vae._graph.walk import inline, inputs_of, one_step, op_of, postorder
 
 # Ops that hand on their first input; the others only describe it.
 PASS_THROUGH = (CheckAndRaise, SpecifyShape)
+# NumPy's functions take a limited number of operands, so a longer sum or product goes in pairs.
+_MOST_OPERANDS = 16
 
 
 def operands(var: Variable) -> Sequence[Variable]:
     """The inputs whose values a variable needs."""
-    return inputs_of(var)[: 1 if isinstance(op_of(var), PASS_THROUGH) else None]
+    inputs = inputs_of(var)
+    return inputs[:1] if isinstance(op_of(var), PASS_THROUGH) else inputs
 
 
 def _put(buffer: np.ndarray, position: int, value: np.ndarray) -> np.ndarray:
@@ -41,8 +45,8 @@ def _put(buffer: np.ndarray, position: int, value: np.ndarray) -> np.ndarray:
 class Interpreter:
     """Values of variables, given those of some of their ancestors. Parameter checks are skipped."""
 
-    def __init__(self, values: Mapping[Variable, Any]) -> None:
-        self.values = dict(values)
+    def __init__(self, values: Mapping[Variable, object]) -> None:
+        self.values: dict[Variable, Any] = dict(values)
 
     def __call__(self, outputs: Sequence[Variable]) -> list[Any]:
         values = self.values
@@ -62,7 +66,7 @@ class Interpreter:
     def parents(self, var: Variable) -> Sequence[Variable]:
         return operands(var)
 
-    def leaf(self, var: Variable) -> Any:
+    def leaf(self, var: Variable) -> object:
         if isinstance(var, Constant):
             return var.data
         if isinstance(var, SharedVariable):
@@ -99,8 +103,8 @@ class Interpreter:
             if isinstance(op_of(node.outputs[0]), Reciprocal):
                 # PyTensor's own version divides whole numbers as whole numbers.
                 return [np.asarray(1.0 / np.asarray(inputs[0]), node.outputs[0].dtype)]
-            if len(inputs) > 16 and isinstance(scalar_op := op_of(node.outputs[0]), Add | Mul):
-                # NumPy's functions take a limited number of operands.
+            scalar_op = op_of(node.outputs[0])
+            if len(inputs) > _MOST_OPERANDS and isinstance(scalar_op, Add | Mul):
                 terms = (np.asarray(x, node.outputs[0].dtype) for x in inputs)
                 return [reduce(np.add if isinstance(scalar_op, Add) else np.multiply, terms)]
             arrays = [
@@ -113,12 +117,13 @@ class Interpreter:
             if isinstance(op, Elemwise) and len(arrays) == 1 and "float" in node.outputs[0].dtype:
                 # NumPy takes the logarithm of an int8 in float16.
                 is_byte = arrays[0].itemsize == 1
-                arrays = [arrays[0].astype(node.outputs[0].dtype)] if is_byte else arrays
-            storage: list[list[Any]] = [[None] for _ in node.outputs]
+                if is_byte:
+                    arrays = [arrays[0].astype(node.outputs[0].dtype)]
+            storage: Storage = [[None] for _ in node.outputs]
             op.perform(node, arrays, storage)
         return [cell[0] for cell in storage]
 
-    def inside(self, op: OpFromGraph | Scan, inputs: list[Any]) -> list[Any]:
+    def inside(self, op: OpFromGraph | Scan, inputs: Sequence[object]) -> list[Any]:
         """The outputs of an Op's inner graph."""
         return Interpreter(dict(zip(op.inner_inputs, inputs)))(op.inner_outputs)
 
@@ -140,7 +145,7 @@ class Interpreter:
         stacks = [np.array([trace[i] for trace in traces]) for i in range(len(given.lengths))]
         return [*buffers, *stacks, *given.states]
 
-    def _each(self, node: Apply, inputs: list[Any]) -> list[Any]:
+    def _each(self, node: Apply, inputs: list[np.ndarray]) -> list[np.ndarray]:
         core, n_batch = private.core_node(node), node.op.batch_ndim(node)
         batch = np.broadcast_shapes(*(np.shape(x)[:n_batch] for x in inputs))
         arrays = [np.broadcast_to(x, batch + np.shape(x)[n_batch:]) for x in inputs]
@@ -152,7 +157,7 @@ class Interpreter:
 class ShapeReader(Interpreter):
     """An interpreter that finds shapes without computing the arrays that have them."""
 
-    def __init__(self, values: Mapping[Variable, Any]) -> None:
+    def __init__(self, values: Mapping[Variable, object]) -> None:
         super().__init__(values)
         self.shapes: dict[Variable, tuple[int, ...]] = {}
 
@@ -162,7 +167,7 @@ class ShapeReader(Interpreter):
             return ()
         return var.owner.inputs[1:] if isinstance(op, Second) else operands(var)
 
-    def leaf(self, var: Variable) -> Any:
+    def leaf(self, var: Variable) -> object:
         if isinstance(var, Constant | SharedVariable) or var not in self.shapes:
             return super().leaf(var)
         # Only an Op without shape inference asks for the value of a placeholder.
@@ -182,7 +187,7 @@ class ShapeReader(Interpreter):
             self.shapes[var] = tuple(int(length) for length in self._infer(var))
         return self.shapes[var]
 
-    def _infer(self, var: Variable) -> Sequence[Any]:
+    def _infer(self, var: Variable) -> Sequence[int | np.ndarray]:
         if not isinstance(var.type, pt.TensorType):
             return ()
         if None not in var.type.shape:

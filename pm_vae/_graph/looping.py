@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pytensor
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 
+from pm_vae._base.types import Storage
 from pm_vae._graph.walk import inputs_of, postorder, substitute
 
 
 class Until(Op):
-    """Its first `n_state` inputs after at most `limit` steps. It has no gradient.
+    """A loop that updates its first `n_state` inputs at most `limit` times. It has no gradient.
 
     The inner graph gives the next state, whose last entry says whether to stop.
     """
@@ -21,12 +21,17 @@ class Until(Op):
     def __init__(
         self, inputs: list[Variable], outputs: list[Variable], n_state: int, limit: int
     ) -> None:
-        self.inputs, self.outputs, self.n_state, self.limit = inputs, outputs, n_state, limit
+        self.inputs = inputs
+        self.outputs = outputs
+        self.n_state = n_state
+        self.limit = limit
 
     def make_node(self, *inputs: Variable) -> Apply:
         return Apply(self, inputs, [var.type() for var in self.inputs[: self.n_state]])
 
-    def run(self, step: Callable[..., Sequence[Any]], inputs: Sequence[Any]) -> list[Any]:
+    def run(
+        self, step: Callable[..., Sequence[np.ndarray]], inputs: Sequence[np.ndarray]
+    ) -> list[np.ndarray]:
         state = list(inputs[: self.n_state])
         for _ in range(self.limit):
             if state[-1]:
@@ -35,10 +40,10 @@ class Until(Op):
         return state
 
     @cached_property
-    def _function(self) -> Any:
+    def _function(self) -> Callable[..., list[np.ndarray]]:
         return pytensor.function(self.inputs, self.outputs, mode="NUMBA", on_unused_input="ignore")
 
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Any) -> None:
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Storage) -> None:
         for cell, value in zip(storage, self.run(self._function, inputs)):
             cell[0] = np.array(value)
 
@@ -62,5 +67,5 @@ def until(
 
 
 def _is_inner(var: Variable, changing: set[Variable]) -> bool:
-    """A slice is no array, so it cannot be passed in."""
+    """Whether a variable is computed in the loop. A slice is, since only arrays are passed in."""
     return var in changing or (var.owner is not None and not hasattr(var.type, "dtype"))

@@ -1,8 +1,7 @@
 """Repeating a graph over a new first axis of some of its inputs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pytensor
@@ -10,6 +9,7 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Constant, Variable
 from pytensor.graph.op import Op
 
+from pm_vae._base.types import Storage
 from pm_vae._graph.walk import leaves, substitute
 
 
@@ -17,17 +17,19 @@ class Map(Op):
     """An inner graph for each entry of the first `n_mapped` inputs. It has no gradient."""
 
     def __init__(self, inputs: list[Variable], outputs: list[Variable], n_mapped: int) -> None:
-        self.inputs, self.outputs, self.n_mapped = inputs, outputs, n_mapped
+        self.inputs = inputs
+        self.outputs = outputs
+        self.n_mapped = n_mapped
 
     def make_node(self, *inputs: Variable) -> Apply:
         outputs = [pt.tensor(dtype=y.dtype, shape=(None, *y.type.shape)) for y in self.outputs]
         return Apply(self, inputs, outputs)
 
     @cached_property
-    def _function(self) -> Any:
+    def _function(self) -> Callable[..., list[np.ndarray]]:
         return pytensor.function(self.inputs, self.outputs, mode="NUMBA")
 
-    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Any) -> None:
+    def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Storage) -> None:
         mapped, shared = inputs[: self.n_mapped], inputs[self.n_mapped :]
         results = [self._function(*entries, *shared) for entries in zip(*mapped)]
         for cell, values in zip(storage, zip(*results)):

@@ -24,7 +24,8 @@ def summed_in_place(term: Variable) -> Variable:
     while isinstance(op_of(var), Sum | ps.Identity | ViewOp):
         var = var.owner.inputs[0]
     if isinstance(op_of(var), compat.GET_ITEM):
-        x, (mask, *rest) = var.owner.inputs[0], compat.indices(var.owner)
+        x = var.owner.inputs[0]
+        mask, *rest = compat.indices(var.owner)
         if _is_mask(mask) and not rest:
             return pt.switch(pt.shape_padright(mask, x.ndim - mask.ndim), x, 0)
     return term
@@ -46,8 +47,10 @@ def as_indices(
         return [entry] if known is None else [pt.constant(x) for x in np.nonzero(known)]
 
     def build(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-        if isinstance(node.op, Nonzero) and (known := value(node.inputs[0])) is not None:
-            return [pt.constant(x) for x in np.nonzero(known)]
+        if isinstance(node.op, Nonzero):
+            known = value(node.inputs[0])
+            if known is not None:
+                return [pt.constant(x) for x in np.nonzero(known)]
         outputs = reapply(node, inputs)
         if isinstance(node.op, compat.GET_ITEM):
             entries = compat.indices(outputs[0].owner)

@@ -27,8 +27,11 @@ class Precision(IntEnum):
 
 # From here on, float32's rounding of a count, of a log rate or of a sum nears 0.01 nats.
 LARGE = 2.0**16
+# Data must stay below this, so that its squares fit in float32.
+LARGEST_VALUE = 1e18
+# A smaller number is near the end of float32's range, and a product with it underflows.
 _TINY = 1e-30
-# Of a column's spread to its distance from zero.
+# The least ratio of a column's spread to its distance from zero at which float32 keeps its digits.
 LEAST_SPREAD = 2.0**-10
 _FRAGILE = (Scan, ps.Sin, ps.Cos, ps.Tan, ps.Mod)
 
@@ -76,8 +79,11 @@ def _factorizes(var: Variable, varying: set[Variable]) -> bool:
 
 
 def of_graphs(graphs: Sequence[Variable]) -> Precision:
-    """Special functions cancel or saturate, recursions pile up errors, a periodic function
-    exposes those of a large argument, and a factorization multiplies them by its condition."""
+    """The precision that some graphs need.
+
+    Special functions cancel or saturate, recursions pile up errors, a periodic function exposes
+    those of a large argument, and a factorization multiplies them by its condition number.
+    """
     varying = _varying(graphs)
     if any(_factorizes(var, varying) for var in varying):
         return Precision.DOUBLE
@@ -102,7 +108,7 @@ def _is_real(var: Variable) -> bool:
 
 
 def of_values(arrays: Iterable[ArrayLike]) -> Precision:
-    """float32 is too coarse for large numbers."""
+    """The precision that some arrays need: float32 is too coarse for large numbers."""
     for values in map(np.asarray, arrays):
         if values.dtype.itemsize > 2 and np.any(np.abs(values[np.isfinite(values)]) > LARGE):
             return Precision.DOUBLE
@@ -121,13 +127,17 @@ def is_offset(centre: np.ndarray, spread: np.ndarray) -> np.ndarray:
 
 
 def of_rows(arrays: Iterable[np.ndarray]) -> Precision:
-    """It also loses tiny numbers, and the digits of a column that lies far from zero."""
+    """The precision that rows of data need.
+
+    float32 loses large and tiny numbers, and the digits of a column that lies far from zero.
+    """
     for values in arrays:
         if values.dtype.itemsize == 1 or not values.size:
             continue
         values = np.where(np.isinf(values), np.nan, values).astype("float64", copy=False)
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
-        size, is_tiny = np.maximum(-low, high), (np.abs(values) < _TINY) & (values != 0)
+        size = np.maximum(-low, high)
+        is_tiny = (np.abs(values) < _TINY) & (values != 0)
         if np.any((size > LARGE) | is_offset(size, high - low)) or is_tiny.any():
             return Precision.DOUBLE
     return Precision.SINGLE

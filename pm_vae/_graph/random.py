@@ -64,7 +64,7 @@ def params(rv: Variable) -> list[Variable]:
 
 
 def _lengths(var: Variable) -> tuple[Variable, ...]:
-    """Static lengths as constants: shape inference broadcasts only a 1 that it can see."""
+    """A shape whose static lengths are constants: shape inference broadcasts only a visible 1."""
     static = enumerate(getattr(var.type, "shape", ()))
     return tuple(var.shape[i] if n is None else constant(n, dtype="int64") for i, n in static)
 

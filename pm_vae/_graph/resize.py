@@ -64,10 +64,8 @@ class Resizer:
     def shape(self, var: Variable) -> list[Variable]:
         lengths = [pt.constant(length, dtype="int64") for length in self.reader.shape(var)]
         for axis in self.row_axes(var):
-            length, times = (
-                self.lengths[cast(Axis, self.kind((var, axis)))],
-                self.multiple((var, axis))[0],
-            )
+            length = self.lengths[cast(Axis, self.kind((var, axis)))]
+            times, _ = self.multiple((var, axis))
             lengths[axis] = length if times == 1 else length * times
         return lengths
 
@@ -122,16 +120,16 @@ class Resizer:
     def _is_constant(self, var: Variable) -> bool:
         """Whether a variable is fixed, has no rows, and does not count them."""
         if var not in self._constant_cache:
-            self._constant_cache[var] = self.is_fixed(var) and (
-                isinstance(var, Constant)
-                or (
-                    dropout.marker(var) is None
-                    and np.array_equal(
-                        self.reader.value(var), self.longer.value(var), equal_nan=True
-                    )
-                )
-            )
+            self._constant_cache[var] = self.is_fixed(var) and self._keeps_its_value(var)
         return self._constant_cache[var]
+
+    def _keeps_its_value(self, var: Variable) -> bool:
+        """Whether a fixed variable is the same with more rows, and in a training step."""
+        if isinstance(var, Constant):
+            return True
+        if dropout.marker(var) is not None:
+            return False
+        return np.array_equal(self.reader.value(var), self.longer.value(var), equal_nan=True)
 
     def is_fixed(self, var: Variable) -> bool:
         """Whether a variable has no rows and is known before the fit."""
@@ -164,7 +162,8 @@ class Resizer:
             return [pt.broadcast_to(self.memo[node.inputs[1]], self.shape(out))]
 
         inputs = [self.memo.get(var, var) for var in node.inputs]
-        if (entry := self.axes.gathers.get(node)) is not None:
+        entry = self.axes.gathers.get(node)
+        if entry is not None:
             inputs = [self.index(x) if x is entry else new for x, new in zip(node.inputs, inputs)]
         if isinstance(op, Scan):
             return self._scan(node, inputs)

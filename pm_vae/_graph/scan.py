@@ -7,9 +7,11 @@ import pytensor
 from pytensor.graph.basic import Apply, Variable
 from pytensor.scan.op import Scan
 
+from pm_vae._base.types import Array
+
 T = TypeVar("T")
 # The buffers of the recurrent outputs, and the states that leave no trace, such as generators.
-Carry = tuple[list[Any], list[Any]]
+Carry = tuple[list[Array], list[Array]]
 
 
 class Parts(NamedTuple, Generic[T]):
@@ -65,11 +67,11 @@ def targets(node: Apply) -> list[Variable]:
 def advance(
     op: Scan,
     given: Parts[Any],
-    step: Any,
-    evaluate: Callable[[list[Any]], list[Any]],
-    put: Callable[[Any, Any, Any], Any],
-) -> tuple[Carry, list[Any], Any]:
-    """One step on arrays: the new carry, the outputs that do not recur, and whether to stop."""
+    step: "int | Array",
+    evaluate: Callable[[list[Array]], Sequence[Array]],
+    put: Callable[..., Array],
+) -> tuple[Carry, list[Array], "Array | bool"]:
+    """Take one step. Return the new carry, the outputs that do not recur, and whether to stop."""
     found = iter(evaluate(entries(op, given, lambda x, k: x[(step + k) % len(x)]) + given.fixed))
     buffers = list(given.buffers)
     for i, ahead in _written(op):

@@ -21,6 +21,8 @@ _LINKS = (ps.Exp, ps.Sigmoid, ps.Softplus, ps.I0, Softmax)
 _PRODUCTS = (ps.Mul, ps.TrueDiv, ps.Reciprocal)
 _REARRANGING = (DimShuffle, Reshape, SpecifyShape, *compat.GET_ITEM)
 _log = Guarded(ps.log)
+# Below this argument, softplus(x) and 1 - exp(-exp(x)) equal exp(x) to thirteen digits.
+_EXPONENTIAL_BELOW = -30
 
 
 def is_rearranged(x: Variable) -> bool:
@@ -40,7 +42,7 @@ def _is_link(x: Variable) -> bool:
 
 def _is_positive(x: Variable) -> bool:
     def parts(x: Variable) -> Sequence[Variable]:
-        """x is positive if these are."""
+        """The parts of x that make it positive if they all are."""
         if is_rearranged(x) or isinstance(op_of(x), ps.Pow):
             return x.owner.inputs[:1]
         combines = isinstance(op_of(x), (*_PRODUCTS, ps.Add, Sum)) and not _is_link(x)
@@ -72,7 +74,7 @@ def _same(a: Variable, b: Variable) -> bool:
 
 
 def logsumexp(x: Variable, axis: int | tuple[int, ...]) -> Variable:
-    """PyTensor's own is stable only after a rewrite."""
+    """log(sum(exp(x))) without overflow. PyTensor's own is stable only after a rewrite."""
     peak = disconnected_grad(x).max(axis=axis, keepdims=True)
     peak = disconnected_grad(pt.switch(pt.isinf(peak), 0.0, peak))
     return pt.log(pt.exp(x - peak).sum(axis=axis)) + peak.squeeze(axis)
@@ -113,7 +115,8 @@ def _as_half_erfc(x: Variable) -> Variable | None:
     double = _other(x, ps.Mul, 0.5)
     if isinstance(op_of(x), ps.TrueDiv) and _equals(x.owner.inputs[1], 2):
         double = x.owner.inputs[0]
-    if (half := _other(x, ps.Add, 0.5)) is not None:
+    half = _other(x, ps.Add, 0.5)
+    if half is not None:
         erf = _other(half, ps.Mul, 0.5)
         return -erf.owner.inputs[0] if erf is not None and isinstance(op_of(erf), ps.Erf) else None
     return None if double is None else _as_erfc(double)
@@ -132,7 +135,7 @@ def _log_one_minus_exp(x: Variable) -> Variable:
     if log_rate is None:
         return Guarded(ps.log1mexp)(x)
     # The complementary log-log link, where the rate may underflow.
-    tiny = log_rate < -30
+    tiny = log_rate < _EXPONENTIAL_BELOW
     return pt.switch(tiny, log_rate, Guarded(ps.log1mexp)(pt.switch(tiny, -1, x)))
 
 
@@ -152,7 +155,8 @@ def _log_complement(p: Variable) -> Variable | None:
         return _rearrange_like(p, _log_complement(inputs[0]))
     if (u := _as_half_erfc(p)) is not None:
         return _log_half_erfc(-u)
-    if (parts := _odds(p)) and all(map(_is_positive, parts)):
+    parts = _odds(p)
+    if parts and all(map(_is_positive, parts)):
         return -pt.softplus(log(parts[0]) - log(parts[1]))
     return None
 
@@ -166,8 +170,10 @@ def _log_tail(p: Variable, rest: Variable) -> Variable:
 
 def _filling(x: Variable) -> Variable:
     op = op_of(x)
-    if isinstance(op, ps.Second | Alloc):
-        return _filling(x.owner.inputs[isinstance(op, ps.Second)])
+    if isinstance(op, ps.Second):
+        return _filling(x.owner.inputs[1])
+    if isinstance(op, Alloc):
+        return _filling(x.owner.inputs[0])
     return x
 
 
@@ -188,10 +194,14 @@ def _log_of_part(x: Variable) -> Variable | None:
 
 
 def _log_of_difference(a: Variable, b: Variable) -> Variable | None:
-    """Ordinal likelihoods subtract two probabilities, which may both be near 1."""
+    """log(a - b). Ordinal likelihoods subtract two probabilities, which may both be near 1."""
     if _equals(a, 1):
         return _log_complement(b)
-    if (log_a := _log_of_part(a)) is None or (log_b := _log_of_part(b)) is None:
+    log_a = _log_of_part(a)
+    if log_a is None:
+        return None
+    log_b = _log_of_part(b)
+    if log_b is None:
         return None
     return log_a + Guarded(ps.log1mexp)(pt.switch(pt.eq(log_a, log_b), 0, log_b - log_a))
 
@@ -237,8 +247,9 @@ def known_log(x: Variable) -> Variable | None:
         return _log_erfc(u)
     if (u := _as_half_erfc(x)) is not None:
         return _log_half_erfc(u)
-    if isinstance(op, ps.Pow) and _is_positive(x) and (base := known_log(inputs[0])) is not None:
-        return inputs[1] * base
+    if isinstance(op, ps.Pow) and _is_positive(x):
+        log_base = known_log(inputs[0])
+        return None if log_base is None else inputs[1] * log_base
     if isinstance(op, ps.I0):
         return pt.log(pt.ive(0, inputs[0])) + pt.abs(inputs[0])
     if isinstance(op, INCOMPLETE):
@@ -248,8 +259,7 @@ def known_log(x: Variable) -> Variable | None:
     if isinstance(op, Sum | ps.Add):
         return _log_of_sum(x)
     if isinstance(op, ps.Softplus):
-        # Below -30 softplus equals exp to thirteen digits.
-        tiny = inputs[0] < -30
+        tiny = inputs[0] < _EXPONENTIAL_BELOW
         return pt.switch(tiny, inputs[0], pt.log(pt.switch(tiny, 1, x)))
     if is_rearranged(x):
         return _rearrange_like(x, known_log(inputs[0]))
@@ -279,14 +289,16 @@ def known_logit(p: Variable, positive: bool = False) -> Variable | None:
     if is_rearranged(p):
         return _rearrange_like(p, known_logit(p.owner.inputs[0], positive))
     # Both parts of a probability have the same sign.
-    if (parts := _odds(p)) and (positive or any(map(_is_positive, parts))):
+    parts = _odds(p)
+    if parts and (positive or any(map(_is_positive, parts))):
         return log(parts[0]) - log(parts[1])
     return None
 
 
 def stabilizing(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
     """A builder for `substitute` that takes logarithms through link functions."""
-    op, known = op_of(node.outputs[0]), None
+    op = op_of(node.outputs[0])
+    known = None
     if isinstance(op, ps.Log):
         known = known_log(inputs[0])
     elif isinstance(op, ps.Log1p) and isinstance(op_of(inputs[0]), ps.Exp):

@@ -1,7 +1,7 @@
 """Holding the joint density that we read against the one that PyMC gives the declared graphs."""
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -12,6 +12,27 @@ from pm_vae._model.structure import Structure
 from pm_vae._model.validity import invalid_parameters
 
 
+@dataclass(frozen=True)
+class _Tolerance:
+    """How far our log-density may lie from PyMC's."""
+
+    # The difference in nats that is always allowed.
+    absolute: float = 0.01
+    # The share of the log-density that is allowed on top.
+    relative: float = 1e-3
+    # Far in a tail PyMC's formulas lose their digits, even in float64. A tail begins below this
+    # many nats, and has a larger share.
+    tail_below: float = -20
+    relative_in_tail: float = 0.05
+
+    def at(self, log_density: np.ndarray) -> np.ndarray:
+        share = np.where(log_density < self.tail_below, self.relative_in_tail, self.relative)
+        return self.absolute + np.abs(log_density) * share
+
+
+_TOLERANCE = _Tolerance()
+
+
 def _ours(structure: Structure, name: str, point: Interpreter) -> np.ndarray:
     """A variable's log-density by element, or as a total if it has several parts."""
     graphs = [site.log_density for site in structure.sites if site.name == name]
@@ -20,7 +41,7 @@ def _ours(structure: Structure, name: str, point: Interpreter) -> np.ndarray:
     return np.asarray(values[0] if len(values) == 1 else sum(map(np.sum, values)))
 
 
-def require_rows(structure: Structure, values: Mapping[Variable, Any]) -> None:
+def require_rows(structure: Structure, values: Mapping[Variable, object]) -> None:
     """Raise unless every term can be computed on the rows in `values`, one result for each."""
     point = Interpreter(values)
     for site in structure.sites:
@@ -37,7 +58,7 @@ def require_rows(structure: Structure, values: Mapping[Variable, Any]) -> None:
             point.value(term.value)
 
 
-def require_agreement(structure: Structure, values: Mapping[Variable, Any]) -> None:
+def require_agreement(structure: Structure, values: Mapping[Variable, object]) -> None:
     """Raise if a term differs from PyMC's at `values`, wherever both are finite."""
     point = Interpreter(values)
     for name, reference in structure.references.items():
@@ -50,9 +71,7 @@ def require_agreement(structure: Structure, values: Mapping[Variable, Any]) -> N
         if ours.shape != theirs.shape or not any(site.name == name for site in structure.sites):
             ours, theirs = ours.sum(), theirs.sum()
         with np.errstate(all="ignore"):
-            # Far in a tail PyMC's formulas lose their digits, even in float64.
-            allowed = 0.01 + np.abs(theirs) * np.where(theirs < -20, 0.05, 1e-3)
-            differs = np.isfinite(ours) & (np.abs(ours - theirs) > allowed)
+            differs = np.isfinite(ours) & (np.abs(ours - theirs) > _TOLERANCE.at(theirs))
         # With invalid parameters there is no density to agree on.
         if differs.any() and invalid_parameters(structure, values) is None:
             raise Refusal(

@@ -13,7 +13,8 @@ _FIX = "Give both the same shape, for example with ravel()."
 
 
 def check_likelihood(name: str, rv: Variable, observed: Variable, reader: ShapeReader) -> None:
-    op, shape = op_of(rv), reader.shape(observed)
+    op = op_of(rv)
+    shape = reader.shape(observed)
     if not random.is_random(op) or random.is_derived(op) or rv.owner.op.ndim_supp or not shape:
         return
     for var, core_ndim in random.parameters(rv.owner):
@@ -27,9 +28,10 @@ def check_likelihood(name: str, rv: Variable, observed: Variable, reader: ShapeR
 
 
 def check_potential(name: str, potential: Variable, reader: ShapeReader) -> None:
-    """Only a warning, since a potential may be meant for all pairs."""
+    """Warn, and do not refuse, since a potential may be meant for all pairs."""
     variables = list(postorder([potential], data_inputs))
     given = {reader.shape(var) for var in variables if var.owner is None}
-    for n in (shape[0] for shape in given if len(shape) == 1 and shape[0] > 1):
+    vector_lengths = [shape[0] for shape in given if len(shape) == 1 and shape[0] > 1]
+    for n in vector_lengths:
         if (n, 1) in given and (n, n) not in given and (n, n) in map(reader.shape, variables):
             warn(f"{name!r} pairs each row of a ({n}, 1) array with all of a ({n},) array. {_FIX}")

@@ -18,6 +18,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.random.type import RandomType
 
+from pm_vae._base.types import Categories
 from pm_vae._graph import masks, random
 from pm_vae._graph.interpret import Interpreter, ShapeReader
 from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute, uncast
@@ -34,7 +35,7 @@ class Container:
     name: str | None
     values: Any
     batch_size: int | None = None
-    categories: Any = None
+    categories: Categories | None = None
     source: str | None = None
 
 
@@ -48,7 +49,7 @@ def _like(var: Variable, tensor: Variable) -> Variable:
     return with_dims(tensor, var.type.dims) if is_labelled(var) else tensor
 
 
-def _container(source: Any) -> Container:
+def _container(source: object) -> Container:
     if not isinstance(source, Variable):
         return Container(None, source)
     if isinstance(op_of(source), MinibatchOp):
@@ -74,7 +75,7 @@ class Declared:
         self,
         model: pm.Model,
         extra: Mapping[str, Sequence[Variable]],
-        replacements: Mapping[Variable, Any],
+        replacements: Mapping[Variable, object],
         parameters: Parameters,
         shape_of_data: Callable[[Sequence[str]], tuple[int, ...] | None],
     ) -> None:
@@ -85,7 +86,8 @@ class Declared:
         self.total_sizes: dict[str, int] = {}
         self._memo: dict[Variable, Variable] = {}
 
-        named, whole = set(model.basic_RVs), aliases(model)
+        named = set(model.basic_RVs)
+        whole = aliases(model)
 
         def parents(var: Variable) -> Sequence[Variable]:
             return [whole[var]] if var in whole else inputs_of(var)
@@ -113,7 +115,7 @@ class Declared:
         for var in sources:
             if var not in parameters.found and not isinstance(var.type, RandomType):
                 names = [name for name, value in observations.items() if value is var]
-                self._replace(var, replacements.get(var), lambda: shape_of_data([var.name, *names]))  # noqa: B023
+                self._replace(var, replacements.get(var), [var.name, *names])
 
         self.values: dict[str, Variable] = {}
         for rv in rvs:
@@ -147,7 +149,8 @@ class Declared:
                 if random.has_own_logp(op_of(rv)):
                     self.densities[name] = random.undrawn(pm.logp(rv, self.values[name]))
 
-    def _replace(self, var: Variable, replacement: Any, data_shape: Callable[[], Any]) -> None:
+    def _replace(self, var: Variable, replacement: object, names: Sequence[str]) -> None:
+        """Give a leaf its stand-in. `names` are those under which `data=` may hold its values."""
         if isinstance(var, Constant) and replacement is None:
             if is_labelled(var):
                 self._memo[var] = _like(var, pt.constant(var.data))
@@ -166,7 +169,9 @@ class Declared:
                 (dim, tensor) for dim, length in self.model.dim_lengths.items() if length is var
             )
             return
-        shape = data_shape() if container.values is None else np.shape(container.values)
+        shape = (
+            self._shape_of_data(names) if container.values is None else np.shape(container.values)
+        )
         if shape is None and None in var.type.shape:
             raise ValueError(
                 f"The model depends on the placeholder {var}, which has no data. Pass "
@@ -220,8 +225,6 @@ class Declared:
 
     def dims(self, name: str | None) -> Sequence[str | None]:
         """A variable's dims; for an observed one without any, those of its data."""
-        known, held = (
-            self.model.named_vars_to_dims,
-            self.containers.get(self.observations.get(name)),
-        )
+        known = self.model.named_vars_to_dims
+        held = self.containers.get(self.observations.get(name))
         return known.get(name) or known.get(held and held.name, ())

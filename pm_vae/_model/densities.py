@@ -6,9 +6,8 @@ probabilities that have already rounded to 0 or 1. Here counts use Loader's sadd
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import pymc as pm
 import pytensor.scalar as ps
@@ -24,15 +23,18 @@ from pm_vae._graph.precision import is_product, is_special, last_ops
 from pm_vae._graph.walk import duplicate, leaves, op_of, postorder, reapply, substitute
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
+# Above this count Stirling's series is accurate. Below it the direct form does not yet cancel.
+_STIRLING_ABOVE = 12
 
 
 def _stirling(n: Variable) -> Variable:
     """log n! - (n log n - n), for n > 0."""
-    large, small = pt.maximum(n, 12.0), pt.minimum(n, 12.0)
+    large = pt.maximum(n, float(_STIRLING_ABOVE))
+    small = pt.minimum(n, float(_STIRLING_ABOVE))
     r = 1 / (large * large)
     series = (1 / 12 - r * (1 / 360 - r * (1 / 1260 - r / 1680))) / large
     direct = pt.gammaln(small + 1) - small * pt.log(small) + small
-    return pt.switch(n > 12, HALF_LOG_2PI + 0.5 * pt.log(large) + series, direct)
+    return pt.switch(n > _STIRLING_ABOVE, HALF_LOG_2PI + 0.5 * pt.log(large) + series, direct)
 
 
 def _deviance(count: Variable, log_ratio: Variable) -> Variable:
@@ -71,7 +73,8 @@ def _multinomial(y: Variable, n: Variable, p: Variable) -> Variable:
 
 
 def _binomial(y: Variable, n: Variable, p: Variable) -> Variable | None:
-    if (logit := stable.known_logit(p)) is None:
+    logit = stable.known_logit(p)
+    if logit is None:
         return None
     return _total(n) + sum(
         _given_total(count, n, pt.sigmoid(side), -pt.softplus(-side))
@@ -80,11 +83,13 @@ def _binomial(y: Variable, n: Variable, p: Variable) -> Variable | None:
 
 
 def _negative_binomial(y: Variable, n: Variable, p: Variable) -> Variable | None:
-    if (logit := stable.known_logit(p, positive=True)) is None:
+    logit = stable.known_logit(p, positive=True)
+    if logit is None:
         return None
     seen = y > 0
     count = pt.switch(seen, y, 1.0)
-    log_p, log_q = -pt.softplus(-logit), -pt.softplus(pt.switch(seen, logit, 0.0))
+    log_p = -pt.softplus(-logit)
+    log_q = -pt.softplus(pt.switch(seen, logit, 0.0))
     log_growth = pt.log1p(count / n)
     positive = (
         _stirling(n + count)
@@ -149,9 +154,9 @@ def _not_unit(x: Variable, *params: Variable) -> Variable:
 
 @dataclass(frozen=True)
 class _Density:
-    # None where the parameters do not come from a link function that it knows.
+    # It returns None if the parameters do not come from a link function that it knows.
     formula: Callable[..., Variable | None]
-    # Where PyMC's density is zero.
+    # This tells where PyMC's density is zero.
     outside: Callable[..., Variable] | None = None
     # Whether float32 is enough at any parameters.
     single: bool = True
@@ -198,12 +203,14 @@ def log_density(rv: Variable, value: Variable, in_support: bool = False) -> Vari
 
     A value that has been checked to be `in_support` is not checked again.
     """
-    if own := _own_density(rv):
-        x, params = value.astype("float64"), _params(rv)
-        if (result := own.formula(x, *params)) is not None:
-            if own.outside is None or (
-                in_support and not (own.has_total and _is_fitted(params[0]))
-            ):
+    own = _own_density(rv)
+    if own is not None:
+        x = value.astype("float64")
+        params = _params(rv)
+        result = own.formula(x, *params)
+        if result is not None:
+            is_checked = in_support and not (own.has_total and _is_fitted(params[0]))
+            if own.outside is None or is_checked:
                 return result
             return pt.switch(own.outside(x, *params), -math.inf, result)
     density = deterministic(pm.logp(rv, value if "float" in rv.dtype else value.astype("int64")))
@@ -223,7 +230,8 @@ def is_single(rv: Variable, value: Variable) -> bool:
     params = _params(rv)
     if isinstance(op_of(rv), pm.Poisson | pm.Categorical | pm.Multinomial):
         # A rate or a probability that is a difference may have lost its digits.
-        if (known := stable.known_log(params[-1])) is not None:
+        known = stable.known_log(params[-1])
+        if known is not None:
             return not any(map(is_special, last_ops([known])))
         return not any(isinstance(op, ps.Sub) for op in last_ops(params[-1:]))
     return own.single and own.formula(value.astype("float64"), *params) is not None
@@ -247,7 +255,7 @@ def _rewritten(density: Variable) -> Variable:
 def deterministic(graph: Variable) -> Variable:
     """A graph from PyMC without its parameter checks and the draws that only lend their shape."""
 
-    def build(node: Apply, inputs: list[Variable]) -> Any:
+    def build(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
         return inputs[:1] if isinstance(node.op, CheckAndRaise) else reapply(node, inputs)
 
     return random.undrawn(substitute([graph], {}, build)[0])

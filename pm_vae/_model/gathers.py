@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -51,7 +50,7 @@ def _data_of(declared: Declared, index: Variable) -> Container | None:
     held = [var for var in sources if not isinstance(var, Constant)]
     if not all(var in declared.containers and var in declared.reader.values for var in held):
         return None
-    # Such as idx - 1, whose new data has labels in any case.
+    # An index such as idx - 1 keeps the name of idx, since its new data has labels in any case.
     is_recoded = len(held) == 1 and declared.reader.shape(held[0]) == declared.reader.shape(index)
     name = declared.containers[held[0]].name if is_recoded else None
     return Container(name, declared.reader.value(index))
@@ -68,11 +67,12 @@ def gathers(declared: Declared, axes: Axes) -> Iterator[Gather]:
     for var in postorder(graphs, axes.parents):
         if not isinstance(op_of(var), compat.GET_ITEM):
             continue
-        entries: list[Any] = [x for x in compat.indices(var.owner) if x is not None]
+        entries = [x for x in compat.indices(var.owner) if x is not None]
         for axis, entry in enumerate(entries):
             is_array = isinstance(entry, Variable) and "int" in getattr(entry, "dtype", "")
             if not is_array or entry in axes.counters or getattr(bare(entry), "ndim", 0) != 1:
                 continue
-            if (data := _data_of(declared, bare(entry))) is not None:
+            data = _data_of(declared, bare(entry))
+            if data is not None:
                 source = (var.owner.inputs[0], axis)
                 yield Gather(var.owner, entry, bare(entry), source, data, var in joint)

@@ -33,12 +33,12 @@ def _first_that_holds(
 
 
 def _advice(declared: Declared, parameters: Parameters, choices: Sequence[Candidate]) -> str | None:
+    if not choices:
+        return None
     try:
         with warnings.catch_warnings(action="ignore"):
-            structure = choices and _first_that_holds(declared, parameters, choices)
+            structure = _first_that_holds(declared, parameters, choices)
     except Refusal:
-        return None
-    if not structure:
         return None
     return (
         f"Pass group={structure.group!r} to amortize {quoted([x.name for x in structure.locals])} "
@@ -52,11 +52,15 @@ def _ungrouped(
     try:
         structure = read(declared, parameters)
     except CoupledRows as error:
-        if advice := _advice(declared, parameters, found):
+        advice = _advice(declared, parameters, found)
+        if advice:
             raise Refusal(f"{error.name!r} is in long format{error.cause}. {advice}.") from None
         raise
     many = [candidate for candidate in found if candidate.n_levels >= _FEWEST_LEVELS]
-    if advise and not structure.locals and (advice := _advice(declared, parameters, many)):
+    if not advise or structure.locals:
+        return structure
+    advice = _advice(declared, parameters, many)
+    if advice:
         warn(
             f"This model could be grouped. {advice}. As it is they are global variables, whose "
             "spread and correlations can come out far off, and new groups cannot be scored."
@@ -71,7 +75,10 @@ def read_model(
     local: Collection[str],
     advise: bool,
 ) -> Structure:
-    """`local` has the names in `local_rv`. With `advise`, warn of groups that go unused."""
+    """The model's structure, by rows or by groups.
+
+    `local` has the names in `local_rv`. With `advise`, groups that go unused get a warning.
+    """
     found = candidates(declared)
     if group is None:
         implied = [candidate for candidate in found if set(local) & set(candidate.names)]
@@ -84,11 +91,10 @@ def read_model(
     if isinstance(group, Factor):
         return read(declared, parameters)  # the file will be found to differ
     if group != "auto":
-        fix = (
-            f"Use {quoted([x.names[0] for x in found])}"
-            if found
-            else "It has none, so leave it out"
-        )
+        if found:
+            fix = f"Use {quoted([x.names[0] for x in found])}"
+        else:
+            fix = "It has none, so leave it out"
         raise ValueError(
             f"group={group!r} is neither an index of a free variable, as in u[idx], nor the dim "
             f"of one in this model. {fix}."

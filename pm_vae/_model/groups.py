@@ -49,17 +49,20 @@ def _dim_of(declared: Declared, axes: Axes, axis: Axis) -> str | None:
 
 def _gather_up(declared: Declared, axes: Axes, row: Axis) -> list[Gather]:
     """Join all that runs over the groups of `row`, or over their observations."""
-    every, dims = list(gathers(declared, axes)), _dims(declared)
+    every = list(gathers(declared, axes))
+    dims = _dims(declared)
     found: list[Gather] = []
     while True:
         for axis in (row, *(gather.target for gather in found)):
             names = {dim for dim, own in dims if axes.are_one(own, axis)}
             axes.join(axis, *(own for dim, own in dims if dim in names))
         new = [g for g in every if g not in found and g.in_joint and axes.are_one(g.source, row)]
-        for gather in (g for g in every if g not in found + new):
+        for gather in every:
+            if gather in found or gather in new:
+                continue
             # Each use of a plain array is a constant of its own.
-            twins = (other for other in found if gather.has_index_of(other))
-            if next(twins, None) and axes.length(gather.source) == axes.length(row):
+            has_known_index = any(gather.has_index_of(other) for other in found)
+            if has_known_index and axes.length(gather.source) == axes.length(row):
                 axes.join(row, gather.source)
                 new.append(gather)
         if not new:
@@ -74,14 +77,19 @@ def _gather_up(declared: Declared, axes: Axes, row: Axis) -> list[Gather]:
 
 def candidates(declared: Declared) -> list[Candidate]:
     """Each factor whose levels have free variables, those with the most levels first."""
-    axes, found = linked(declared, 0), list[Candidate]()
+    axes = linked(declared, 0)
+    if not any(gathers(declared, axes)):
+        return []
+    found: list[Candidate] = []
     seen: list[Axis] = []
-    for rv in declared.model.free_RVs if any(gathers(declared, axes)) else ():
+    for rv in declared.model.free_RVs:
         var = declared.values[rv.name]
-        for row in ((var, axis) for axis in range(var.ndim)):
+        for position in range(var.ndim):
+            row = (var, position)
             if any(axes.are_one(row, other) for other in seen):
                 continue
-            if not (own := _gather_up(declared, axes, row)):
+            own = _gather_up(declared, axes, row)
+            if not own:
                 continue
             seen.append(row)
             names = [gather.data.name for gather in own] + [_dim_of(declared, axes, row)]
@@ -91,7 +99,7 @@ def candidates(declared: Declared) -> list[Candidate]:
                 if any(axes.are_one(row, (x, axis)) for axis in range(x.ndim))
             ]
             known = tuple(dict.fromkeys(filter(None, names)))
-            found.append(Candidate(Factor(rv.name, row[1]), axes.length(row), known))
+            found.append(Candidate(Factor(rv.name, position), axes.length(row), known))
     return sorted(found, key=lambda candidate: -candidate.n_levels)
 
 
@@ -107,7 +115,8 @@ def _require_one_group_each(declared: Declared, axes: Axes, row: Axis, own: list
     for gather in own:
         if not gather.has_index_of(own[0]):
             names = [g.data.name for g in (own[0], gather) if g.data.name]
-            cause = f" (one observation reads two groups{f', by {quoted(names)}' * bool(names)})"
+            by_names = f", by {quoted(names)}" if names else ""
+            cause = f" (one observation reads two groups{by_names})"
             raise coupled_rows(_user_of(declared, gather), cause)
         if axes.length(gather.source) != axes.length(row):
             raise Refusal(
@@ -127,14 +136,18 @@ def find_groups(
     by_axis: dict[Axis, list[Gather]] = {}
     for gather in _gather_up(declared, axes, row):
         by_axis.setdefault(axes.find(gather.target), []).append(gather)
-    n_rows, dim = pt.lscalar("n_rows"), _dim_of(declared, axes, row)
-    found, dims = {}, {row: dim}
+    n_rows = pt.lscalar("n_rows")
+    dim = _dim_of(declared, axes, row)
+    found = {}
+    dims = {row: dim}
     for number, own in enumerate(by_axis.values(), start=1):
         _require_one_group_each(declared, axes, row, own)
-        suffix, target = f"_{number}" * (number > 1), own[0].target
+        suffix = f"_{number}" if number > 1 else ""
+        target = own[0].target
         keys = list(dict.fromkeys(filter(None, (gather.data.name for gather in own))))
         name = keys[0] if keys else f"{dim or factor.variable}_index{suffix}"
-        keys += [dim] if dim and len(by_axis) == 1 else []
+        if dim and len(by_axis) == 1:
+            keys.append(dim)
         data = next((gather.data for gather in own if gather.data.name), own[0].data)
         variable = pt.TensorType("float64", (None,))(name)
         index = Input(name, variable, (), (), data.values, tuple(keys), categories=data.categories)

@@ -1,4 +1,4 @@
-"""From the labelled tensors of `pm.dims` to plain ones."""
+"""Lowering the labelled tensors of `pm.dims` to plain ones."""
 
 from collections.abc import Callable, Sequence
 
@@ -34,7 +34,7 @@ def lower(outputs: list[Variable]) -> list[Variable]:
 
 
 def as_distribution(rv: Variable) -> Variable:
-    """In PyMC 5, the labelled `Censored` is a bare clip."""
+    """A lowered variable as a distribution. In PyMC 5, the labelled `Censored` is a bare clip."""
     if not (isinstance(op_of(rv), Clip) and random.is_random(op_of(rv.owner.inputs[0]))):
         return rv
     dist, *bounds = rv.owner.inputs
@@ -46,7 +46,7 @@ def _is_censored(node: Apply) -> bool:
 
 
 def _plain(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-    """PyMC does not lower its labelled `Censored`."""
+    """A builder for `substitute` that lowers the labelled `Censored`, which PyMC does not."""
     if not _is_censored(node) or not random.is_random(op_of(inputs[0].owner.inputs[0])):
         return reapply(node, inputs)
     dist, *bounds, rng = inputs
@@ -62,7 +62,9 @@ class Lowered(Transform):
     """A transform from `pm.dims`, for a tensor whose axes are `dims`."""
 
     def __init__(self, transform: Transform, dims: Sequence[str]) -> None:
-        self.transform, self.dims, self.name = transform, tuple(dims), transform.name
+        self.transform = transform
+        self.dims = tuple(dims)
+        self.name = transform.name
 
     def _apply(self, method: Callable[[Variable], Variable], value: Variable) -> Variable:
         blank = value.type()

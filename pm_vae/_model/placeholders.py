@@ -1,7 +1,6 @@
 """Placeholders, with the rows first, for the leaves of a declared model."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pytensor.scalar as ps
@@ -31,8 +30,12 @@ class Placeholders:
         structure: Structure,
         observations: Mapping[Axis, Observations],
     ) -> None:
-        self.declared, self.model, self.shape = declared, declared.model, declared.reader.shape
-        self.resize, self.structure, self._observations = resize, structure, observations
+        self.declared = declared
+        self.model = declared.model
+        self.shape = declared.reader.shape
+        self.resize = resize
+        self.structure = structure
+        self._observations = observations
         structure.inputs += [axis.index for axis in observations.values()]
         joint = [
             *declared.rvs.values(),
@@ -63,21 +66,23 @@ class Placeholders:
     def describe(
         self, name: str, var: Variable, order: Sequence[int]
     ) -> tuple[bool, tuple[int, ...], tuple[str, ...], tuple[str, ...]]:
+        """Whether a variable has rows, its shape and dims without them, and the user's dims."""
         per_row = bool(self.resize.row_axes(var))
+        own = order[1:] if per_row else order
         given = self.declared.dims(name)
         dims = [
             (given[axis] if len(given) == var.ndim else None) or f"{name}_dim_{axis}"
             for axis in range(var.ndim)
         ]
-        for axis in order[per_row:] if name in self.declared.deterministics else ():
+        if name in self.declared.deterministics:
             # PyMC does not hold a Deterministic to the length of its dims, and Bambi relies on it.
-            labels = self.structure.coords.get(dims[axis])
-            if labels is not None and len(labels) != self.shape(var)[axis]:
-                dims[axis] = f"{name}_dim_{axis}"
+            for axis in own:
+                labels = self.structure.coords.get(dims[axis])
+                if labels is not None and len(labels) != self.shape(var)[axis]:
+                    dims[axis] = f"{name}_dim_{axis}"
         if per_row:
             within = self.within(var)
             dims[order[0]] = within.dim if within else self.structure.row_dim
-        own = order[per_row:]
         shape = tuple(self.shape(var)[axis] for axis in own)
         return per_row, shape, tuple(dims[axis] for axis in own), tuple(dims)
 
@@ -104,7 +109,8 @@ class Placeholders:
             elif var not in self.resize.axes.counters and (isinstance(var, Constant) or var.owner):
                 unnamed.append(var)
         for var in unnamed:
-            values, axis = declared.reader.value(var), self.resize.row_axes(var)[0]
+            values = declared.reader.value(var)
+            axis = self.resize.row_axes(var)[0]
             if var.owner and not np.array_equal(values, self.resize.longer.value(var)):
                 continue  # counts the rows, which `fault` reports
             first = np.take(values, [0], axis)
@@ -151,7 +157,8 @@ class Placeholders:
         _, shape, dims, _ = self.describe(labelled, var, order)
         variable = pt.TensorType("float64", (None, *shape))(name)
         item = Input(name, variable, shape, dims, container.values, keys, order[0])
-        item.categories, item.within = container.categories, self.within(var)
+        item.categories = container.categories
+        item.within = self.within(var)
         item.source = container.source
         self.structure.inputs.append(item)
         self.structure.batch_size = self.structure.batch_size or container.batch_size
@@ -166,7 +173,7 @@ class Placeholders:
         return value
 
     def _must_be_whole(self) -> set[Variable]:
-        uses: list[Any] = []
+        uses: list[Variable] = []
         for var in self.variables:
             if isinstance(op_of(var), _BITWISE):
                 uses += var.owner.inputs

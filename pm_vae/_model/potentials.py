@@ -37,8 +37,10 @@ def summands(var: Variable, resizer: Resizer) -> Iterator[tuple[Variable, list[V
         parts = [(inputs[0], [])]
     elif var.ndim == 0 and isinstance(op, ps.Neg):
         parts = [(inputs[0], [minus])]
-    elif var.ndim == 0 and isinstance(op, ps.Add | ps.Sub):
-        parts = [(x, [minus] if i and isinstance(op, ps.Sub) else []) for i, x in enumerate(inputs)]
+    elif var.ndim == 0 and isinstance(op, ps.Add):
+        parts = [(x, []) for x in inputs]
+    elif var.ndim == 0 and isinstance(op, ps.Sub):
+        parts = [(inputs[0], []), (inputs[1], [minus])]
     elif var.ndim == 0 and isinstance(op, ps.TrueDiv) and not reads_rows(inputs[1]):
         parts = [(inputs[0], [1 / inputs[1]])]
     elif var.ndim == 0 and isinstance(op, ps.Mul) and sum(map(reads_rows, inputs)) == 1:

@@ -15,6 +15,7 @@ from pytensor.raise_op import CheckAndRaise
 
 from pm_vae._base import private
 from pm_vae._graph import masks, random
+from pm_vae._graph.axes import Axis
 from pm_vae._graph.orient import orient
 from pm_vae._graph.walk import leaves, op_of, postorder, substitute
 from pm_vae._model import broadcasting
@@ -40,17 +41,21 @@ class _Reader:
         whole: bool = False,
         factor: Factor | None = None,
     ) -> None:
-        self.declared, self.model, self.shape = declared, declared.model, declared.reader.shape
-        found = (
-            (*find_rows(declared, whole), {}) if factor is None else find_groups(declared, factor)
-        )
-        self.resize, dim, observations = found
+        self.declared = declared
+        self.model = declared.model
+        self.shape = declared.reader.shape
+        observations: dict[Axis, Observations] = {}
+        if factor is None:
+            self.resize, dim = find_rows(declared, whole)
+        else:
+            self.resize, dim, observations = find_groups(declared, factor)
         coords = {d: np.asarray(c) for d, c in self.model.coords.items() if c is not None}
         self.structure = Structure(
             self.resize.n_rows, dim or "row", coords, parameters, self.resize.axes.n_rows
         )
         self.structure.total_sizes = declared.total_sizes
-        self.structure.factor, self.structure.observations = factor, list(observations.values())
+        self.structure.factor = factor
+        self.structure.observations = list(observations.values())
         self.placeholders = Placeholders(declared, self.resize, self.structure, observations)
         self._leaves = dict(self.resize.memo)
 
@@ -84,22 +89,31 @@ class _Reader:
             )
             structure.deterministics.append(derived)
         structure.indices = list(placeholders.indices())
-        for var in placeholders.variables:
-            if (kind := self.resize.kind_of(var)) is not None:
-                size = math.prod(self.shape(var))
-                structure.width = max(structure.width, size // structure.declared_rows)
-                if within := placeholders.within(var):
-                    within.width = max(within.width, size // self.resize.axes.length(kind))
+        self._measure_widths()
         return structure
+
+    def _measure_widths(self) -> None:
+        """Note the most numbers that any variable holds for one row, and for one observation."""
+        structure = self.structure
+        for var in self.placeholders.variables:
+            kind = self.resize.kind_of(var)
+            if kind is None:
+                continue
+            size = math.prod(self.shape(var))
+            structure.width = max(structure.width, size // structure.declared_rows)
+            within = self.placeholders.within(var)
+            if within:
+                within.width = max(within.width, size // self.resize.axes.length(kind))
 
     def _reference(self, graph: Variable) -> Variable:
         """A declared graph on our placeholders, and otherwise as it is."""
         memo = {var: pt.constant(self.declared.reader.value(var)) for var in self.resize.fixed}
-        if (length := self.declared.dim_lengths.get(self.structure.row_dim)) is not None:
-            memo[length] = self.resize.n_rows
+        dim_lengths = self.declared.dim_lengths
+        if self.structure.row_dim in dim_lengths:
+            memo[dim_lengths[self.structure.row_dim]] = self.resize.n_rows
         for axis in self.structure.observations:
-            if (length := self.declared.dim_lengths.get(axis.dim)) is not None:
-                memo[length] = axis.length
+            if axis.dim in dim_lengths:
+                memo[dim_lengths[axis.dim]] = axis.length
         memo |= self._leaves
         entries = self.resize.axes.gathers.values()
         # PyMC may copy what lies between an index and its use, so the index is replaced too.
@@ -120,7 +134,7 @@ class _Reader:
         return density if order == sorted(order) else density.sum()
 
     def _keep_checks(self, name: str, graph: Variable) -> None:
-        """Templates have no checks, so those of the user's graph are kept beside them."""
+        """Keep the checks of the user's graph beside the templates, which have none."""
         for var in postorder([graph], self.resize.axes.parents):
             if isinstance(op_of(var), CheckAndRaise):
                 conditions = var.owner.inputs[1:]
@@ -168,9 +182,10 @@ class _Reader:
 
     def _site(self, name: str, value: Variable, order: list[int]) -> Site:
         declared, original = self.declared, self.model[name]
-        if name.endswith("_unobserved") and f"{name[:-11]}_observed" in declared.rvs:
+        stem = name.removesuffix("_unobserved")
+        if stem != name and f"{stem}_observed" in declared.rvs:
             raise Refusal(
-                f"{name[:-11]!r} holds NaN, so PyMC has flattened it. Declare the "
+                f"{stem!r} holds NaN, so PyMC has flattened it. Declare the "
                 "model on complete rows, such as np.nan_to_num(x), and pass data=x to the fit."
             )
         if name in declared.observations:
@@ -237,22 +252,27 @@ class _Reader:
     def _potential(
         self, name: str, potential: Variable, scale: float | None, kept: Observations | None = None
     ) -> list[Quantity]:
-        """`scale` is the factor by which the user has made a minibatch stand for all rows.
+        """A potential as a term for each row, a global term, or both.
 
+        `scale` is the factor by which the user has made a minibatch stand for all rows.
         Observations are summed for each row, but for those of the axis `kept`.
         """
         totals: dict[bool, Variable] = {}
         for part, factors in summands(potential, self.resize):
             per_row = bool(self.resize.row_axes(part))
             term = robust(self._template(name, part)).transpose(self.placeholders.order(part))
-            length, within = self.resize.length(part), self.placeholders.within(part)
+            length = self.resize.length(part)
+            within = self.placeholders.within(part)
             term = term.reshape((length, -1)).sum(axis=1) if per_row else term.sum()
-            term = within.summed(term) if within not in (None, kept) else term
+            if within is not None and within is not kept:
+                term = within.summed(term)
             for factor in factors:
-                is_number = scale and self.resize.is_fixed(factor)
-                value = self.declared.reader.value if is_number else partial(self._template, name)
-                term = term * value(factor)
-            term = term / scale if per_row and scale else term
+                if scale and self.resize.is_fixed(factor):
+                    term = term * self.declared.reader.value(factor)
+                else:
+                    term = term * self._template(name, factor)
+            if per_row and scale:
+                term = term / scale
             totals[per_row] = totals[per_row] + term if per_row in totals else term
         return [Quantity(name, term, per_row, (), (), ()) for per_row, term in totals.items()]
 
@@ -265,7 +285,7 @@ class _Reader:
 
 
 def _lacking_transform(site: Site) -> Transform | None:
-    """For a prior that PyMC leaves untransformed, though a Gaussian q would leave its support."""
+    """The transform for a prior that PyMC gives none, if a Gaussian q would leave its support."""
     op = op_of(site.rv)
     if isinstance(op, pm.Wishart):
         raise Refusal(

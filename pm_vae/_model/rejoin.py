@@ -41,7 +41,8 @@ def _whole(part: Variable, seen: np.ndarray, reader: ShapeReader) -> Variable | 
             source = param.owner.inputs[0]
             if reader.shape(source)[: seen.ndim] != seen.shape:
                 return None
-            if (cells := _cells(param, seen.shape, reader)) is None or np.any(cells != seen):
+            cells = _cells(param, seen.shape, reader)
+            if cells is None or np.any(cells != seen):
                 return None
             params.append(source)
         elif set(reader.shape(param)[: param.ndim - core_ndim]) <= {1}:
@@ -52,8 +53,10 @@ def _whole(part: Variable, seen: np.ndarray, reader: ShapeReader) -> Variable | 
 
 
 def _rejoin(model: pm.Model, joined: Variable) -> None:
-    name, reader = joined.name, ShapeReader({})
-    part, rest = (model.named_vars.get(f"{name}_{x}") for x in ("observed", "unobserved"))
+    name = joined.name
+    reader = ShapeReader({})
+    part = model.named_vars.get(f"{name}_observed")
+    rest = model.named_vars.get(f"{name}_unobserved")
     others = [
         x
         for x in (*model.basic_RVs, *model.potentials, *model.deterministics)
@@ -66,7 +69,10 @@ def _rejoin(model: pm.Model, joined: Variable) -> None:
         x for x in reversed(list(postorder([joined]))) if isinstance(op_of(x), compat.SET_ITEM)
     )
     seen = _cells(setter, reader.shape(joined), reader)
-    if seen is None or (rv := _whole(part, seen, reader)) is None:
+    if seen is None:
+        return
+    rv = _whole(part, seen, reader)
+    if rv is None:
         return
     values = np.full(seen.shape, np.nan)
     values[seen] = reader.value(model.rvs_to_values[part]).ravel()
@@ -80,7 +86,7 @@ def _rejoin(model: pm.Model, joined: Variable) -> None:
 
 
 def aliases(model: pm.Model) -> dict[Variable, Variable]:
-    """For a view: what the model's graphs read in place of each variable that is whole again."""
+    """The variables that a view's graphs read in place of those that are whole again."""
     return vars(model).get("pm_vae_aliases", {})
 
 

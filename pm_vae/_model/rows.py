@@ -21,18 +21,28 @@ def find_rows(declared: Declared, whole: bool) -> tuple[Resizer, str | None]:
     variables, or else the longest. A model that is read `whole` has none.
     """
     attempts = []
-    for name, anchor in [] if whole else _candidates(declared):
-        # On one row, an axis of static length 1 may be the rows. That is the last resort.
-        is_one = declared.reader.shape(anchor)[0] == 1
-        for fixed in (False, True)[anchor.type.shape[0] == 1 : 1 + is_one]:
+    candidates = [] if whole else list(_candidates(declared))
+    for name, anchor in candidates:
+        for fixed in _ways_to_read(declared, anchor):
             resizer, dim = _trace(declared, name, anchor, fixed)
-            if names := local_names(declared, resizer):
+            names = local_names(declared, resizer)
+            if names:
                 if fixed:
                     _warn_of_one_row(declared, names, dim)
                 return resizer, dim
             attempts.append((resizer, dim))
     # A model without any rows is fitted as one row of nothing.
     return attempts[0] if attempts else _trace(declared, None, pt.tensor(shape=(1,)), False)
+
+
+def _ways_to_read(declared: Declared, anchor: Variable) -> list[bool]:
+    """Whether to let an axis of static length 1 be the rows, for each attempt in turn."""
+    if anchor.type.shape[0] == 1:
+        return [True]
+    if declared.reader.shape(anchor)[0] == 1:
+        # On one row such an axis may be the rows, but that is the last resort.
+        return [False, True]
+    return [False]
 
 
 def local_names(declared: Declared, resizer: Resizer) -> list[str]:
@@ -96,14 +106,16 @@ def _trace(
     n_rows = reader.shape(anchor)[0]
     if n_rows == 0:
         raise Refusal(f"{name!r} has no rows. Declare the model on at least one row of data.")
-    axes, row = linked(declared, n_rows, fixed), (anchor, 0)
+    axes = linked(declared, n_rows, fixed)
+    row = (anchor, 0)
     dim = next(iter(declared.dims(name)), None)
     named = [*declared.values.items(), *((c.name, v) for v, c in declared.containers.items())]
     for key, var in named:
         if dim is not None and dim in declared.dims(key):
             axes.join(row, (var, declared.dims(key).index(dim)))
     columns = {axes.find(axis) for axis in _all_axes(anchor)[1:]}
-    for key, var in declared.observations.items() if name else ():
+    observations = declared.observations if name else {}
+    for key, var in observations.items():
         same_dim = dim is None or next(iter(declared.dims(key)), None) in (None, dim)
         if reader.shape(var)[:1] == (n_rows,) and same_dim and axes.find((var, 0)) not in columns:
             axes.join(row, (var, 0))
@@ -116,17 +128,18 @@ def resizer_for(
     lengths: Mapping[Axis, Variable],
     dims: Mapping[Axis, str | None],
 ) -> Resizer:
-    """With more rows of data, whatever grows is declared by the number of rows."""
+    """A resizer that takes whatever grows with more data to be declared by the number of rows."""
     reader = declared.reader
     longer = ShapeReader({var: reader.values[var] for var in reader.values if var.owner is None})
     resizer = Resizer(axes, lengths, longer)
     # Each axis grows by a number of its own, which tells it from the others.
     growth: dict[Axis | None, int] = {axis: 1 + 100 * i for i, axis in enumerate(lengths)}
     for var in declared.containers:
-        longer.shapes[var] = tuple(
-            length + growth.get(resizer.kind((var, axis)), 0) * (var.type.shape[axis] is None)
-            for axis, length in enumerate(reader.shape(var))
-        )
+        shape = list(reader.shape(var))
+        for position in range(len(shape)):
+            if var.type.shape[position] is None:
+                shape[position] += growth.get(resizer.kind((var, position)), 0)
+        longer.shapes[var] = tuple(shape)
     for axis, dim in dims.items():
         if dim in declared.dim_lengths:
             longer.values[declared.dim_lengths[dim]] = np.int64(axes.length(axis) + growth[axis])

@@ -52,7 +52,8 @@ class Support:
             return "positive numbers that sum to 1"
         numbers = "whole numbers" if self.whole else "numbers"
         if math.isfinite(self.high):
-            return f"{numbers} {'strictly ' * self.open}between {self.low:g} and {self.high:g}"
+            between = "strictly between" if self.open else "between"
+            return f"{numbers} {between} {self.low:g} and {self.high:g}"
         if math.isfinite(self.low):
             return f"{numbers} {'above' if self.open else 'of at least'} {self.low:g}"
         return numbers if self.whole else f"{self.kind} numbers"

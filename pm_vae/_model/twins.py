@@ -72,11 +72,10 @@ def obstacle(structure: Structure, item: Input) -> str | None:
         return "A group has no latent value for each observation, so drop those or fill them in."
     if site in postorder(_parents(structure, site), lambda x: _parents(structure, x)):
         return f"The distribution of {site.name!r} reads it, so drop those rows or fill them in."
-    is_plain = (
-        support_of(site.rv).kind in ("binary", "categories")
-        if site.discrete
-        else not isinstance(op_of(site.rv), pm.Censored | private.HurdleRV | pm.VonMises)
-    )
+    if site.discrete:
+        is_plain = support_of(site.rv).kind in ("binary", "categories")
+    else:
+        is_plain = not isinstance(op_of(site.rv), pm.Censored | private.HurdleRV | pm.VonMises)
     if not is_plain or is_joint(site) or site.own_density is not None:
         return (
             f"A {site.distribution} variable cannot be latent, so drop those rows, or use a "
@@ -103,7 +102,8 @@ def completable(structure: Structure, inputs: Collection[Input]) -> list[Input]:
 
 
 def _twin(structure: Structure, site: Site) -> Site:
-    name, data = f"{site.name}_unobserved", site.observed
+    name = f"{site.name}_unobserved"
+    data = site.observed
     value = pt.TensorType("int64" if site.discrete else "float64", (None, *site.shape))(name)
     rv, ruled_out = with_floor(site.rv, [item.variable for item in structure.inputs])
     with warnings.catch_warnings(action="ignore"):

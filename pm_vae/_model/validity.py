@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pymc as pm
@@ -28,7 +27,7 @@ _CHECKS: weakref.WeakKeyDictionary[Structure, list[_Check]] = weakref.WeakKeyDic
 
 
 class _Broken(Exception):
-    """Carries the text of a condition that does not hold."""
+    """A condition does not hold. The message is its text."""
 
 
 def _is_float(var: Variable) -> bool:
@@ -36,10 +35,10 @@ def _is_float(var: Variable) -> bool:
 
 
 class _Checker(Interpreter):
-    def inside(self, op: OpFromGraph | Scan, inputs: list[Any]) -> list[Any]:
+    def inside(self, op: OpFromGraph | Scan, inputs: Sequence[object]) -> list[np.ndarray]:
         return _Checker(dict(zip(op.inner_inputs, inputs)))(op.inner_outputs)
 
-    def apply(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    def apply(self, node: Apply, inputs: list[object]) -> Sequence[object]:
         if isinstance(node.op, CheckAndRaise) and not all(map(self._holds, node.inputs[1:])):
             raise _Broken(" ".join(node.op.msg.split()))
         return super().apply(node, inputs)
@@ -95,7 +94,7 @@ def _checks(structure: Structure) -> list[_Check]:
     return checks
 
 
-def invalid_parameters(structure: Structure, values: Mapping[Variable, Any]) -> str | None:
+def invalid_parameters(structure: Structure, values: Mapping[Variable, object]) -> str | None:
     """The first of PyMC's conditions that fails by more than rounding, or None.
 
     `values` has arrays for the parameters, inputs, sites and number of rows. A condition that

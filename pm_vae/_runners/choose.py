@@ -1,7 +1,7 @@
 """The runner for a fit's options."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from pm_vae._base.validate import one_of, whole_number
 from pm_vae._graph.precision import Precision
@@ -9,8 +9,13 @@ from pm_vae._runners.base import Runner
 from pm_vae._runners.forks import require_own_jax
 from pm_vae._runners.numba_runner import NumbaRunner
 
+if TYPE_CHECKING:
+    import jax
 
-def make_runner(backend: str, dtype: Any, devices: int | str | Sequence[Any] | None) -> Runner:
+
+def make_runner(
+    backend: str, dtype: object, devices: "int | str | Sequence[jax.Device] | None"
+) -> Runner:
     one_of("backend", backend, ("jax", "numba"))
     dtype = one_of("dtype", getattr(dtype, "__name__", dtype), (None, "float32", "float64"))
     if backend == "numba":

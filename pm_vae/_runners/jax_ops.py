@@ -26,6 +26,7 @@ from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from scipy.interpolate import PPoly
 
 from pm_vae._base import compat, private
+from pm_vae._base.types import Array
 from pm_vae._graph import scan
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
@@ -49,7 +50,7 @@ class NoTranslation(Untranslatable):
     """PyTensor has no translation for an Op."""
 
 
-def _lengths(values: Iterable[Any]) -> tuple[int, ...]:
+def _lengths(values: Iterable[Array]) -> tuple[int, ...]:
     """The lengths of a shape as integers, which JAX must know while it traces."""
     try:
         return tuple(int(value) for value in values)
@@ -57,7 +58,7 @@ def _lengths(values: Iterable[Any]) -> tuple[int, ...]:
         raise Untranslatable("its shape depends on values") from error
 
 
-def _by_pytensor(node: Apply, inputs: list[Any]) -> Sequence[Any]:
+def _by_pytensor(node: Apply, inputs: list[Array]) -> Sequence[Array]:
     """The outputs of PyTensor's own translation, whose failures are not ours to mend."""
     translate = translations()
     try:
@@ -69,7 +70,7 @@ def _by_pytensor(node: Apply, inputs: list[Any]) -> Sequence[Any]:
     return result if isinstance(result, tuple | list) else [result]
 
 
-def _stays_in_numpy(node: Apply, inputs: list[Any]) -> bool:
+def _stays_in_numpy(node: Apply, inputs: list[Array]) -> bool:
     """Whether a node is computed once, while tracing."""
     if any(isinstance(x, jax.Array) for x in jax.tree.leaves(inputs)):
         return False
@@ -79,36 +80,40 @@ def _stays_in_numpy(node: Apply, inputs: list[Any]) -> bool:
     return True
 
 
-def _map(tracer: type[Interpreter], op: Map, inputs: list[Any]) -> Sequence[Any]:
-    def once(*entries: Any) -> list[Any]:
+def _map(tracer: type[Interpreter], op: Map, inputs: list[Array]) -> Sequence[Array]:
+    def once(*entries: Array) -> list[Array]:
         return tracer(dict(zip(op.inputs, [*entries, *inputs[op.n_mapped :]])))(op.outputs)
 
     return jax.vmap(once)(*inputs[: op.n_mapped])
 
 
-def _until(tracer: type[Interpreter], op: Until, inputs: list[Any]) -> Sequence[Any]:
-    def step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+def _until(tracer: type[Interpreter], op: Until, inputs: list[Array]) -> Sequence[Array]:
+    def goes_on(carry: tuple[Array, ...]) -> Array:
+        count, *_, is_done = carry
+        return (count < op.limit) & ~is_done
+
+    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         count, *state = carry
         new = tracer(dict(zip(op.inputs, [*state, *inputs[op.n_state :]])))(op.outputs)
         return count + 1, *(jnp.asarray(x, old.dtype) for x, old in zip(new, state))
 
     start: tuple[Any, ...] = (0, *map(jnp.asarray, inputs[: op.n_state]))
-    return jax.lax.while_loop(lambda x: (x[0] < op.limit) & ~x[-1], step, start)[1:]
+    return jax.lax.while_loop(goes_on, step, start)[1:]
 
 
-def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:
+def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Array]) -> Sequence[Array]:
     if op.info.as_while:
         raise Untranslatable("it stops on a condition")
     given = scan.parts(op, inputs)
     given = given._replace(sequences=[jnp.asarray(x) for x in given.sequences])
 
-    def evaluate(entries: list[Any]) -> list[Any]:
+    def evaluate(entries: list[Array]) -> list[Array]:
         return tracer(dict(zip(op.inner_inputs, entries)))(op.inner_outputs)
 
-    def put(buffer: Any, position: Any, value: Any) -> Any:
+    def put(buffer: jax.Array, position: int | jax.Array, value: Array) -> jax.Array:
         return buffer.at[position].set(jnp.asarray(value, buffer.dtype))
 
-    def step(carry: scan.Carry, number: Any) -> tuple[scan.Carry, list[Any]]:
+    def step(carry: scan.Carry, number: jax.Array) -> tuple[scan.Carry, list[Array]]:
         now = given._replace(buffers=carry[0], states=carry[1])
         return scan.advance(op, now, number, evaluate, put)[:2]
 
@@ -118,21 +123,21 @@ def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Any]) -> Sequence[Any]:
     return [*buffers, *stacks, *states]
 
 
-def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Any]) -> Sequence[Any]:
-    """PyTensor's own version maps over every input, so that shapes are no longer concrete."""
+def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Array]) -> Sequence[Array]:
+    """Map over the inputs that vary. PyTensor maps over all, so shapes are no longer concrete."""
     core = private.core_node(node)
 
-    def is_uniform(x: Any) -> bool:
+    def is_uniform(x: Array) -> bool:
         return len(x) == 1 or (
             isinstance(x, np.ndarray) and x.dtype.kind == "i" and (x == x[0]).all()
         )
 
-    def over(n_batch: int, values: Sequence[Any]) -> Sequence[Any]:
+    def over(n_batch: int, values: Sequence[Array]) -> Sequence[Array]:
         if not n_batch:
             return tracer({}).apply(core, list(values))
         varying = {i: x for i, x in enumerate(values) if not is_uniform(x)}
 
-        def once(entries: dict[int, Any]) -> Sequence[Any]:
+        def once(entries: dict[int, Array]) -> Sequence[Array]:
             return over(n_batch - 1, [entries.get(i, x[0]) for i, x in enumerate(values)])
 
         if varying:
@@ -142,7 +147,7 @@ def _blockwise(tracer: type["Tracer"], node: Apply, inputs: list[Any]) -> Sequen
     return over(node.op.batch_ndim(node), inputs)
 
 
-def _spline(op: SplineWrapper, x: Any) -> Any:
+def _spline(op: SplineWrapper, x: Array) -> jax.Array:
     """The density of `pm.Interpolated`, or its slope: polynomial pieces, and 0 beyond them."""
     pieces = PPoly.from_spline(private.spline_parts(op.spline))
     is_wide = np.diff(pieces.x) > 0
@@ -152,7 +157,7 @@ def _spline(op: SplineWrapper, x: Any) -> Any:
     return jnp.where((x < pieces.x[0]) | (x > pieces.x[-1]), 0, value)
 
 
-def _sums_columns(op: Sum, x: Any) -> bool:
+def _sums_columns(op: Sum, x: Array) -> bool:
     """Whether this sums a wide array over its leading axes, as the gradient of a bias does."""
     count = len(op.axis or ())
     return (
@@ -166,12 +171,12 @@ def _sums_columns(op: Sum, x: Any) -> bool:
 
 
 class Tracer(Interpreter):
-    def leaf(self, var: Variable) -> Any:
+    def leaf(self, var: Variable) -> object:
         # JAX remembers its conversion of each array object, even from a fit of another precision.
         value = super().leaf(var)
         return value.view() if isinstance(value, np.ndarray) else value
 
-    def apply(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    def apply(self, node: Apply, inputs: list[Array]) -> Sequence[Array]:
         op = node.op
         if isinstance(op, PASS_THROUGH):
             return inputs[:1]
@@ -195,7 +200,7 @@ class Tracer(Interpreter):
             for var, value in zip(node.outputs, outputs)
         ]
 
-    def _translate(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    def _translate(self, node: Apply, inputs: list[Array]) -> Sequence[Array]:
         op = op_of(node.outputs[0])
         if isinstance(op, SplineWrapper):
             return [_spline(op, inputs[0])]
@@ -212,8 +217,9 @@ class Tracer(Interpreter):
             return jnp.split(inputs[0], np.cumsum(_lengths(inputs[-1]))[:-1], axis)
         if isinstance(getattr(op, "core_op", None), Dot):
             return [jnp.matmul(*inputs)]
-        if isinstance(node.op, Sum) and _sums_columns(node.op, x := inputs[0]):
+        if isinstance(node.op, Sum) and _sums_columns(node.op, inputs[0]):
             # XLA's own reduction walks down each column, up to a hundred times slower.
+            x = inputs[0]
             count = len(node.op.axis)
             return [jnp.tensordot(jnp.ones(x.shape[:count], x.dtype), x, count)]
         if isinstance(op, Convolution):

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from pytensor.graph.basic import Apply
 from pytensor.tensor.math import Dot
 
+from pm_vae._base.types import Array
 from pm_vae._graph.convolution import Convolution
 from pm_vae._runners.jax_convolution import convolve
 from pm_vae._runners.jax_special import SpecialTracer
@@ -22,7 +22,7 @@ def _is_large(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
 
 
 class MixedTracer(SpecialTracer):
-    def _translate(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    def _translate(self, node: Apply, inputs: list[Array]) -> Sequence[Array]:
         op = getattr(node.op, "core_op", node.op)
         if isinstance(op, Convolution):
             return [convolve(op, inputs[0], inputs[1], np.float32)]

@@ -4,16 +4,18 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, final
+from typing import final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 from pytensor.graph.op import Op
 
+from pm_vae._base.types import Array
 from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.precision import Precision
@@ -27,7 +29,7 @@ from pm_vae._runners.jax_translations import translations
 
 
 def _convolutions(outputs: Sequence[Variable]) -> Iterator[Op | None]:
-    """Ours, and those of other libraries, which XLA will run as its own."""
+    """The convolutions in a graph: ours, and those of other libraries, which XLA runs itself."""
     for op in map(op_of, postorder(outputs)):
         if isinstance(op, Map):
             yield from _convolutions(op.outputs)
@@ -48,7 +50,7 @@ def _dense_options() -> dict[str, str]:
 
 @final
 class JaxRunner(Runner):
-    def __init__(self, precision: Precision, devices: Sequence[Any] | None = None) -> None:
+    def __init__(self, precision: Precision, devices: Sequence[jax.Device] | None = None) -> None:
         translations()
         self.precision, self.devices = precision, devices
         self.dtype = np.dtype("float32" if precision is Precision.SINGLE else "float64")
@@ -65,8 +67,8 @@ class JaxRunner(Runner):
         return jax.enable_x64(self.dtype == np.float64)
 
     def trace(
-        self, inputs: Sequence[Variable], values: Sequence[Any], outputs: Sequence[Variable]
-    ) -> list[Any]:
+        self, inputs: Sequence[Variable], values: Sequence[Array], outputs: Sequence[Variable]
+    ) -> list[Array]:
         # Data travels in its compact dtype.
         cast = [x.astype(jax.dtypes.canonicalize_dtype(v.dtype)) for v, x in zip(inputs, values)]
         tracer = MixedTracer if self.precision is Precision.MIXED else SpecialTracer
@@ -97,25 +99,29 @@ class JaxRunner(Runner):
         ours = (isinstance(op, Convolution) for op in _convolutions(graph.new_state))
         return jax.default_backend() != "cpu" or all(ours)
 
-    def place(self, values: Sequence[Any]) -> list[Any]:
+    def place(self, values: Sequence[ArrayLike]) -> list[Array]:
         with self.computing():
             return jax.device_put(super().place(values))
 
-    def distribute(self, value: np.ndarray, row_axis: int | None = None) -> Any:
+    def distribute(self, value: np.ndarray, row_axis: int | None = None) -> jax.Array:
         """This process's part of an array, on the devices that train."""
         if self.mesh is None:
             return jax.device_put(value)
-        spec = PartitionSpec() if row_axis is None else PartitionSpec(*[None] * row_axis, "rows")
+        if row_axis is None:
+            spec = PartitionSpec()
+        else:
+            whole_axes = [None] * row_axis
+            spec = PartitionSpec(*whole_axes, "rows")
         return jax.make_array_from_process_local_data(NamedSharding(self.mesh, spec), value)
 
     def function(self, inputs: Sequence[Variable], outputs: Sequence[Variable]) -> Function:
         @jax.jit
-        def compiled(values: Sequence[Any]) -> list[Any]:
+        def compiled(values: Sequence[Array]) -> list[Array]:
             # A GPU would multiply float32 matrices with three digits, which only training can bear.
             with jax.default_matmul_precision("highest"):
                 return self.trace(inputs, values, outputs)
 
-        def call(values: Sequence[Any]) -> list[Any]:
+        def call(values: Sequence[ArrayLike]) -> list[Array]:
             with self.computing():
                 return compiled(list(values))
 
@@ -135,18 +141,25 @@ class _Loop(Loop):
         options = _dense_options() if is_dense else {}
         self.compiled = jax.jit(self._run, out_shardings=replicated, compiler_options=options)
 
-    def _step(self, state: list[Any], feed: list[Any], live: list[Any]) -> tuple[list[Any], Any]:
+    def _step(
+        self, state: list[Array], feed: list[Array], live: list[Array]
+    ) -> tuple[list[Array], jax.Array]:
         graph = self.graph
-        inputs, values = graph.state + graph.feed + graph.live, state + feed + live
+        inputs = graph.state + graph.feed + graph.live
+        values = state + feed + live
         outputs = [*graph.new_state, graph.statistics]
         *new_state, statistics = self.runner.trace(inputs, values, outputs)
         return [jnp.asarray(new, old.dtype) for new, old in zip(new_state, state)], statistics
 
-    def _run(self, state: list[Any], block: list[Any], live: list[Any], span: Any) -> Any:
+    def _run(
+        self, state: list[Array], block: list[Array], live: list[Array], span: jax.Array
+    ) -> tuple[list[Array], jax.Array, jax.Array | bool]:
         length = len(block[0])
         statistics = jnp.zeros((length, *self.graph.statistics.type.shape), self.runner.dtype)
 
-        def body(i: Any, carry: tuple[list[Any], Any]) -> tuple[list[Any], Any]:
+        def body(
+            i: int | jax.Array, carry: tuple[list[Array], jax.Array]
+        ) -> tuple[list[Array], jax.Array]:
             state, found = self._step(carry[0], [values[i] for values in block], live)
             return state, carry[1].at[i].set(found)
 
@@ -157,7 +170,7 @@ class _Loop(Loop):
         # x * 0 is 0 unless x is infinite or NaN.
         return state, statistics, sum(jnp.sum(value * 0) for value in state) == 0
 
-    def stage(self, block: list[np.ndarray]) -> list[Any]:
+    def stage(self, block: list[np.ndarray]) -> list[Array]:
         axes = [self.graph.row_axes.get(var) for var in self.graph.feed]
         with self.runner.computing():
             return [
@@ -166,8 +179,8 @@ class _Loop(Loop):
             ]
 
     def __call__(
-        self, state: list[Any], block: list[Any], start: int, stop: int
-    ) -> tuple[list[Any], np.ndarray, bool]:
+        self, state: Sequence[Array], block: Sequence[Array], start: int, stop: int
+    ) -> tuple[list[Array], np.ndarray, bool]:
         runner = self.runner
         with runner.computing():
             state = [

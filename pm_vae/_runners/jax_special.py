@@ -5,7 +5,6 @@ The one that everyday distributions need is written here. SciPy computes the oth
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +15,28 @@ from pytensor.graph.basic import Apply
 from pytensor.scalar.loop import ScalarLoop
 from pytensor.tensor.elemwise import Elemwise
 
+from pm_vae._base.types import Array
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.precision import is_special
 from pm_vae._graph.walk import op_of
 from pm_vae._runners.jax_ops import NoTranslation, Tracer
 
 _IN_JAX = (ps.Erf, ps.Erfc, ps.Erfinv, ps.GammaLn, ps.Psi, ps.TriGamma, ps.Log1mexp)
+# From this argument on, erfcx is a continued fraction of so many terms, since its factors would
+# soon overflow.
+_ERFCX_FRACTION_FROM = 6
+_ERFCX_FRACTION_TERMS = 16
 
 
 def _erfcx(x: jax.Array) -> jax.Array:
     """exp(x²) erfc(x). Before the factors overflow, Laplace's continued fraction takes over."""
-    near, far = jnp.minimum(x, 6), jnp.maximum(x, 6)
+    near = jnp.minimum(x, _ERFCX_FRACTION_FROM)
+    far = jnp.maximum(x, _ERFCX_FRACTION_FROM)
     fraction = far
-    for k in range(16, 0, -1):
+    for k in range(_ERFCX_FRACTION_TERMS, 0, -1):
         fraction = far + (k / 2) / fraction
     direct = jnp.exp(near * near) * jax.scipy.special.erfc(near)
-    return jnp.where(x < 6, direct, 1 / (math.sqrt(math.pi) * fraction))
+    return jnp.where(x < _ERFCX_FRACTION_FROM, direct, 1 / (math.sqrt(math.pi) * fraction))
 
 
 def _evaluate(node: Apply, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
@@ -44,7 +49,7 @@ def _evaluate(node: Apply, inputs: list[np.ndarray]) -> Sequence[np.ndarray]:
     return list(found.T.reshape(-1, *inputs[0].shape))
 
 
-def _on_host(node: Apply, inputs: list[Any]) -> list[jax.Array]:
+def _on_host(node: Apply, inputs: list[Array]) -> list[jax.Array]:
     # Numbers cross as 32-bit words: the host's thread may have float64 turned off, and JAX would
     # round them there.
     dtype = jax.dtypes.canonicalize_dtype("float64")
@@ -71,7 +76,7 @@ def _on_host(node: Apply, inputs: list[Any]) -> list[jax.Array]:
 
 
 class SpecialTracer(Tracer):
-    def _translate(self, node: Apply, inputs: list[Any]) -> Sequence[Any]:
+    def _translate(self, node: Apply, inputs: list[Array]) -> Sequence[Array]:
         op = op_of(node.outputs[0])
         if isinstance(op, ps.Erfcx):
             return [_erfcx(jnp.asarray(inputs[0], float))]

@@ -39,7 +39,8 @@ def load_translations() -> Any:
     before = jax.config.values["jax_enable_x64"]
     from pytensor.link.jax.dispatch import jax_funcify
 
-    if (after := jax.config.values["jax_enable_x64"]) != before:
+    after = jax.config.values["jax_enable_x64"]
+    if after != before:
         jax.config.update("jax_enable_x64", before)
         sys.meta_path.insert(0, _NextImport(sys.modules.pop(_MODULE), after))
     return jax_funcify

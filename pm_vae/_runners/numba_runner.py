@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any, final
+from typing import final
 
 import numpy as np
 import pytensor
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.types import Array
 from pm_vae._graph.walk import substitute
 from pm_vae._runners.base import Function, Loop, Runner, StepGraph
 from pm_vae._runners.interrupts import raise_if_pressed
@@ -29,7 +31,7 @@ class NumbaRunner(Runner):
                 on_unused_input="ignore",
             )
 
-        def call(values: Sequence[Any]) -> list[Any]:
+        def call(values: Sequence[ArrayLike]) -> list[np.ndarray]:
             raise_if_pressed()
             try:
                 return compiled(*(np.asarray(x, var.dtype) for x, var in zip(values, inputs)))
@@ -52,11 +54,12 @@ class _Loop(Loop):
         self.graph, self.step = graph, step
 
     def __call__(
-        self, state: list[Any], block: list[Any], start: int, stop: int
-    ) -> tuple[list[Any], np.ndarray, bool]:
+        self, state: Sequence[Array], block: Sequence[Array], start: int, stop: int
+    ) -> tuple[list[Array], np.ndarray, bool]:
         live = [var.get_value() for var in self.graph.live]
         statistics = []
         for i in range(start, stop):
             *state, found = self.step([*state, *(values[i] for values in block), *live])
             statistics.append(found)
-        return state, np.array(statistics), all(np.isfinite(value).all() for value in state)
+        is_finite = all(np.isfinite(value).all() for value in state)
+        return list(state), np.array(statistics), is_finite
