@@ -60,7 +60,8 @@ def _folders() -> Iterator[tuple[Path, _Files]]:
 
 
 def _free_in(folder: Path, files: _Files) -> float:
-    limit, used = _lines(folder / files.limit), _lines(folder / files.used)
+    limit = _lines(folder / files.limit)
+    used = _lines(folder / files.used)
     if not (limit and used) or limit == ["max"]:
         return math.inf
     entries = map(str.split, _lines(folder / "memory.stat"))

@@ -64,7 +64,7 @@ def infer_shape(node: Apply, input_shapes: Sequence[Shape]) -> Sequence[Shape]:
     return node.op.infer_shape(node, input_shapes)
 
 
-def indices(node: Apply) -> list[Variable | slice | None]:
+def indices(node: Apply) -> list[Any]:
     """What stands between the brackets of an indexing node: slices, None and variables."""
     given = node.inputs[1 if isinstance(node.op, GET_ITEM) else 2 :]
     if PYTENSOR_3:

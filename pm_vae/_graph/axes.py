@@ -123,7 +123,8 @@ class Axes:
 
     def _link(self, node: Apply) -> list[Axis]:
         """Join the axes that a node keeps in step, and return those that it mixes."""
-        op, out = node.op, node.outputs[0]
+        op = node.op
+        out = node.outputs[0]
         if random.is_derived(op):
             return self._body(node, list(node.inputs), inline(node, node.inputs), node.outputs)
         if random.is_random(op):
@@ -227,7 +228,8 @@ class Axes:
         return mixed
 
     def _blockwise(self, node: Apply) -> list[Axis]:
-        op, out = node.op, node.outputs[0]
+        op = node.op
+        out = node.outputs[0]
         inputs = [(var, len(core)) for var, core in zip(node.inputs, op.inputs_sig)]
         others = [(var, len(core)) for var, core in zip(node.outputs, op.outputs_sig)]
         mixed = self._gufunc(inputs + others[1:], others[0])
@@ -281,7 +283,8 @@ class Axes:
         source = _axes(node.inputs[0])
         result: list[list[Axis]] = []  # for each axis of the selection, those in step with it
         gathered: list[list[Axis]] = [[] for _ in range(max((a.ndim for a in arrays), default=0))]
-        mixed, places = [], []
+        mixed = []
+        places = []
         for entry in entries:
             if entry is None:
                 result.append([])

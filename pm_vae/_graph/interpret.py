@@ -131,7 +131,8 @@ class Interpreter:
     def _scan(self, op: Scan, inputs: list[Any]) -> list[Any]:
         given = scan.parts(op, inputs)
         given = given._replace(buffers=[np.array(buffer) for buffer in given.buffers])
-        traces, unused = [], 0
+        traces = []
+        unused = 0
         for step in range(int(given.n_steps)):
             (_, states), others, stop = scan.advance(
                 op, given, step, lambda entries: self.inside(op, entries), _put
@@ -146,7 +147,8 @@ class Interpreter:
         return [*buffers, *stacks, *given.states]
 
     def _each(self, node: Apply, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        core, n_batch = private.core_node(node), node.op.batch_ndim(node)
+        core = private.core_node(node)
+        n_batch = node.op.batch_ndim(node)
         batch = np.broadcast_shapes(*(np.shape(x)[:n_batch] for x in inputs))
         arrays = [np.broadcast_to(x, batch + np.shape(x)[n_batch:]) for x in inputs]
         plain = Interpreter({})

@@ -30,7 +30,8 @@ class Map(Op):
         return pytensor.function(self.inputs, self.outputs, mode="NUMBA")
 
     def perform(self, node: Apply, inputs: Sequence[np.ndarray], storage: Storage) -> None:
-        mapped, shared = inputs[: self.n_mapped], inputs[self.n_mapped :]
+        mapped = inputs[: self.n_mapped]
+        shared = inputs[self.n_mapped :]
         results = [self._function(*entries, *shared) for entries in zip(*mapped)]
         for cell, values in zip(storage, zip(*results)):
             cell[0] = np.stack(values)

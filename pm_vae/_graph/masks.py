@@ -19,7 +19,7 @@ def _is_mask(entry: object) -> bool:
 
 
 def summed_in_place(term: Variable) -> Variable:
-    """For `x[mask]`, summed or not, a term of the same total that keeps the rows of x."""
+    """A term with the total of `x[mask]`, summed or not, that keeps the rows of x."""
     var = term
     while isinstance(op_of(var), Sum | ps.Identity | ViewOp):
         var = var.owner.inputs[0]

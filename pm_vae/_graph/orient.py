@@ -55,6 +55,7 @@ def orient(rv: Variable, order: Sequence[int]) -> Variable | None:
     if sorted(batch) != list(range(n_batch)):
         return None
     rng, size, *params = rv.owner.inputs
-    size = pt.stack([size[axis] for axis in batch]) if hasattr(size, "ndim") else size
+    if hasattr(size, "ndim"):
+        size = pt.stack([size[axis] for axis in batch])
     params = [p.transpose(*batch, *range(n_batch, p.ndim)) for p in params]
     return op.make_node(rng, size, *params).default_output()

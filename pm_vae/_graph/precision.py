@@ -49,7 +49,8 @@ def is_special(op: object) -> bool:
 
 def _numbers_of(var: Variable) -> Sequence[Variable]:
     """The inputs that give more than a shape."""
-    op, inputs = op_of(var), operands(var)
+    op = op_of(var)
+    inputs = operands(var)
     if isinstance(op, Shape | Shape_i | ps.Second):
         return inputs[1:]
     return inputs[:1] if isinstance(op, Alloc | Reshape) else inputs

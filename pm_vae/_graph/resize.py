@@ -31,7 +31,9 @@ class Resizer:
     """
 
     def __init__(self, axes: Axes, lengths: Mapping[Axis, Variable], longer: ShapeReader) -> None:
-        self.axes, self.lengths, self.longer = axes, lengths, longer
+        self.axes = axes
+        self.lengths = lengths
+        self.longer = longer
         self.reader = axes.reader
         self.n_rows = next(iter(lengths.values()))
         # For each axis of observations, the row of each of them.
@@ -152,7 +154,8 @@ class Resizer:
         return var.type.make_constant(value)
 
     def _rebuild(self, node: Apply) -> Sequence[Variable]:
-        op, out = op_of(node.outputs[0]), node.outputs[0]
+        op = op_of(node.outputs[0])
+        out = node.outputs[0]
         if isinstance(op, Shape | Shape_i):
             shape = self.shape(node.inputs[0])
             return [shape[op.i] if isinstance(op, Shape_i) else pt.stack(shape)]

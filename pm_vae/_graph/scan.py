@@ -30,7 +30,7 @@ def _taps(op: Scan) -> list[Sequence[int]]:
 
 
 def _written(op: Scan) -> list[tuple[int, int]]:
-    """For each recurrent output of a step: its buffer, and how far ahead of the step it lies."""
+    """The buffer of each recurrent output of a step, and how far ahead of the step it lies."""
     given = op.info.mit_mot_out_slices
     return [
         (i, tap - min(taps))
@@ -40,7 +40,8 @@ def _written(op: Scan) -> list[tuple[int, int]]:
 
 
 def parts(op: Scan, inputs: Sequence[T]) -> Parts[T]:
-    info, rest = op.info, iter(inputs[1:])
+    info = op.info
+    rest = iter(inputs[1:])
     n_states = len(inputs) - 1 - info.n_seqs - len(_taps(op)) - info.n_nit_sot - info.n_non_seqs
     counts = (info.n_seqs, len(_taps(op)), n_states, info.n_nit_sot, info.n_non_seqs)
     return Parts(inputs[0], *([next(rest) for _ in range(count)] for count in counts))
@@ -85,9 +86,11 @@ def assemble(
     node: Apply, given: Parts[Variable], inputs: list[Variable], outputs: list[Variable]
 ) -> Sequence[Variable]:
     """A scan like that of `node` on `given`, with another step from `inputs` to `outputs`."""
-    op, outputs = node.op, list(outputs)
+    op = node.op
+    outputs = list(outputs)
     for position, (i, _) in enumerate(_written(op)):
-        buffer, output = given.buffers[i], outputs[position].astype(given.buffers[i].dtype)
+        buffer = given.buffers[i]
+        output = outputs[position].astype(given.buffers[i].dtype)
         ones = [axis for axis, length in enumerate(buffer.type.shape[1:]) if length == 1]
         outputs[position] = pytensor.tensor.specify_broadcastable(output, *ones)
     info = type(op.info)(**{**vars(op.info), "n_non_seqs": len(given.fixed)})

@@ -86,7 +86,8 @@ def _is_shifted(x: Variable) -> bool:
 
 
 def _log_of_sum(x: Variable) -> Variable | None:
-    op, parts = op_of(x), x.owner.inputs
+    op = op_of(x)
+    parts = x.owner.inputs
     powers = [part.owner.inputs[0] for part in parts if isinstance(op_of(part), ps.Exp)]
     ones = [pt.constant(0.0) for part in parts if _equals(part, 1)]
     if not powers or len(powers) + len(ones) < len(parts):
@@ -153,7 +154,8 @@ def _log_complement(p: Variable) -> Variable | None:
         return _log_tail(*tails(op, inputs)[::-1])
     if is_rearranged(p):
         return _rearrange_like(p, _log_complement(inputs[0]))
-    if (u := _as_half_erfc(p)) is not None:
+    u = _as_half_erfc(p)
+    if u is not None:
         return _log_half_erfc(-u)
     parts = _odds(p)
     if parts and all(map(_is_positive, parts)):
@@ -243,9 +245,11 @@ def known_log(x: Variable) -> Variable | None:
         return -pt.softplus(-inputs[0])
     if isinstance(op, Softmax):
         return pt.special.log_softmax(inputs[0], axis=op.axis)
-    if (u := _as_erfc(x)) is not None:
+    u = _as_erfc(x)
+    if u is not None:
         return _log_erfc(u)
-    if (u := _as_half_erfc(x)) is not None:
+    u = _as_half_erfc(x)
+    if u is not None:
         return _log_half_erfc(u)
     if isinstance(op, ps.Pow) and _is_positive(x):
         log_base = known_log(inputs[0])

@@ -79,7 +79,8 @@ class Declared:
         parameters: Parameters,
         shape_of_data: Callable[[Sequence[str]], tuple[int, ...] | None],
     ) -> None:
-        self.model, self._shape_of_data = model, shape_of_data
+        self.model = model
+        self._shape_of_data = shape_of_data
         self.reader = ShapeReader({})
         self.containers: dict[Variable, Container] = {}
         self.dim_lengths: dict[str, Variable] = {}
@@ -177,7 +178,8 @@ class Declared:
                 f"The model depends on the placeholder {var}, which has no data. Pass "
                 "more_replacements={placeholder: data} or data=..., or use pm.Data."
             )
-        shape = var.type.shape if shape is None else shape
+        if shape is None:
+            shape = var.type.shape
         if len(shape) != var.type.ndim:
             raise ValueError(
                 f"The placeholder {var} has {var.type.ndim} dimensions but its data has shape "

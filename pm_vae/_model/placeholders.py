@@ -96,7 +96,8 @@ class Placeholders:
             self.resize.memo[parameter.origin] = parameter.variable
 
     def _replace_data(self) -> None:
-        declared, structure = self.declared, self.structure
+        declared = self.declared
+        structure = self.structure
         sources = [v for v in self.variables if v.owner is None or isinstance(op_of(v), ARange)]
         unnamed = []
         for var in sources:
@@ -187,7 +188,8 @@ class Placeholders:
         return set(postorder(uses, whole_parents))
 
     def _replace_value(self, name: str) -> tuple[Variable, list[int]]:
-        var, rv = self.declared.values[name], self.declared.rvs[name]
+        var = self.declared.values[name]
+        rv = self.declared.rvs[name]
         positions = list(range(rv.ndim))
         while isinstance(op_of(rv), DimShuffle) and rv.owner.op.is_transpose:
             positions = [positions[rv.owner.op.new_order.index(a)] for a in range(rv.ndim)]

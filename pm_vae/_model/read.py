@@ -60,7 +60,9 @@ class _Reader:
         self._leaves = dict(self.resize.memo)
 
     def read(self) -> Structure:
-        structure, declared, placeholders = self.structure, self.declared, self.placeholders
+        structure = self.structure
+        declared = self.declared
+        placeholders = self.placeholders
         for name, rv in declared.rvs.items():
             with blaming(name):
                 structure.sites.append(self._site(name, *placeholders.values[name]))
@@ -127,7 +129,8 @@ class _Reader:
         return substitute([graph], memo)[0]
 
     def _reference_density(self, name: str) -> Variable:
-        rv, order = self.declared.rvs[name], self.placeholders.values[name][1]
+        rv = self.declared.rvs[name]
+        order = self.placeholders.values[name][1]
         density = self._reference(random.undrawn(pm.logp(rv, self.declared.values[name])))
         if density.ndim == len(order):
             return density.transpose(order)
@@ -181,7 +184,8 @@ class _Reader:
         return held or [self.declared.values[name]]
 
     def _site(self, name: str, value: Variable, order: list[int]) -> Site:
-        declared, original = self.declared, self.model[name]
+        declared = self.declared
+        original = self.model[name]
         stem = name.removesuffix("_unobserved")
         if stem != name and f"{stem}_observed" in declared.rvs:
             raise Refusal(
@@ -235,7 +239,8 @@ class _Reader:
 
     def _own_density(self, name: str) -> Variable | None:
         """The user's logp by row, if it sums over the rows or holds an array with rows."""
-        density, rows = self.declared.densities[name], self.resize.row_axes
+        density = self.declared.densities[name]
+        rows = self.resize.row_axes
         if not rows(self.declared.values[name]):
             return None
         if rows(density):

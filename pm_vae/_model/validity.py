@@ -44,7 +44,8 @@ class _Checker(Interpreter):
         return super().apply(node, inputs)
 
     def _holds(self, condition: Variable) -> bool:
-        op, operands = op_of(condition), inputs_of(condition)
+        op = op_of(condition)
+        operands = inputs_of(condition)
         if isinstance(op, All | MakeVector | Join | DimShuffle | ps.AND | ScalarFromTensor):
             return all(self._holds(x) for x in operands if x.type.dtype == "bool")
         if isinstance(op, ps.GT | ps.GE | ps.LT | ps.LE):

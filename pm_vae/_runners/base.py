@@ -12,7 +12,7 @@ from pytensor.graph.basic import Variable
 from pm_vae._base.types import Array
 from pm_vae._graph.precision import Precision
 
-Function = Callable[[Sequence[ArrayLike]], list[Any]]
+Function = Callable[[Sequence[object]], list[Any]]
 
 
 @dataclass
@@ -30,13 +30,13 @@ class StepGraph:
 class Loop(ABC):
     """Runs steps from a block of feed, each of whose arrays has one entry per step."""
 
-    def stage(self, block: list[np.ndarray]) -> Sequence[Array]:
+    def stage(self, block: list[np.ndarray]) -> list[Array]:
         """Move a block to where the steps run."""
-        return block
+        return list(block)
 
     @abstractmethod
     def __call__(
-        self, state: Sequence[Array], block: Sequence[Array], start: int, stop: int
+        self, state: Sequence[ArrayLike], block: Sequence[Array], start: int, stop: int
     ) -> tuple[list[Any], np.ndarray, bool]:
         """The new state, each step's statistics, and whether the state is finite.
 
@@ -76,7 +76,7 @@ class Runner(ABC):
         """Whether several steps in one call are faster than one."""
         return True
 
-    def place(self, values: Sequence[ArrayLike]) -> list[Array]:
+    def place(self, values: Sequence[ArrayLike]) -> list[Any]:
         """Arrays in the form in which compiled functions take them fastest."""
         return [np.array(value, self.dtype) for value in values]
 

@@ -36,7 +36,7 @@ from pm_vae._graph.walk import op_of
 from pm_vae._runners.jax_convolution import convolve
 from pm_vae._runners.jax_translations import translations
 
-# A smaller array of one repeated value is cheaper as a constant of the program. In entries.
+# An array of one repeated value is a constant of the program if it has at most this many entries.
 _LARGEST_CONSTANT_FILL = 256
 # XLA's own reduction is fast enough for a sum that leaves fewer columns than this.
 _FEWEST_COLUMNS_FOR_PRODUCT = 256
@@ -117,7 +117,7 @@ def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Array]) -> Sequence[Arr
         now = given._replace(buffers=carry[0], states=carry[1])
         return scan.advance(op, now, number, evaluate, put)[:2]
 
-    start = ([jnp.asarray(x) for x in given.buffers], given.states)
+    start: scan.Carry = ([jnp.asarray(x) for x in given.buffers], given.states)
     (n_steps,) = _lengths([given.n_steps])
     (buffers, states), stacks = jax.lax.scan(step, start, jnp.arange(n_steps))
     return [*buffers, *stacks, *states]
@@ -151,7 +151,8 @@ def _spline(op: SplineWrapper, x: Array) -> jax.Array:
     """The density of `pm.Interpolated`, or its slope: polynomial pieces, and 0 beyond them."""
     pieces = PPoly.from_spline(private.spline_parts(op.spline))
     is_wide = np.diff(pieces.x) > 0
-    starts, coefficients = pieces.x[:-1][is_wide], pieces.c[:, is_wide]
+    starts = pieces.x[:-1][is_wide]
+    coefficients = pieces.c[:, is_wide]
     i = jnp.maximum(jnp.searchsorted(starts, x, side="right") - 1, 0)
     value = jnp.polyval(jnp.asarray(coefficients)[:, i], x - jnp.asarray(starts)[i])
     return jnp.where((x < pieces.x[0]) | (x > pieces.x[-1]), 0, value)
@@ -223,7 +224,7 @@ class Tracer(Interpreter):
             count = len(node.op.axis)
             return [jnp.tensordot(jnp.ones(x.shape[:count], x.dtype), x, count)]
         if isinstance(op, Convolution):
-            return [convolve(op, *inputs)]
+            return [convolve(op, inputs[0], inputs[1])]
         if isinstance(op, Scan):
             return _scan(type(self), op, inputs)
         if isinstance(op, Blockwise):

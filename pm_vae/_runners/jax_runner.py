@@ -52,7 +52,8 @@ def _dense_options() -> dict[str, str]:
 class JaxRunner(Runner):
     def __init__(self, precision: Precision, devices: Sequence[jax.Device] | None = None) -> None:
         translations()
-        self.precision, self.devices = precision, devices
+        self.precision = precision
+        self.devices = devices
         self.dtype = np.dtype("float32" if precision is Precision.SINGLE else "float64")
         self.mesh = None if devices is None else Mesh(np.array(devices), ("rows",))
         if devices is not None:
@@ -121,7 +122,7 @@ class JaxRunner(Runner):
             with jax.default_matmul_precision("highest"):
                 return self.trace(inputs, values, outputs)
 
-        def call(values: Sequence[ArrayLike]) -> list[Array]:
+        def call(values: Sequence[object]) -> list[Array]:
             with self.computing():
                 return compiled(list(values))
 
@@ -134,7 +135,8 @@ class JaxRunner(Runner):
 
 class _Loop(Loop):
     def __init__(self, runner: JaxRunner, graph: StepGraph) -> None:
-        self.runner, self.graph = runner, graph
+        self.runner = runner
+        self.graph = graph
         mesh = runner.mesh
         replicated = None if mesh is None else NamedSharding(mesh, PartitionSpec())
         is_dense = jax.default_backend() == "cpu" and not any(_convolutions(graph.new_state))
@@ -143,7 +145,7 @@ class _Loop(Loop):
 
     def _step(
         self, state: list[Array], feed: list[Array], live: list[Array]
-    ) -> tuple[list[Array], jax.Array]:
+    ) -> tuple[list[Array], Array]:
         graph = self.graph
         inputs = graph.state + graph.feed + graph.live
         values = state + feed + live
@@ -179,15 +181,15 @@ class _Loop(Loop):
             ]
 
     def __call__(
-        self, state: Sequence[Array], block: Sequence[Array], start: int, stop: int
+        self, state: Sequence[ArrayLike], block: Sequence[Array], start: int, stop: int
     ) -> tuple[list[Array], np.ndarray, bool]:
         runner = self.runner
         with runner.computing():
-            state = [
+            placed = [
                 x if isinstance(x, jax.Array) else runner.distribute(np.array(x, runner.dtype))
                 for x in state
             ]
             live = [np.asarray(var.get_value(), runner.dtype) for var in self.graph.live]
             span = np.array([start, stop], "int32")
-            state, statistics, finite = self.compiled(state, block, live, span)
-        return state, np.asarray(statistics)[start:stop], bool(finite)
+            new_state, statistics, finite = self.compiled(placed, block, live, span)
+        return new_state, np.asarray(statistics)[start:stop], bool(finite)

@@ -20,7 +20,8 @@ class _NextImport(MetaPathFinder, Loader):
     """Gives whoever imports the module next the one that we loaded, and the setting it made."""
 
     def __init__(self, module: ModuleType, x64: bool) -> None:
-        self.module, self.x64 = module, x64
+        self.module = module
+        self.x64 = x64
 
     def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name == _MODULE else None

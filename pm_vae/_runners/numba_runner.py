@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import final
+from typing import Any, final
 
 import numpy as np
 import pytensor
@@ -31,7 +31,7 @@ class NumbaRunner(Runner):
                 on_unused_input="ignore",
             )
 
-        def call(values: Sequence[ArrayLike]) -> list[np.ndarray]:
+        def call(values: Sequence[object]) -> list[np.ndarray]:
             raise_if_pressed()
             try:
                 return compiled(*(np.asarray(x, var.dtype) for x, var in zip(values, inputs)))
@@ -51,15 +51,17 @@ class NumbaRunner(Runner):
 
 class _Loop(Loop):
     def __init__(self, graph: StepGraph, step: Function) -> None:
-        self.graph, self.step = graph, step
+        self.graph = graph
+        self.step = step
 
     def __call__(
-        self, state: Sequence[Array], block: Sequence[Array], start: int, stop: int
+        self, state: Sequence[ArrayLike], block: Sequence[Array], start: int, stop: int
     ) -> tuple[list[Array], np.ndarray, bool]:
         live = [var.get_value() for var in self.graph.live]
         statistics = []
+        current: list[Any] = list(state)
         for i in range(start, stop):
-            *state, found = self.step([*state, *(values[i] for values in block), *live])
+            *current, found = self.step([*current, *(values[i] for values in block), *live])
             statistics.append(found)
-        is_finite = all(np.isfinite(value).all() for value in state)
-        return list(state), np.array(statistics), is_finite
+        is_finite = all(np.isfinite(value).all() for value in current)
+        return current, np.array(statistics), is_finite
