@@ -7,14 +7,15 @@ import numpy as np
 import pandas as pd
 
 from pm_vae._base import private
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import quoted
 from pm_vae._data.by_rows import by_rows
 
 
 @dataclass(frozen=True, eq=False)
 class Labelled:
-    # Dense, sparse or backed by a file.
-    values: Any
+    # The matrix is dense, sparse or backed by a file.
+    values: TableLike
     index: pd.Index
     columns: pd.Index
 

@@ -9,7 +9,7 @@ from pm_vae._base import hashed
 from pm_vae._model.structure import Input, Observations, Structure
 
 Batch = dict[Input, np.ndarray]
-# The number of observations that a batch has room for, on each axis.
+# The capacity of a batch: how many observations it holds on each axis.
 Room = Mapping[Observations, int]
 K = TypeVar("K")
 
@@ -18,7 +18,9 @@ def count(batch: Batch) -> int:
     """The number of rows, as far as the arrays show it."""
     lengths = [len(x) for item, x in batch.items() if not item.within]
     indices = [x for item, x in batch.items() if item.is_index]
-    return int(max([1, *(lengths or (x.max(initial=0) + 1 for x in indices))]))
+    if not lengths:
+        lengths = [x.max(initial=0) + 1 for x in indices]
+    return int(max([1, *lengths]))
 
 
 def sizes(index: np.ndarray, n_rows: int) -> np.ndarray:
@@ -46,9 +48,13 @@ def runs(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarra
 
 def take(structure: Structure, arrays: Mapping[K, np.ndarray], rows: np.ndarray) -> dict:
     """Some rows of a batch, with their observations. The keys may be placeholders too."""
-    within, places, indices = structure.within, {}, {}
+    within = structure.within
+    places = {}
+    indices = {}
     for axis in structure.observations:
-        for key in (key for key in arrays if key in (axis.index, axis.index.variable)):
+        for key in arrays:
+            if key not in (axis.index, axis.index.variable):
+                continue
             lengths = sizes(arrays[key], int(rows.max()) + 1)
             places[axis], index = runs((np.cumsum(lengths) - lengths)[rows], lengths[rows])
             indices[key] = index.astype("float64")
@@ -65,7 +71,7 @@ def _example(item: Input) -> np.ndarray:
 
 
 def padded(batch: Batch, n_batches: int, n_rows: int, room: Room) -> Batch:
-    """Consecutive batches of `n_rows` along a new first axis, with observations to fill the room.
+    """Consecutive batches of `n_rows` along a new first axis, with observations up to capacity.
 
     The filling repeats a batch's own observations, so that it is finite wherever they are.
     """
@@ -73,10 +79,12 @@ def padded(batch: Batch, n_batches: int, n_rows: int, room: Room) -> Batch:
     for axis, length in room.items():
         numbers, rows = np.divmod(batch[axis.index].astype(int), n_rows)
         totals = np.bincount(numbers, minlength=n_batches)[:, None]
-        starts, slots = np.cumsum(totals)[:, None] - totals, np.arange(length)
+        starts = np.cumsum(totals)[:, None] - totals
+        slots = np.arange(length)
         places = np.where(totals > 0, starts + slots % np.maximum(totals, 1), len(rows))
-        for item in (item for item in batch if item.within is axis and not item.is_index):
-            found[item] = np.concatenate([batch[item], _example(item)])[places]
+        for item in batch:
+            if item.within is axis and not item.is_index:
+                found[item] = np.concatenate([batch[item], _example(item)])[places]
         owners = np.append(rows, 0)[places]
         found[axis.index] = np.where(slots < totals, owners, -1.0 - owners)
     return found
@@ -86,7 +94,8 @@ def fingerprints(batch: Batch, n_rows: int, inputs: Sequence[Input]) -> np.ndarr
     """A key for each row from its contents, whatever the order of its observations."""
     items = [item for item in inputs if item in batch]
     parts = [hashed.fingerprints(batch[item]) for item in items if not item.within]
-    for index in (item for item in items if item.is_index):
+    indices = [item for item in items if item.is_index]
+    for index in indices:
         own = [batch[item] for item in items if item.within is index.within and item is not index]
         keys = hashed.key(np.zeros(len(batch[index]), int), *map(hashed.fingerprints, own))
         parts.append(np.zeros(n_rows, "uint64"))

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import quoted, warn
 from pm_vae._data import annotated
 from pm_vae._data.dataset import Dataset
@@ -20,10 +20,9 @@ from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Structure
 
 
-def _table(item: Input, values: Any, structure: Structure) -> Table:
-    values = (
-        annotated.matrix(item.name, values, item.source) if annotated.is_anndata(values) else values
-    )
+def _table(item: Input, values: TableLike, structure: Structure) -> Table:
+    if annotated.is_anndata(values):
+        values = annotated.matrix(item.name, values, item.source)
     if item.categories is not None:
         values = coded(item.name, values, item.categories)
     if isinstance(values, xr.DataArray) and set(item.dims) < set(values.dims):
@@ -33,7 +32,9 @@ def _table(item: Input, values: Any, structure: Structure) -> Table:
     return Table(item.name, values, item.axis, may_be_empty=bool(structure.observations))
 
 
-def _shared_index(lengths: Mapping[str, int], indices: Mapping[str, pd.Index | None]) -> Any:
+def _shared_index(
+    lengths: Mapping[str, int], indices: Mapping[str, pd.Index | None]
+) -> pd.Index | None:
     """The row labels of some inputs that must have the same rows."""
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The inputs differ in their number of rows: {lengths}. Make them equal.")
@@ -48,20 +49,26 @@ def _shared_index(lengths: Mapping[str, int], indices: Mapping[str, pd.Index | N
 
 
 def _grouped(
-    structure: Structure, data: Any, given: Mapping[Input, Any], tables: Mapping[Input, Table]
+    structure: Structure,
+    data: object,
+    given: Mapping[Input, TableLike],
+    tables: Mapping[Input, Table],
 ) -> Dataset:
-    for table in (table for table in tables.values() if table.binarize):
-        raise ValueError(f"{table.name!r} is pv.Binarized, which groups lack. Threshold it.")
+    for table in tables.values():
+        if table.binarize:
+            raise ValueError(f"{table.name!r} is pv.Binarized, which groups lack. Threshold it.")
     own = {item: table for item, table in tables.items() if not item.within}
     if data is None:
         groups = declared_groups(structure, own)
     else:
         indices = {axis.index: given[axis.index] for axis in structure.observations}
         groups = labelled_groups(indices, own, isinstance(as_pandas(data), pd.DataFrame))
-    found, members = {item: table.loaded() for item, table in groups.tables.items()}, {}
+    found = {item: table.loaded() for item, table in groups.tables.items()}
+    members = {}
     for axis, codes in groups.codes.items():
         long = {item: table for item, table in tables.items() if item.within is axis}
-        index, name = given[axis.index], axis.index.name
+        index = given[axis.index]
+        name = axis.index.name
         labels = _shared_index(
             {name: len(codes)} | {item.name: len(table) for item, table in long.items()},
             {name: index.index if isinstance(index, pd.Series) else None}
@@ -75,7 +82,7 @@ def _grouped(
     return Dataset(found, groups.n_groups, groups.labels, members=members)
 
 
-def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
+def bind(structure: Structure, data: object, needed: Sequence[Input]) -> Dataset:
     """Match `data`, in any form that `data=` takes, to the inputs. None means the model's own."""
     needed = list(dict.fromkeys([*(axis.index for axis in structure.observations), *needed]))
     if data is None:
@@ -97,7 +104,8 @@ def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
             f"{quoted([item.name for item in needed])}."
         )
     lengths = {item.name: len(table) for item, table in tables.items()}
-    n_rows, index = next(iter(lengths.values()), 1), None
+    n_rows = next(iter(lengths.values()), 1)
+    index = None
     if not structure.observations:
         index = _shared_index(lengths, {item.name: table.index for item, table in tables.items()})
     if data is None and index is None:
@@ -121,18 +129,19 @@ def bind(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
 
 def column_labels(dataset: Dataset, structure: Structure) -> dict[str, np.ndarray]:
     """The labels that the data gives to dimensions which the model left without."""
-    return {
-        dim: np.asarray(table.labels[axis])
-        for item, table in dataset.tables.items()
-        for axis, dim in enumerate(item.dims, start=1)
-        if len(table.labels.get(axis, ())) == item.shape[axis - 1]
-        if not has_labels(known := structure.coords.get(dim))
-        if not can_match(table.labels[axis], known)
-    }
+    found = {}
+    for item, table in dataset.tables.items():
+        for axis, dim in enumerate(item.dims, start=1):
+            if len(table.labels.get(axis, ())) != item.shape[axis - 1]:
+                continue
+            known = structure.coords.get(dim)
+            if not has_labels(known) and not can_match(table.labels[axis], known):
+                found[dim] = np.asarray(table.labels[axis])
+    return found
 
 
-def bind_new(structure: Structure, data: Any, needed: Sequence[Input]) -> Dataset:
-    """`bind` for rows beside those of the fit, whose column labels it is too late to learn."""
+def bind_new(structure: Structure, data: object, needed: Sequence[Input]) -> Dataset:
+    """Bind rows other than those of the fit, whose column labels it is too late to learn."""
     dataset = bind(structure, data, needed)
     for dim, labels in column_labels(dataset, structure).items():
         if len(labels) > 1 and has_labels(labels):

@@ -29,7 +29,8 @@ class RowCopy:
     """
 
     def __init__(self, name: str, matrix: Any) -> None:
-        self._name, self._matrix = name, matrix
+        self._name = name
+        self._matrix = matrix
         self.shape: tuple[int, int] = matrix.shape
         self.dtype: np.dtype = matrix.dtype
 
@@ -52,8 +53,8 @@ class RowCopy:
         for first, stop in itertools.pairwise([*firsts.tolist(), self.shape[1]]):
             yield first, scipy.sparse.csr_array(self._matrix[:, first:stop])
 
-    def _require_room(self, n_entries: int) -> None:
-        """Writing to a mapped file on a full disk would kill the process."""
+    def _require_disk_space(self, n_entries: int) -> None:
+        """Refuse a full disk, on which writing to a mapped file would kill the process."""
         folder = tempfile.gettempdir()
         needed = n_entries * (self.dtype.itemsize + np.dtype("int32").itemsize)
         if needed > shutil.disk_usage(folder).free:
@@ -70,19 +71,20 @@ class RowCopy:
         for _, block in self._column_blocks():
             row_starts += block.indptr
         n_entries = int(row_starts[-1])
-        self._require_room(n_entries)
+        self._require_disk_space(n_entries)
         values = _temporary(n_entries, self.dtype)
         columns = _temporary(n_entries, np.dtype("int32"))
         next_free = row_starts[:-1].copy()
         for first, block in self._column_blocks():
             lengths = np.diff(block.indptr)
             places = np.repeat(next_free - block.indptr[:-1], lengths) + np.arange(block.nnz)
-            values[places], columns[places] = block.data, block.indices + first
+            values[places] = block.data
+            columns[places] = block.indices + first
             next_free += lengths
         return values, columns, row_starts
 
 
 def by_rows(name: str, values: T) -> T | RowCopy:
-    """What can be read a few rows at a time. All but anndata's backed CSC matrix stays."""
+    """The values in a form that reads by rows. Only anndata's backed CSC matrix needs a copy."""
     is_backed = hasattr(type(values), "group") and hasattr(type(values), "to_memory")
     return RowCopy(name, values) if is_backed and getattr(values, "format", "") == "csc" else values

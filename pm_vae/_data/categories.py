@@ -1,6 +1,6 @@
 """Columns of categories: their labels, and the indicators that a network reads in their place."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -13,29 +13,33 @@ from pm_vae._data.labels import plain_labels
 from pm_vae._data.native import as_pandas
 
 # For one column its categories; for a table, those of each column, or None for one of numbers.
-Levels = list[Any] | dict[str, list[Any] | None]
+Levels = list[Hashable] | dict[str, list[Hashable] | None]
 
 
-def labels_in(column: Any) -> list[Any]:
-    """Those that occur, in the order of a Categorical, or else sorted."""
+def labels_in(column: object) -> list[Hashable]:
+    """The labels that occur, in the order of a Categorical, or else sorted."""
     found = pd.Series(as_pandas(column)).astype("category").cat.remove_unused_categories()
     return plain_labels(found.cat.categories).tolist()
 
 
-def _column_levels(column: pd.Series, is_coded: bool) -> list[Any] | None:
+def _column_levels(column: pd.Series, is_coded: bool) -> list[Hashable] | None:
     is_text = pd.api.types.infer_dtype(column) in ("string", "categorical")
     return labels_in(column) if is_coded or is_text else None
 
 
-def levels_of(covariates: Any, coded: Levels | Collection[str] = ()) -> Levels | None:
-    """None where all are numbers. What has levels in `coded` is a category whatever its dtype."""
+def levels_of(covariates: object, coded: Levels | Collection[str] = ()) -> Levels | None:
+    """The levels of the covariates, or None if all are numbers.
+
+    A column that has levels in `coded` is a category whatever its dtype.
+    """
     covariates = as_pandas(covariates)
     if isinstance(covariates, pd.DataFrame):
         names = [key for key, x in coded.items() if x] if isinstance(coded, dict) else coded
         levels = {str(key): _column_levels(x, str(key) in names) for key, x in covariates.items()}
         if not any(levels.values()):
             return None
-        if (labels := covariates.columns.map(str)).has_duplicates:
+        labels = covariates.columns.map(str)
+        if labels.has_duplicates:
             raise ValueError(
                 f"The covariates repeat {quoted(labels[labels.duplicated()])}. Rename one."
             )
@@ -46,7 +50,7 @@ def levels_of(covariates: Any, coded: Levels | Collection[str] = ()) -> Levels |
     return None
 
 
-def merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Levels | None) -> Any:
     """The old levels, in their places, and then the new ones."""
     if isinstance(old, dict) and isinstance(new, dict):
         return {key: own and merged(own, new.get(key)) for key, own in old.items()}

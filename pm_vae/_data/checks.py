@@ -11,6 +11,7 @@ from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph.precision import LARGEST_VALUE
 from pm_vae._graph.walk import leaves, op_of, postorder
 from pm_vae._model import twins
 from pm_vae._model.structure import Input, Site, Structure
@@ -23,6 +24,10 @@ _FIXES = {
     "categories": "Code the categories from 0, for example with pd.factorize.",
 }
 _WITH_TOTAL = (pm.Binomial, pm.BetaBinomial, pm.Multinomial, pm.DirichletMultinomial)
+# Proportions may miss a sum of 1 by this much, as rounded ones do.
+_SIMPLEX_TOLERANCE = 1e-4
+
+# It takes the bad cells, all values, the problem and its fix, and raises if any cell is bad.
 Refuse = Callable[[np.ndarray, np.ndarray, str, str], None]
 
 
@@ -78,11 +83,17 @@ def check(
     missing: set[Input] = set()
     bounds = _bounds(structure)
     # Groups are checked at once, so that an error has the row of an observation as it was given.
-    for rows in [slice(0, len(dataset))] if dataset.members else chunks:
+    if dataset.members:
+        chunks = [slice(0, len(dataset))]
+    for rows in chunks:
         refuse = _refuser(dataset, rows.start)
         batch = dataset.whole() if dataset.members else dataset.raw(rows)
-        for item, values in ((i, batch[i]) for i in dataset.tables if len(batch[i])):
-            if _check_input(item, values, dataset, item in bounds, refuse) and item not in missing:
+        for item in dataset.tables:
+            values = batch[item]
+            if not len(values):
+                continue
+            has_nan = _check_input(item, values, dataset, item in bounds, refuse)
+            if has_nan and item not in missing:
                 if item not in may_lack:
                     _check_missing(structure, item, values, refuse)
                 missing.add(item)
@@ -106,12 +117,14 @@ def _bounds(structure: Structure) -> list[Input]:
 def _check_input(
     item: Input, values: np.ndarray, dataset: Dataset, is_bound: bool, refuse: Refuse
 ) -> bool:
-    name, table = repr(item.name), dataset.tables[item]
+    """Refuse values that no model can take. Return whether any are missing."""
+    name = repr(item.name)
+    table = dataset.tables[item]
     low, high = float(values.min()), float(values.max())
     has_nan = bool(np.isnan(low))
-    if not max(-low, high) < 1e18:  # squares must fit in float32
+    if not max(-low, high) < LARGEST_VALUE:
         fix = "Rescale the data, or mark missing values with NaN."
-        huge = (np.abs(values) >= 1e18) & ~(is_bound & np.isinf(values))
+        huge = (np.abs(values) >= LARGEST_VALUE) & ~(is_bound & np.isinf(values))
         refuse(huge, values, f"{name} must be finite and below 1e18", fix)
     if item.whole:
         problem = f"{name} is used as an index or flag and must hold whole numbers"
@@ -133,7 +146,10 @@ def _check_missing(structure: Structure, item: Input, values: np.ndarray, refuse
             "by cell and needs complete rows"
         )
         refuse(nan, values, problem, "Drop such rows, or use an elementwise likelihood.")
-    if twins.is_read(structure, item) and (fix := twins.obstacle(structure, item)):
+    if not twins.is_read(structure, item):
+        return
+    fix = twins.obstacle(structure, item)
+    if fix:
         problem = f"{item.name!r} is a covariate, or is transformed, so it cannot be missing"
         refuse(nan, values, problem, fix)
 
@@ -149,7 +165,9 @@ def _check_support(site: Site, support: Support, values: np.ndarray, refuse: Ref
     refuse(support.excludes(values), values, problem, fix)
     if support.kind == "simplex":
         totals = values.sum(axis=-1)
-        refuse(np.abs(totals - 1) > 1e-4, totals, problem, "Divide each row by its sum.")
+        refuse(
+            np.abs(totals - 1) > _SIMPLEX_TOLERANCE, totals, problem, "Divide each row by its sum."
+        )
 
 
 def _check_graphs(

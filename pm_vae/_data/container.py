@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,6 +9,7 @@ import pymc as pm
 from pytensor.graph.basic import Variable
 
 from pm_vae._base import hashed
+from pm_vae._base.types import Categories, TableLike
 from pm_vae._data import annotated
 from pm_vae._data.by_rows import by_rows
 from pm_vae._data.labels import coded, has_labels, plain_labels
@@ -17,15 +17,16 @@ from pm_vae._data.misread import examine_numbers
 from pm_vae._data.native import as_pandas
 from pm_vae._data.table import Table
 
+# PyMC gets a dense copy of a sparse matrix of up to this many cells, which takes about 32 MB.
 _MOST_CELLS_TO_EXPAND = 2**22
 
 
 def Data(
     name: str,
-    values: Any,
+    values: TableLike,
     dims: str | Sequence[str] | None = None,
     *,
-    categories: Sequence[Any] | Mapping[str, Any] | None = None,
+    categories: Categories | None = None,
     source: str | None = None,
 ) -> Variable:
     """A ``pm.Data`` for per-row data in any form that ``fit(data=...)`` takes.
@@ -58,13 +59,14 @@ def Data(
 
 def hold(
     name: str,
-    values: Any,
+    values: object,
     dims: str | Sequence[str] | None,
-    categories: Sequence[Any] | Mapping[str, Any] | None = None,
+    categories: Categories | None = None,
     source: str | None = None,
 ) -> Variable:
-    """`Data` for a builder, which has examined its tables already."""
-    model, dims = pm.modelcontext(None), (dims,) if isinstance(dims, str) else tuple(dims or ())
+    """Declare a `Data` for a builder, which has examined its tables already."""
+    model = pm.modelcontext(None)
+    dims = (dims,) if isinstance(dims, str) else tuple(dims or ())
     if annotated.is_anndata(values):
         values = annotated.matrix(name, values, source)
     elif source is None and isinstance(values, pd.Series) and values.name is not None:
@@ -84,7 +86,10 @@ def hold(
     else:
         shown = np.full((2, *table.shape[1:]), np.nan if categories is None else 0)
     for axis, dim in enumerate(dims):
-        labels = table.labels.get(axis) if axis else table.index if is_whole else None
+        labels = table.labels.get(axis)
+        if axis == 0:
+            # The two rows of a stand-in are not those that the index labels.
+            labels = table.index if is_whole else None
         if dim not in model.dim_lengths:
             coords = plain_labels(labels) if has_labels(labels) else None
             model.add_coord(dim, coords, length=shown.shape[axis])
@@ -93,5 +98,6 @@ def hold(
     if shown.dtype.kind == "f":
         container.set_value(shown.astype(container.dtype), borrow=True)
     container.tag.pm_vae_data = (container.get_value(borrow=True), values)
-    container.tag.pm_vae_categories, container.tag.pm_vae_source = categories, source
+    container.tag.pm_vae_categories = categories
+    container.tag.pm_vae_source = source
     return container

@@ -1,7 +1,7 @@
 """The rows that a model is fitted on or asked about: one table for each of its inputs."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -13,6 +13,9 @@ from pm_vae._data.batch import Batch
 from pm_vae._data.members import Members
 from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Observations, Structure
+
+# Rows are read in chunks of about this many cells, which take 16 MB in float64.
+_CELLS_PER_CHUNK = 2**21
 
 
 class Joined(NamedTuple):
@@ -30,15 +33,15 @@ class Dataset:
     index: Any = None
     # The rows of the tables that belong to this set, where not all do.
     subset: np.ndarray | None = None
-    # Where the rows are groups. These stand in for the tables of the indices.
+    # Where the rows are groups, these stand in for the tables of the indices.
     members: Mapping[Observations, Members] = field(default_factory=dict)
     # For results as a frame: the columns of one that was passed whole, and the frame of each input
     # that came as one.
-    columns: Sequence[Any] = ()
+    columns: Sequence[Hashable] = ()
     frames: Mapping[Input, pd.DataFrame] = field(default_factory=dict)
     # Whether these are the rows that the model was declared on.
     is_declared: bool = False
-    # Where groups have their history from the fit after the observations given.
+    # This is set if groups have their history from the fit after the observations given.
     joined: Joined | None = None
 
     def __len__(self) -> int:
@@ -76,7 +79,8 @@ class Dataset:
 
     def sizes(self, axis: Observations) -> np.ndarray:
         """How many observations each row has."""
-        return self.members[axis].sizes[slice(None) if self.subset is None else self.subset]
+        sizes = self.members[axis].sizes
+        return sizes if self.subset is None else sizes[self.subset]
 
     def length(self, within: Observations | None) -> int:
         return self.n_rows if within is None else int(self.sizes(within).sum())
@@ -98,8 +102,8 @@ class Dataset:
         members = self.members[within]
         return np.arange(len(members.codes)) if self.subset is None else members.find(rows)[0]
 
-    def labels(self, structure: Structure) -> dict[str, Any]:
-        """For the dims of the rows and of their observations. None where they only count."""
+    def labels(self, structure: Structure) -> dict[str, pd.Index | np.ndarray | None]:
+        """The labels of the rows and of their observations, by dim, or None for a mere count."""
         own = {axis.dim: x.labels for axis, x in self.members.items() if self.subset is None}
         return {structure.row_dim: self.index} | own
 
@@ -109,7 +113,7 @@ class Dataset:
         return replace(self, n_rows=len(rows), index=index, subset=subset)
 
     def raw(self, rows: np.ndarray | slice, kept: np.ndarray | bool = True) -> Batch:
-        """Observations come group by group, and only for the rows that are `kept`."""
+        """Rows as they are stored. Observations come by group, only for rows that are `kept`."""
         stored = rows if self.subset is None else self.subset[rows]
         if not self.members:
             return {item: table.raw(stored) for item, table in self.tables.items()}
@@ -134,6 +138,6 @@ class Dataset:
         return self.observe(self.raw(rows), hashed.key("fixed", self._stored(rows)))
 
     def chunks(self, size: int | None = None) -> Iterator[slice]:
-        size = size or max(1, 2**21 // self.row_size)
+        size = size or max(1, _CELLS_PER_CHUNK // self.row_size)
         for start in range(0, self.n_rows, size):
             yield slice(start, min(start + size, self.n_rows))

@@ -15,7 +15,7 @@ from pm_vae._data.rows import Rows
 from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Structure
 
-# In place of a position among the fit's groups.
+# A new group has this in place of a position among the fit's groups.
 _NEW = -1
 _TAKE_AS_NEW = "pass known=False if these are new groups"
 
@@ -27,7 +27,8 @@ def _named(dataset: Dataset, chosen: np.ndarray) -> str:
 def _positions(labels: pd.Index, among: pd.Index) -> np.ndarray:
     """Where each label stands. One that a file has turned into text, as dates are, is found too."""
     is_first = ~among.duplicated()
-    places, distinct = np.append(np.flatnonzero(is_first), _NEW), among[is_first]
+    places = np.append(np.flatnonzero(is_first), _NEW)
+    distinct = among[is_first]
     as_text = {text: i for i, text in enumerate(distinct.astype(str))}
     by_text = np.array([as_text.get(text, _NEW) for text in labels.astype(str)], int)
     by_value = distinct.get_indexer(labels)
@@ -78,10 +79,13 @@ def _has_holes(batch: Batch, n_groups: int) -> np.ndarray:
 def _conflicts(
     inputs: Collection[Input], own: Dataset, batch: Batch, fitted: np.ndarray
 ) -> dict[Input, np.ndarray]:
-    """For each input with one entry per group, the groups that had another value in the fit."""
+    """The groups that had another value in the fit, for each input with one entry per group."""
     found = {}
-    for item in (item for item in inputs if not item.within):
-        new, old = batch[item] * 1.0, own.tables[item].raw(np.maximum(fitted, 0)) * 1.0
+    for item in inputs:
+        if item.within:
+            continue
+        new = batch[item] * 1.0
+        old = own.tables[item].raw(np.maximum(fitted, 0)) * 1.0
         differs = ~np.isclose(new, old, rtol=1e-6, atol=0) & ~np.isnan(new + old)
         found[item] = rows_with(differs, item, batch, len(fitted)) & (fitted != _NEW)
     return found
@@ -90,7 +94,8 @@ def _conflicts(
 def _joined(structure: Structure, new: Dataset, own: Dataset, fitted: np.ndarray) -> Rows:
     """The new rows, with each fitted group's earlier observations after them."""
     groups = np.flatnonzero(fitted != _NEW)
-    history, tables = own.raw(fitted[groups]), {}
+    history = own.raw(fitted[groups])
+    tables = {}
     for item, table in new.tables.items():
         values = np.array(table.raw(slice(None)), "float64")
         if item.within:
@@ -125,7 +130,8 @@ def with_history(
     `own` is None for a fit without its rows. `is_by_dim` says that the index came under the name of
     the groups' dim. With `tells_of_fitted`, a forecast that leaves out a history gets a warning.
     """
-    new, batch = rows.dataset, rows.dataset.raw(slice(None))
+    new = rows.dataset
+    batch = new.raw(slice(None))
     is_meant = np.full(len(new), True) if known else ~_has_outcomes(structure, batch, len(new))
     if own is None:
         if is_meant.any():

@@ -1,47 +1,48 @@
 """Labels of rows, columns and categories: their plain form, and their codes."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
+from pm_vae._base.types import Categories, Labels, TableLike
 from pm_vae._base.validate import quoted
 from pm_vae._data.misread import explained_labels
 from pm_vae._data.native import as_pandas
 
 
-def coded(name: str, labels: Any, categories: Sequence[Any] | Mapping[str, Any]) -> Any:
+def coded(name: str, labels: object, categories: Categories) -> TableLike:
     """The position of each label among `categories`, or NaN for a missing one.
 
     For a table, `categories` may have an entry for each column, with None for one of numbers.
     """
     index = labels.index if isinstance(labels, pd.Series | pd.DataFrame) else None
-    labels = as_pandas(labels)
+    given = as_pandas(labels)
     if isinstance(categories, Mapping):
-        frame = pd.DataFrame(
-            labels, columns=None if hasattr(labels, "columns") else list(categories), copy=True
-        )
+        names = None if hasattr(given, "columns") else list(categories)
+        frame = pd.DataFrame(given, columns=names, copy=True)
         for column in frame:
-            if (own := categories.get(str(column))) is not None:
+            own = categories.get(str(column))
+            if own is not None:
                 frame[column] = coded(f"{name}[{column}]", frame[column], own)
         return frame
-    if isinstance(labels, pd.DataFrame):
-        parts = [coded(f"{name}[{key}]", column, categories) for key, column in labels.items()]
-        return pd.concat(parts, axis=1).set_axis(labels.columns, axis=1)
-    if isinstance(getattr(labels, "dtype", None), pd.CategoricalDtype):
-        # Intervals, for one, are known by their text.
-        own = pd.Categorical(labels)
-        is_known = not set(categories).isdisjoint(own.categories)
-        labels = own if is_known else own.rename_categories(plain_labels(own.categories))
-    values = np.asarray(labels, object)
+    if isinstance(given, pd.DataFrame):
+        parts = [coded(f"{name}[{key}]", column, categories) for key, column in given.items()]
+        return pd.concat(parts, axis=1).set_axis(given.columns, axis=1)
+    if isinstance(getattr(given, "dtype", None), pd.CategoricalDtype):
+        given = pd.Categorical(given)
+        if set(categories).isdisjoint(given.categories):
+            # Intervals, for one, are known by their text.
+            given = given.rename_categories(plain_labels(given.categories))
+    values = np.asarray(given, object)
     codes = pd.Index(list(categories)).get_indexer(pd.Index(values.ravel())).reshape(values.shape)
     # Labels of mixed types are known by their text too.
     lost = (codes < 0) & pd.notna(values)
     codes[lost] = pd.Index(list(categories)).get_indexer(
         pd.Index([*map(str, values[lost])], object)
     )
-    if (unknown := lost & (codes < 0)).any():
+    unknown = lost & (codes < 0)
+    if unknown.any():
         message = (
             f"{name!r} has {values[unknown][0]!r} in row {np.argwhere(unknown)[0, 0]}, which the "
             f"model does not know. Use {quoted(list(categories))}, or drop those rows."
@@ -51,12 +52,12 @@ def coded(name: str, labels: Any, categories: Sequence[Any] | Mapping[str, Any])
     return found if index is None else pd.Series(found, index)
 
 
-def has_labels(labels: Any) -> bool:
+def has_labels(labels: Labels | None) -> bool:
     """Whether labels say more than 0, 1, 2, ... does."""
     return labels is not None and not np.array_equal(plain_labels(labels), np.arange(len(labels)))
 
 
-def can_match(given: Any, wanted: Any) -> bool:
+def can_match(given: Labels | None, wanted: Labels | None) -> bool:
     """Whether to match by label. Against 0, 1, 2, ... only those same numbers can be matched."""
     if given is None or wanted is None:
         return False
@@ -64,7 +65,7 @@ def can_match(given: Any, wanted: Any) -> bool:
     return are_same or (has_labels(given) and has_labels(wanted))
 
 
-def plain_labels(labels: Any) -> np.ndarray:
+def plain_labels(labels: object) -> np.ndarray:
     """Labels as numbers, dates or text, which any file format can hold."""
     values = np.asarray(labels)
     if values.ndim > 1:

@@ -8,9 +8,11 @@ import pandas as pd
 from pm_vae._base.validate import quoted
 from pm_vae._data.text import Misreading, is_marker, is_number, is_text, is_word
 
-# A title ends within this many rows, and the rows after those show what a column holds.
-_MOST_TITLE_ROWS, _ROWS_TO_READ = 12, 100
-# Each with the fewest that give it away, since one comma or bar may be part of a column's name.
+# A title ends within this many rows.
+_MOST_TITLE_ROWS = 12
+# This many rows are enough to show what the columns hold below a title.
+_ROWS_TO_READ = 100
+# Each has its name and the count that gives it away. One comma or bar may be part of a label.
 _SEPARATORS = {";": ("semicolons", 1), "\t": ("tabs", 1), "|": ("bars", 2), ",": ("commas", 2)}
 # What pandas and polars call a column whose header is empty, and Arrow a pandas index.
 _NO_NAME = re.compile(r"\s*|Unnamed: \d+(\.\d+)?|_duplicated_\d+|__index_level_\d+__")
@@ -35,7 +37,8 @@ def misread_name(label: object) -> Misreading | None:
 
 
 def _unsplit(frame: pd.DataFrame) -> str | None:
-    label, cells = str(frame.columns[0]), frame.iloc[:, 0].dropna()
+    label = str(frame.columns[0])
+    cells = frame.iloc[:, 0].dropna()
     # With decimal commas, pandas splits at those and takes the first parts for an index.
     lines = ["".join(map(str, [*np.ravel(row), cell])) for row, cell in cells.items()]
     for separator, (name, fewest) in _SEPARATORS.items():
@@ -59,13 +62,14 @@ def _row_of_words(column: pd.Series) -> int | None:
 
 
 def _second_header(frame: pd.DataFrame) -> str | None:
-    """A row of names or units that was read as data."""
+    """The message about a row of names or units that was read as data, if there is one."""
     columns = [column for _, column in frame.items()]
     has_gaps = any(_NO_NAME.fullmatch(str(label)) for label in frame.columns[1:])
     # Below a title with fewer cells than the rows have, pandas takes the surplus for an index.
     if frame.index.nlevels > 1 and not any(frame.index.names):
         surplus = [pd.Series(frame.index.get_level_values(i)) for i in range(frame.index.nlevels)]
-        columns, has_gaps = surplus + columns, True
+        columns = surplus + columns
+        has_gaps = True
     rows = [_row_of_words(column) for column in columns if is_text(column)]
     row = max((x for x in rows if x is not None), default=None)
     if row is None or any(not is_text(x) and pd.notna(x.iloc[row]) for x in columns):
@@ -90,15 +94,16 @@ def _second_header(frame: pd.DataFrame) -> str | None:
 def require_layout(frame: pd.DataFrame) -> None:
     """Raise for a frame that was split at the wrong character, or has the wrong header."""
     head = frame.iloc[:_ROWS_TO_READ]
-    if head.shape[1] == 1 and (problem := _unsplit(head)):
-        raise ValueError(problem)
+    problem = _unsplit(head) if head.shape[1] == 1 else None
     has_text = any(dtype.kind in "OU" for dtype in head.dtypes)
-    if has_text and (problem := _second_header(head)):
+    if has_text and not problem:
+        problem = _second_header(head)
+    if problem:
         raise ValueError(problem)
 
 
 def row_of_totals(frame: pd.DataFrame) -> str | None:
-    """A last row that sums the others up."""
+    """The message about a last row that sums the others up, if there is one."""
     if len(frame) < 2 or frame.empty:
         return None
     for cells in (frame.index.to_series(), frame.iloc[:, 0]):

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import quoted, warn
 from pm_vae._data.labels import coded, has_labels, plain_labels
 from pm_vae._data.misread import examine_labels
@@ -16,7 +18,7 @@ from pm_vae._model.structure import Input, Observations, Structure
 
 class Groups(NamedTuple):
     n_groups: int
-    labels: Any
+    labels: pd.Index | np.ndarray | None
     codes: dict[Observations, np.ndarray]
     # The inputs with one entry per group, in the groups' order.
     tables: dict[Input, Table]
@@ -36,17 +38,18 @@ def column(item: Input, values: Any) -> pd.Series:
     is_masked = np.ma.is_masked(values)
     plain = values.astype(object).filled(np.nan) if is_masked else np.asarray(values)
     # A list may mix text with NaN, which NumPy would make text too.
-    plain = np.array(values, object) if isinstance(values, list | tuple) else plain
+    if isinstance(values, list | tuple):
+        plain = np.array(values, object)
     return pd.Series(plain.ravel()).infer_objects()
 
 
 def _checked(item: Input, index: pd.Series, n_groups: int | None) -> np.ndarray:
-    """Labels, or with `n_groups` positions among that many."""
+    """The values of a valid index: labels, or with `n_groups` positions among that many."""
 
-    def refuse(bad: Any, problem: str, fix: str) -> None:
+    def refuse(bad: ArrayLike, problem: str, fix: str) -> None:
         if np.any(bad):
             row = int(np.argmax(np.asarray(bad)))
-            label = f" (labelled {index.index[row]})" * (index.index[row] != row)
+            label = f" (labelled {index.index[row]})" if index.index[row] != row else ""
             raise ValueError(
                 f"The index {item.name!r} {problem}, but row {row}{label} has {index.iloc[row]}. "
                 + fix
@@ -74,10 +77,13 @@ def _checked(item: Input, index: pd.Series, n_groups: int | None) -> np.ndarray:
 
 def declared_groups(structure: Structure, tables: Mapping[Input, Table]) -> Groups:
     """The model's own groups, in its own order."""
-    n_groups, codes = structure.declared_rows, {}
+    n_groups = structure.declared_rows
+    codes = {}
     for axis in structure.observations:
-        item, values = axis.index, axis.index.values
-        values = values if item.categories is None else coded(item.name, values, item.categories)
+        item = axis.index
+        values = item.values
+        if item.categories is not None:
+            values = coded(item.name, values, item.categories)
         codes[axis] = _checked(item, column(item, values), n_groups)
     labelled = (table.index for table in tables.values() if table.index is not None)
     labels = structure.coords.get(structure.row_dim, next(labelled, None))
@@ -89,7 +95,7 @@ def declared_groups(structure: Structure, tables: Mapping[Input, Table]) -> Grou
     return Groups(n_groups, labels, codes, dict(tables))
 
 
-def _sorted(name: str, parts: list[Any]) -> pd.Index:
+def _sorted(name: str, parts: list[np.ndarray | pd.Index]) -> pd.Index:
     labels = pd.Index(np.concatenate([part for part in parts if len(part)] or [[]])).unique()
     try:
         return labels.infer_objects().sort_values()
@@ -101,9 +107,10 @@ def _sorted(name: str, parts: list[Any]) -> pd.Index:
 
 
 def _from_observations(table: Table, labels: np.ndarray) -> pd.Series:
-    """For a column that repeats each group's value: each group's first row."""
+    """The first row of each group, in a column that repeats each group's value."""
     codes, groups = pd.factorize(labels)
-    first, values = np.unique(codes, return_index=True)[1], table.raw(slice(None))
+    first = np.unique(codes, return_index=True)[1]
+    values = table.raw(slice(None))
     same = np.isclose(values, values[first[codes]], rtol=0, atol=0, equal_nan=True)
     if not same.all():
         row = int(np.argwhere(~same)[0, 0])
@@ -116,7 +123,7 @@ def _from_observations(table: Table, labels: np.ndarray) -> pd.Series:
 
 
 def _is_deliberate(index: pd.Index) -> bool:
-    """pandas' own numbering of rows may hold the groups' labels by chance."""
+    """Whether the user set an index. pandas' own numbering may hold a group's label by chance."""
     return bool(index.name) or index.dtype.kind not in "iu"
 
 
@@ -124,7 +131,8 @@ def _rows_by_label(
     table: Table, columns: Mapping[Input, pd.Series], seen: pd.Index, is_frame: bool
 ) -> pd.Series:
     """The row of a table that each group has."""
-    own, length = table.index, len(table)
+    own = table.index
+    length = len(table)
     long = [index for index in columns.values() if len(index) == length]
     covers = own is not None and own.is_unique and seen.isin(own).all()
     is_meant = own is not None and own.is_unique and _is_deliberate(own)
@@ -165,10 +173,11 @@ def _rows_by_label(
 
 
 def labelled_groups(
-    indices: Mapping[Input, Any], tables: Mapping[Input, Table], is_frame: bool
+    indices: Mapping[Input, TableLike], tables: Mapping[Input, Table], is_frame: bool
 ) -> Groups:
     """Groups with any labels, in their sorted order. Those that only `tables` list are empty."""
-    columns, name = {}, next(iter(indices)).name
+    columns = {}
+    name = next(iter(indices)).name
     for item, values in indices.items():
         index = column(item, values)
         columns[item] = pd.Series(_checked(item, index, None), index.index)

@@ -13,9 +13,9 @@ from pm_vae._data.table import Table
 
 @dataclass(frozen=True, eq=False)
 class Members:
-    """For one axis of observations."""
+    """The observations of each group, along one axis of observations."""
 
-    # The group of each, and its label if they have any, in the user's order.
+    # The group of each observation, and its label if they have any, in the user's order.
     codes: np.ndarray
     labels: pd.Index | np.ndarray | None
     # Their positions, group by group, and where each group's begin among those.
@@ -31,7 +31,7 @@ class Members:
         tables: Sequence[Table],
         labels: pd.Index | np.ndarray | None,
     ) -> "Members":
-        # In an order that follows from their contents, so that not even rounding sees a shuffle.
+        # Their order follows from their contents, so that not even rounding sees a shuffle.
         contents = (hashed.fingerprints(table.raw(slice(None))) for table in tables)
         order = np.lexsort([hashed.key(np.zeros(len(codes), int), *contents), codes])
         sizes = np.bincount(codes, minlength=n_groups)

@@ -36,28 +36,34 @@ def _misread_numbers(label: object, column: pd.Series) -> Misreading | None:
 
 def misreading(label: object, column: pd.Series) -> Misreading | None:
     """What is probably wrong with a column. The cells of a Categorical are meant as they are."""
-    if found := misread_name(label):
+    found = misread_name(label)
+    if found:
         return found
     return misread_text(label, column) if is_text(column) else _misread_numbers(label, column)
 
 
 def explained(columns: Iterable[tuple[object, pd.Series]]) -> str | None:
-    """For an error about columns that cannot be used: the first known cause, with its fix."""
+    """The first known cause and its fix, for an error about columns that cannot be used."""
     for label, column in columns:
         if isinstance(column.dtype, pd.CategoricalDtype):
             column = column.astype(object)
-        if found := misreading(label, column):
+        found = misreading(label, column)
+        if found:
             return found.about(label)
     return None
 
 
 def explained_names(labels: Iterable[object]) -> str:
-    """For an error about surplus columns: what a nameless one is, after a space, or nothing."""
-    return next((f" {found.about(x)}" for x in labels if (found := misread_name(x))), "")
+    """The text to append to an error about surplus columns, if one of them has no name."""
+    for label in labels:
+        found = misread_name(label)
+        if found:
+            return f" {found.about(label)}"
+    return ""
 
 
 def explained_emptiness(label: object) -> str:
-    """For an error about a column with no cells: its cause, after a space, or nothing."""
+    """The text to append to an error about a column with no cells, if its cause is known."""
     if misread_name(label):
         return (
             " A separator at each line's end makes such a column. Leave it out with usecols= in "
@@ -69,8 +75,9 @@ def explained_emptiness(label: object) -> str:
 def explained_labels(
     name: str, values: np.ndarray, unknown: np.ndarray, categories: Iterable[object]
 ) -> str:
-    """For an error about `unknown` labels: their probable cause, after a space, or nothing."""
-    column, known = pd.Series(values.ravel()).infer_objects(), pd.Series(list(categories))
+    """The text to append to an error about `unknown` labels, if they have a probable cause."""
+    column = pd.Series(values.ravel()).infer_objects()
+    known = pd.Series(list(categories))
     if not is_text(known):
         found = misreading(name, column)
     elif is_text(pd.Series(unknown)):
@@ -96,15 +103,20 @@ def warn_of_misreading(
     frame: pd.DataFrame, meant: Collection[object] = (), way_to_keep: str | None = None
 ) -> None:
     """Warn of each column that looks misread, but for those that are `meant`."""
-    columns = [(label, column) for label, column in frame.items() if label not in meant]
-    misread = [(label, x, found) for label, x in columns if (found := misreading(label, x))]
+    misread = []
+    for label, column in frame.items():
+        found = None if label in meant else misreading(label, column)
+        if found:
+            misread.append((label, column, found))
     for label, column, found in misread[:_MOST_WARNINGS]:
         reading = "Each value counts as a category" if is_text(column) else "It counts as data"
         way = way_to_keep or _way_to_keep(label, column)
         warn(f"{found.about(label)} {reading} now. If that is meant, {way}.")
-    if others := [label for label, *_ in misread[_MOST_WARNINGS:]]:
+    others = [label for label, *_ in misread[_MOST_WARNINGS:]]
+    if others:
         warn(f"The columns {quoted(others, 40)} look misread too.")
-    if totals := row_of_totals(frame):
+    totals = row_of_totals(frame)
+    if totals:
         warn(totals)
 
 
@@ -112,7 +124,8 @@ def examine(name: str, values: object) -> None:
     """Warn of what looks misread in a frame or a Series whose text is taken for categories."""
     if isinstance(values, pd.DataFrame):
         require_layout(values)
-    if (frame := as_frame(name, values)) is not None:
+    frame = as_frame(name, values)
+    if frame is not None:
         warn_of_misreading(frame)
         for label, column in frame.items():
             if is_text(column) or isinstance(column.dtype, pd.CategoricalDtype):
@@ -129,7 +142,8 @@ def examine_numbers(
     """
     if isinstance(values, pd.DataFrame):
         require_layout(values)
-    frame, before = as_frame(name, values), as_frame(name, known)
+    frame = as_frame(name, values)
+    before = as_frame(name, known)
     if frame is None or not isinstance(categories, Mapping | None):
         return
     old = {} if before is None else dict(before.items())
@@ -156,7 +170,8 @@ def _plain(texts: pd.Index) -> pd.Index:
 def warn_of_other_spellings(name: str, new: Iterable[object], fitted: Iterable[object]) -> None:
     """Warn of new groups whose labels are fitted ones but for their spelling."""
     texts = _texts(new)
-    if alike := texts[_plain(texts).isin(_plain(_texts(fitted)))].tolist():
+    alike = texts[_plain(texts).isin(_plain(_texts(fitted)))].tolist()
+    if alike:
         warn(
             f"{name!r} has {quoted(alike)}, which count as new groups, though the fit had them in "
             "another spelling. If they are the same groups, spell them as there."
@@ -166,7 +181,8 @@ def warn_of_other_spellings(name: str, new: Iterable[object], fitted: Iterable[o
 def warn_of_spellings(subject: str, labels: Iterable[object], what: str = "categories") -> None:
     """Warn of labels that differ only in case, in spaces or in a final point."""
     texts = _texts(labels)
-    if alike := texts[_plain(texts).duplicated(False)].tolist():
+    alike = texts[_plain(texts).duplicated(False)].tolist()
+    if alike:
         warn(
             f"{subject} has {quoted(alike)}, which count as different {what}. If they are "
             "spellings of one, make them the same."
@@ -175,7 +191,8 @@ def warn_of_spellings(subject: str, labels: Iterable[object], what: str = "categ
 
 def examine_labels(name: str, labels: pd.Series, what: str) -> None:
     """Warn of labels that name no class or group of their own. Any text may be a label."""
-    if is_text(labels) and (found := blank_labels(labels)):
+    found = blank_labels(labels) if is_text(labels) else None
+    if found:
         warn(
             f"{name!r} {found.cause}. {found.fix} It counts as one of the {what} now. If that is "
             "meant, give it a name."

@@ -3,7 +3,10 @@
 from typing import Any
 
 import narwhals.stable.v2 as nw
+import numpy as np
 import pandas as pd
+
+from pm_vae._base.types import TableLike
 
 
 def _from_series(series: nw.Series) -> pd.Series:
@@ -54,10 +57,16 @@ def as_pandas(data: Any) -> Any:
     found = nw.from_native(data, pass_through=True, allow_series=True)
     if found is data and hasattr(data, "schema") and hasattr(data, "__arrow_c_stream__"):
         found = nw.from_arrow(data, backend="pyarrow")  # such as a RecordBatch
-    found = found.collect() if isinstance(found, nw.LazyFrame) else found
+    if isinstance(found, nw.LazyFrame):
+        found = found.collect()
     if isinstance(found, nw.DataFrame):
         return pd.DataFrame({name: _from_series(found[name]) for name in found.columns})
     return _from_series(found) if isinstance(found, nw.Series) else data
+
+
+def shape_of(values: TableLike) -> tuple[int, ...]:
+    """The shape of a table in any form, which is not read if it has a `shape`."""
+    return values.shape if hasattr(values, "shape") else np.shape(values)
 
 
 def as_frame(name: str, values: object) -> pd.DataFrame | None:

@@ -2,7 +2,6 @@
 
 import numbers
 from decimal import Decimal
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -42,7 +41,7 @@ def from_frame(name: str, frame: pd.DataFrame) -> np.ndarray:
     return frame.astype(object).where(frame.notna(), np.nan).to_numpy("float64")
 
 
-def from_array(name: str, data: Any) -> np.ndarray:
+def from_array(name: str, data: object) -> np.ndarray:
     try:
         values = np.asanyarray(data)
     except ValueError:

@@ -10,7 +10,9 @@ from pm_vae._base import hashed
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 
+# The blocks of all lanes that are in memory at one time take at most this many bytes.
 _WINDOW_BYTES = 2**27
+# A block has at least this many rows where memory allows, since each read has a fixed cost.
 _BLOCK_ROWS = 256
 
 
@@ -22,7 +24,10 @@ class Order:
     """
 
     def __init__(self, dataset: Dataset, batch_size: int, seed: int, places: np.ndarray) -> None:
-        self.dataset, self.batch_size, self.seed, self.places = dataset, batch_size, seed, places
+        self.dataset = dataset
+        self.batch_size = batch_size
+        self.seed = seed
+        self.places = places
         self.steps_per_epoch = math.ceil(len(dataset) / batch_size)
         self._permutation = lru_cache(1)(self._permute)
 
@@ -82,7 +87,8 @@ class BlockOrder(Order):
         return hashed.generator(self.seed, "epoch", epoch).permutation(full_blocks)
 
     def _rows(self, epoch: int, depths: np.ndarray, lanes: np.ndarray) -> np.ndarray:
-        n_rows, short = len(self.dataset), self.steps_per_epoch - 1
+        n_rows = len(self.dataset)
+        short = self.steps_per_epoch - 1
         long_lanes = n_rows - short * self.batch_size
         offset = hashed.generator(self.seed, "offset", epoch).integers(n_rows)
         return (offset + lanes * short + np.minimum(lanes, long_lanes) + depths) % n_rows

@@ -50,7 +50,8 @@ def _with_all_columns(structure: Structure, frame: pd.DataFrame, item: Input) ->
 
 def _without_unread_columns(structure: Structure, frame: pd.DataFrame) -> pd.DataFrame:
     read = {name for item in structure.inputs for name in _column_names(structure, item)}
-    if unread := [label for label in frame.columns if str(label) not in read]:
+    unread = [label for label in frame.columns if str(label) not in read]
+    if unread:
         warn(
             f"The model does not read the columns {quoted(unread)}, so the new rows do not depend "
             f"on them. Drop them, or name them as one of {quoted(sorted(read))}."
@@ -63,7 +64,8 @@ def partial_rows(structure: Structure, data: object) -> Rows:
     covariates = [item for item in read_by_rows(structure) if not structure.observers(item)]
     observed = structure.inputs_of(site.observed for site in structure.observed if site.per_row)
     outcomes = [item for item in observed if item not in covariates and not item.is_index]
-    data, named = _by_columns(structure, data), []
+    data = _by_columns(structure, data)
+    named = []
     if isinstance(data, pd.DataFrame):
         for item in outcomes:
             data = _with_all_columns(structure, data, item)

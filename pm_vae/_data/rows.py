@@ -10,6 +10,11 @@ from pm_vae._base import hashed
 from pm_vae._data.dataset import Dataset
 from pm_vae._model.structure import Input
 
+# The fingerprint of a file reads about this many chunks, so that its cost is bounded.
+_FINGERPRINT_CHUNKS = 16
+# This many rows are compared to tell whether the caller has edited an array.
+_SPOT_CHECK_ROWS = 64
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -32,10 +37,13 @@ class Rows:
 
     @cached_property
     def fingerprint(self) -> int:
-        """Of the contents, however they are held. A file is read only in part."""
-        dataset, result = self.dataset, len(self)
+        """A hash of the contents, however they are held. A file is read only in part."""
+        dataset = self.dataset
+        result = len(self)
         chunks = list(dataset.chunks())
-        for rows in chunks[:: max(1, len(chunks) // 16) if dataset.on_disk else 1]:
+        if dataset.on_disk:
+            chunks = chunks[:: max(1, len(chunks) // _FINGERPRINT_CHUNKS)]
+        for rows in chunks:
             for _, values in sorted(dataset.raw(rows).items(), key=lambda pair: pair[0].name):
                 result = zlib.crc32(hashed.fingerprints(values).tobytes(), result)
         return result
@@ -52,9 +60,11 @@ class Split:
         self._seen = self._spot_check()
 
     def _spot_check(self) -> list[int]:
-        parts = filter(None, [self.given, self.validation])
-        # A copy, since rows remember their fingerprint.
-        return [replace(rows.spread(64)).fingerprint for rows in parts if rows.dataset.is_borrowed]
+        parts = [
+            rows for rows in (self.given, self.validation) if rows and rows.dataset.is_borrowed
+        ]
+        # Rows remember their fingerprint, so it is taken of a copy.
+        return [replace(rows.spread(_SPOT_CHECK_ROWS)).fingerprint for rows in parts]
 
     def require_unchanged(self) -> None:
         """Rows that were too large to copy are still the caller's, who may have edited them."""

@@ -1,7 +1,7 @@
 """One array of rows, whatever holds it: NumPy, pandas, xarray, SciPy sparse, or a file."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,16 @@ import scipy.sparse
 import xarray as xr
 
 from pm_vae._base import hashed
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import quoted
 from pm_vae._data import annotated
 from pm_vae._data.by_rows import by_rows
 from pm_vae._data.labels import can_match, plain_labels
 from pm_vae._data.misread import explained_names
-from pm_vae._data.native import as_pandas
+from pm_vae._data.native import as_pandas, shape_of
 from pm_vae._data.numeric import from_array, from_frame
 
+# A larger array stays the caller's, since holding it twice could exhaust the memory.
 _MOST_BYTES_TO_COPY = 2**28
 
 
@@ -39,12 +41,22 @@ class Binarized:
     >>> approx.elbo(pv.Binarized(test_images))
     """
 
-    images: Any
+    images: TableLike
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `images`."""
-        return np.shape(self.images)
+        return shape_of(self.images)
+
+
+def _needs_converting(data: object) -> bool:
+    """Whether data must go through NumPy, unlike an array that can be read in slices as it is."""
+    if isinstance(data, np.ndarray | pd.Index):
+        return True
+    if hasattr(data, "chunks"):
+        return False
+    is_sliceable = all(hasattr(data, part) for part in ("shape", "dtype", "__getitem__"))
+    return not is_sliceable or isinstance(data, pd.api.extensions.ExtensionArray)
 
 
 class Table:
@@ -56,13 +68,17 @@ class Table:
     def __init__(self, name: str, data: Any, row_axis: int = 0, may_be_empty: bool = False) -> None:
         self.name = name
         self.binarize = isinstance(data, Binarized)
-        data = data.images if self.binarize else data
-        data = annotated.matrix(name, data, None) if annotated.is_anndata(data) else data
-        has_index, data = isinstance(data, pd.DataFrame | pd.Series), as_pandas(data)
+        if self.binarize:
+            data = data.images
+        if annotated.is_anndata(data):
+            data = annotated.matrix(name, data, None)
+        # A polars or Arrow frame gains an index in pandas, which does not label its rows.
+        has_index = isinstance(data, pd.DataFrame | pd.Series)
+        data = as_pandas(data)
         self.index: pd.Index | None = None
         # Labels along the other axes, by their position.
         self.labels: dict[int, pd.Index] = {}
-        self.dims: tuple[Any, ...] = ()
+        self.dims: tuple[Hashable, ...] = ()
         self._selections: dict[int, np.ndarray] = {}
         # Whether `values` is still the caller's, who may edit it.
         self.is_borrowed = True
@@ -75,7 +91,9 @@ class Table:
                 self.labels[1] = data.columns
             data = values if data.ndim == 2 else values[:, 0]
         elif isinstance(data, annotated.Labelled):
-            self.index, self.labels[1], data = data.index, data.columns, data.values
+            self.index = data.index
+            self.labels[1] = data.columns
+            data = data.values
         elif isinstance(data, xr.DataArray):
             self.dims = data.dims
             self.labels = {i: data.indexes[d] for i, d in enumerate(data.dims) if d in data.indexes}
@@ -84,14 +102,12 @@ class Table:
         data = by_rows(name, data)
         if scipy.sparse.issparse(data):
             data = scipy.sparse.csr_array(data)
-        elif isinstance(data, np.ndarray | pd.Index) or not hasattr(data, "chunks"):
-            lazy = all(hasattr(data, part) for part in ("shape", "dtype", "__getitem__"))
-            if not lazy or isinstance(
-                data, np.ndarray | pd.Index | pd.api.extensions.ExtensionArray
-            ):
-                data = from_array(name, data)
+        elif _needs_converting(data):
+            data = from_array(name, data)
         if row_axis:
-            data, self.index, self.labels = np.moveaxis(data, row_axis, 0), None, {}
+            data = np.moveaxis(data, row_axis, 0)
+            self.index = None
+            self.labels = {}
         self.values = data
         self.shape: tuple[int, ...] = tuple(data.shape)
         self.on_disk = isinstance(data, np.memmap) or not (
@@ -118,7 +134,8 @@ class Table:
         if self.on_disk or self.values.size * self.values.dtype.itemsize > _MOST_BYTES_TO_COPY:
             return self
         table = copy.copy(self)
-        table.values, table.is_borrowed = self.values.copy(), False
+        table.values = self.values.copy()
+        table.is_borrowed = False
         return table
 
     def loaded(self, rows: np.ndarray | slice = slice(None)) -> "Table":
@@ -170,9 +187,10 @@ class Table:
 
     def raw(self, rows: np.ndarray | slice) -> np.ndarray:
         """Rows as they are stored, before any binarizing."""
-        block: Any = (
-            self.values[rows] if isinstance(rows, slice) or not self.on_disk else self._runs(rows)
-        )
+        if isinstance(rows, slice) or not self.on_disk:
+            block = self.values[rows]
+        else:
+            block = self._runs(rows)
         if scipy.sparse.issparse(block):
             block = block.toarray()
         if isinstance(block, np.ma.MaskedArray):

@@ -4,18 +4,27 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
 
 from pm_vae._base.validate import quoted
 
-# Up to this many whole numbers as text are taken for the codes of a category.
-MOST_CODES = 22
-# A column is of one sort if this share of its cells is, whatever the others hold.
-MOST_CELLS = 0.8
-# Fewer amounts with a unit, such as "36 months" and "60 months", are the names of two classes.
-_FEWEST_AMOUNTS = 3
+
+@dataclass(frozen=True)
+class _Evidence:
+    """What it takes for a column of text to count as something other than a category."""
+
+    # Up to this many distinct whole numbers as text are taken for the codes of a category.
+    most_codes: int = 22
+    # A column is of one sort if this share of its cells is, whatever the others hold.
+    share_of_cells: float = 0.8
+    # Fewer amounts with a unit, such as "36 months" and "60 months", are the names of classes.
+    fewest_amounts: int = 3
+
+
+_EVIDENCE = _Evidence()
 
 # These are no category's name.
 _BLANK = re.compile(r"|\?+|\.+|-+|[–—]|n/?a|n\.a\.?|nan|null|<na>|\\n|#[a-z/0]+[!?]|#n/a", re.I)
@@ -147,7 +156,8 @@ def is_marker(text: str) -> bool:
 
 def _bare(text: str) -> tuple[str, list[_Notation]]:
     """The text without the signs around a number, and which those were."""
-    found, text = [], text.strip()
+    found = []
+    text = text.strip()
     for sign in _SIGNS:
         text, count = re.subn(sign.pattern, "", text)
         if count:
@@ -185,7 +195,7 @@ def _as_missing(texts: Collection[str]) -> str:
 def _dates(label: object, counts: Counter[str]) -> Misreading | None:
     whole = [x for x in counts if _WHOLE_DATE.fullmatch(x.strip())]
     dates = {*whole, *(x for x in counts if _SHORT_DATE.fullmatch(x.strip()))}
-    if sum(counts[x] for x in dates) < MOST_CELLS * counts.total():
+    if sum(counts[x] for x in dates) < _EVIDENCE.share_of_cells * counts.total():
         return None
     return Misreading(
         f"holds dates or times as text, such as {min(dates)!r}",
@@ -196,9 +206,10 @@ def _dates(label: object, counts: Counter[str]) -> Misreading | None:
 
 
 def _amounts(counts: Counter[str]) -> Misreading | None:
-    """Numbers that are all followed by the same unit."""
-    units = {x: found[0].strip() for x in counts if (found := _UNIT.search(x.strip()))}
-    if len(set(units.values())) != 1 or len(units) < _FEWEST_AMOUNTS:
+    """Find numbers that are all followed by the same unit."""
+    matches = {x: _UNIT.search(x.strip()) for x in counts}
+    units = {x: match[0].strip() for x, match in matches.items() if match}
+    if len(set(units.values())) != 1 or len(units) < _EVIDENCE.fewest_amounts:
         return None
     if not all(is_number(_UNIT.sub("", x.strip())) for x in counts):
         return None
@@ -209,12 +220,15 @@ def _are_codes(numbers: Collection[str]) -> bool:
     """Whether numbers could be the names of classes."""
     if not all(map(_CODE.fullmatch, numbers)):
         return False
-    return len(numbers) <= MOST_CODES or any(len(x) > 1 and x[0] == "0" for x in numbers)
+    return len(numbers) <= _EVIDENCE.most_codes or any(len(x) > 1 and x[0] == "0" for x in numbers)
 
 
 def _are_slips(others: Counter[str], numbers: Counter[str]) -> bool:
     """Whether the cells that are no numbers are slips in a column of numbers, and not classes."""
-    if numbers.total() < MOST_CELLS * (numbers.total() + others.total()) or len(numbers) < 2:
+    if (
+        numbers.total() < _EVIDENCE.share_of_cells * (numbers.total() + others.total())
+        or len(numbers) < 2
+    ):
         return False
     if not _are_codes([x.strip().removeprefix("-") for x in numbers]):
         return True
@@ -222,7 +236,8 @@ def _are_slips(others: Counter[str], numbers: Counter[str]) -> bool:
 
 
 def _numbers(counts: Counter[str], markers: list[str]) -> Misreading | None:
-    notations = {x: found for x in counts if (found := _notations(x)) is not None}
+    readings = {x: _notations(x) for x in counts}
+    notations = {x: found for x, found in readings.items() if found is not None}
     numbers = Counter({x: counts[x] for x in notations})
     others = counts - numbers
     if not numbers or (others and not _are_slips(others, numbers)):
@@ -244,7 +259,8 @@ def _numbers(counts: Counter[str], markers: list[str]) -> Misreading | None:
     if others:
         causes.append(f"{quoted(others, 3)} among them")
         fixes.append(f"Correct those cells, or read them as missing {_as_missing(others)}.")
-    if not causes and (padded := [x for x in numbers if x != x.strip()]):
+    padded = [x for x in numbers if x != x.strip()]
+    if padded and not causes:
         causes.append(f"spaces around them, as in {padded[0]!r}")
         fixes.append(
             "Read it with skipinitialspace=True in pandas, or use .str.strip_chars() and "
@@ -253,24 +269,26 @@ def _numbers(counts: Counter[str], markers: list[str]) -> Misreading | None:
     if not causes:
         return None
     cause = f"holds numbers as text, with {', and '.join(causes)}"
-    return Misreading(cause, " ".join(fixes), is_certain=len(numbers) > MOST_CODES)
+    return Misreading(cause, " ".join(fixes), is_certain=len(numbers) > _EVIDENCE.most_codes)
 
 
 def _plain_numbers(values: Collection[object]) -> Misreading | None:
-    """Numbers that a reader would have taken, but that are text all the same."""
+    """Find numbers that a reader would have taken, but that are text all the same."""
     texts = [x for x in values if isinstance(x, str)]
     if not texts or not all(_PLAIN.fullmatch(str(x)) for x in values):
         return None
     if len(texts) == len(values) and _are_codes(texts):
         return None
     cause = f"holds numbers as text, such as {max(texts, key=len)!r}"
-    return Misreading(cause, _CONVERT, is_certain=len(values) > MOST_CODES)
+    return Misreading(cause, _CONVERT, is_certain=len(values) > _EVIDENCE.most_codes)
 
 
 def _twice_written(values: Collection[object]) -> Misreading | None:
-    """One number in two forms, such as 1.0 and "1"."""
+    """Find one number in two forms, such as 1.0 and "1"."""
     forms: dict[float, object] = {}
-    for value in (x for x in values if _PLAIN.fullmatch(str(x).strip())):
+    for value in values:
+        if not _PLAIN.fullmatch(str(value).strip()):
+            continue
         first = forms.setdefault(float(str(value)), value)
         # Codes such as "01" and "1" may well differ.
         is_code = all(isinstance(x, str) and _CODE.fullmatch(x) for x in (first, value))
@@ -284,7 +302,7 @@ def _twice_written(values: Collection[object]) -> Misreading | None:
 
 
 def blank_labels(column: pd.Series) -> Misreading | None:
-    """Marks for missing cells among the labels of classes or groups."""
+    """Find marks for missing cells among the labels of classes or groups."""
     labels = [x for x in column.dropna().unique() if isinstance(x, str)]
     meant = set()
     if any("+" in x for x in labels if not _BRACKET.fullmatch(x)):
