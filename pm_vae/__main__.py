@@ -1,7 +1,7 @@
 """Fit a variational autoencoder to images, print its held-out ELBO, and draw it."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -12,7 +12,7 @@ import pm_vae as pv
 
 
 def _large_digits() -> pv.datasets.Images:
-    """Their 8×8 levels count the ink in blocks of a larger bitmap, whose strokes this redraws."""
+    """The digits at 24×24. Their 8×8 levels count the ink of a bitmap, which this redraws."""
 
     def redrawn(x: np.ndarray) -> np.ndarray:
         smooth = ndimage.zoom(x / 255, (1, 3, 3), mode="grid-constant", grid_mode=True)
@@ -32,9 +32,10 @@ _DATA = {
 def _draw(approx: pv.AmortizedApproximation, images: pv.datasets.Images, folder: Path) -> None:
     from matplotlib.figure import Figure
 
-    test, plots = pv.Binarized(images.x_test), pv.plots
+    plots = pv.plots
+    test = pv.Binarized(images.x_test)
     one_of_each = pv.Binarized(images.x_test[np.unique(images.y_test, return_index=True)[1]])
-    pictures = {
+    pictures: dict[str, tuple[tuple[float, float], Callable[..., object]]] = {
         "elbo_trace": ((7, 4), plots.elbo_trace),
         "reconstructions": ((8, 2), partial(plots.reconstructions, data=one_of_each)),
         "samples": ((8, 3.3), partial(plots.samples, n=40, columns=10)),
@@ -42,7 +43,7 @@ def _draw(approx: pv.AmortizedApproximation, images: pv.datasets.Images, folder:
     }
     for name, (size, plot) in pictures.items():
         figure = Figure(size, layout="constrained")
-        plot(approx, ax=figure.subplots())  # type: ignore[operator]
+        plot(approx, ax=figure.subplots())
         figure.savefig(folder / f"{name}.png", dpi=110)
         print(f"Wrote {folder / name}.png")
 
@@ -63,9 +64,13 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     train, test = pv.Binarized(images.x_train), pv.Binarized(images.x_test)
     if options.data == "digits":
         # So few images leave holes in a Gaussian prior, whose samples are then no digits.
-        model, epochs = pv.models.mixture_vae(train, 20, latent := 6), 120
+        latent = 6
+        epochs = 120
+        model = pv.models.mixture_vae(train, 20, latent)
     else:
-        model, epochs = pv.models.vae(train, latent := 20), 10
+        latent = 20
+        epochs = 10
+        model = pv.models.vae(train, latent)
     print(f"Fitting {latent} latent dimensions to {len(images.x_train):,} images of {options.data}")
     approx = pv.fit(epochs=epochs, model=model, validation=test, random_seed=1)
     print(f"Held-out ELBO: {approx.elbo(test)['elbo'].mean():.2f} nats per image")

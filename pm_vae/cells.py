@@ -4,8 +4,8 @@ Both functions take `data` in any form that the fit's methods take, an AnnData i
 the cells that the fit was given.
 """
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from scipy import special, stats
 from pm_vae._api.approximation import AmortizedApproximation, fit_of
 from pm_vae._base import hashed, limits
 from pm_vae._base.compat import double_precision
+from pm_vae._base.types import DataLike, Seed, TableLike
 from pm_vae._base.validate import non_negative, positive, quoted, warn
 from pm_vae._data.annotated import is_anndata
 from pm_vae._data.rows import Rows
@@ -25,8 +26,17 @@ from pm_vae._variational.fit import Fit
 
 __all__ = ["differential_expression", "normalized_expression"]
 
-_DRAWS = 1000
+# Cells of a data set, chosen by a mask, positions or names, or as a part of an AnnData.
+_Cells: TypeAlias = TableLike | Sequence[Hashable]
+
+# A population's mean gets this many draws of the Bayesian bootstrap.
+_BOOTSTRAP_DRAWS = 1000
+# Cells are decoded in parts of about this many numbers, which take 16 MB.
 _NUMBERS_PER_PART = 2**21
+# The prior of the changes is fitted by this many steps of EM. Each of its components keeps this
+# many pseudo-genes, so that no weight reaches zero.
+_EM_STEPS = 200
+_PSEUDO_GENES = 0.01
 
 
 def _counts(fit: Fit) -> Site:
@@ -84,7 +94,7 @@ def _is_mask(values: np.ndarray, rows: Rows) -> bool:
 
 
 def _positions(values: np.ndarray, rows: Rows) -> np.ndarray | str:
-    """Of the cells that were chosen, or else what is wrong."""
+    """The positions of the cells that were chosen, or else what is wrong."""
     if values.ndim != 1:
         return f"has shape {values.shape}"
     if _is_mask(values, rows):
@@ -116,11 +126,12 @@ def _chosen(name: str, cells: Any, rows: Rows) -> np.ndarray:
 def _proportions(
     fit: Fit, rows: Rows, like: Rows | None, n_draws: int, seed: int
 ) -> Iterator[tuple[slice, np.ndarray]]:
-    """For parts of the cells and each draw from q, how their expected counts divide into genes.
+    """The genes' shares of the expected counts, for each part of the cells and each draw from q.
 
     With `like`, each is decoded with the batch and the covariates of a random one of those cells.
     """
-    site, rng = _counts(fit), hashed.generator(seed, "like")
+    site = _counts(fit)
+    rng = hashed.generator(seed, "like")
     for part in rows.dataset.chunks(max(1, _NUMBERS_PER_PART // site.size)):
         some = rows.select(np.arange(part.start, part.stop))
         draws = posterior.local_values(fit, some, n_draws, seed)
@@ -139,12 +150,12 @@ def _genes(fit: Fit) -> pd.Index:
 @double_precision()
 def normalized_expression(
     approx: AmortizedApproximation,
-    data: Any = None,
+    data: DataLike | None = None,
     *,
     total: float = 10_000,
-    like: Any = None,
+    like: _Cells | None = None,
     n_samples: int = 10,
-    random_seed: Any = None,
+    random_seed: Seed = None,
 ) -> pd.DataFrame:
     """Each cell's expected counts, scaled to one total, by cell and gene.
 
@@ -158,8 +169,11 @@ def normalized_expression(
     n_samples : int
         Draws from q for each cell.
     """
-    fit, n_draws = fit_of(approx), limits.draws("n_samples", n_samples)
-    rows, genes, total = fit.rows(data), _genes(fit), positive("total", total)
+    fit = fit_of(approx)
+    n_draws = limits.draws("n_samples", n_samples)
+    rows = fit.rows(data)
+    genes = _genes(fit)
+    total = positive("total", total)
     limits.require_memory({"the result": (len(rows), len(genes))}, "Pass fewer cells.")
     reference = None if like is None else rows.select(_chosen("like", like, rows))
     result = np.zeros((len(rows), len(genes)))
@@ -195,10 +209,12 @@ def _balanced(strata: np.ndarray, sets: list[np.ndarray]) -> list[np.ndarray]:
 def _draws_of_mean(
     fit: Fit, rows: Rows, weights: np.ndarray, n_draws: int, seed: int
 ) -> np.ndarray:
-    """Of a population's mean proportions, by (draw, gene)."""
-    site, rng = _counts(fit), hashed.generator(seed, "bootstrap")
-    rows, weights = rows.select(np.flatnonzero(weights)), weights[weights > 0]
-    sums = np.zeros((_DRAWS, site.size))
+    """Draws of a population's mean proportions, by (draw, gene)."""
+    site = _counts(fit)
+    rng = hashed.generator(seed, "bootstrap")
+    rows = rows.select(np.flatnonzero(weights))
+    weights = weights[weights > 0]
+    sums = np.zeros((_BOOTSTRAP_DRAWS, site.size))
     for i, (part, found) in enumerate(_proportions(fit, rows, None, n_draws, seed)):
         own = sums[i % n_draws :: n_draws]
         own += rng.exponential(weights[part], (len(own), len(found))) @ found
@@ -217,10 +233,11 @@ def _shrunk(estimates: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.n
     With a flat one, a gene of which nothing is known would most likely have changed.
     """
     scales = 2.0 ** np.arange(-6, 4)[:, None]
-    logs, prior = stats.norm.logpdf(estimates, 0, np.hypot(scales, errors)), np.ones_like(scales)
-    for _ in range(200):
+    logs = stats.norm.logpdf(estimates, 0, np.hypot(scales, errors))
+    prior = np.ones_like(scales)
+    for _ in range(_EM_STEPS):
         weights = special.softmax(np.log(prior) + logs, axis=0)
-        prior = weights.sum(axis=1, keepdims=True) + 0.01
+        prior = weights.sum(axis=1, keepdims=True) + _PSEUDO_GENES
     kept = scales**2 / (scales**2 + errors**2)
     return weights, kept * estimates, np.sqrt(kept) * errors
 
@@ -228,13 +245,13 @@ def _shrunk(estimates: np.ndarray, errors: np.ndarray) -> tuple[np.ndarray, np.n
 @double_precision()
 def differential_expression(
     approx: AmortizedApproximation,
-    first: Any,
-    second: Any = None,
-    data: Any = None,
+    first: _Cells,
+    second: _Cells | None = None,
+    data: DataLike | None = None,
     *,
     delta: float = 0.5,
     n_samples: int = 10,
-    random_seed: Any = None,
+    random_seed: Seed = None,
 ) -> pd.DataFrame:
     """How the mean normalized expression of each gene differs between two sets of cells.
 
@@ -260,8 +277,11 @@ def differential_expression(
         `log2_fold_change` of the first set over the second, and its `sd`; and each set's mean per
         10,000 counts, as `first` and `second`.
     """
-    fit, n_draws = fit_of(approx), min(limits.draws("n_samples", n_samples), _DRAWS)
-    rows, delta, seed = fit.rows(data), non_negative("delta", delta), fit.seed(random_seed)
+    fit = fit_of(approx)
+    n_draws = min(limits.draws("n_samples", n_samples), _BOOTSTRAP_DRAWS)
+    rows = fit.rows(data)
+    delta = non_negative("delta", delta)
+    seed = fit.seed(random_seed)
     ones = _chosen("first", first, rows)
     rest = np.setdiff1d(np.arange(len(rows)), ones)
     others = _chosen("second", rest if second is None else second, rows)

@@ -30,7 +30,8 @@ def digits() -> Images:
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
-    x, is_test = np.round(bunch.images * 255 / 16).astype("uint8"), np.arange(1797) % 5 == 0
+    x = np.round(bunch.images * 255 / 16).astype("uint8")
+    is_test = np.arange(len(x)) % 5 == 0
     return Images(x[~is_test], bunch.target[~is_test], x[is_test], bunch.target[is_test])
 
 
@@ -46,9 +47,11 @@ def fashion_mnist() -> Images:
 
 def _load(name: str, openml_name: str) -> Images:
     folder = os.environ.get("PM_VAE_DATA")
-    if folder and (path := Path(folder, f"{name}.npz")).exists():
+    path = Path(folder, f"{name}.npz") if folder else None
+    if path is not None and path.exists():
         with np.load(path) as file:
-            if lacking := [key for key in Images._fields if key not in file]:
+            lacking = [key for key in Images._fields if key not in file]
+            if lacking:
                 raise ValueError(f"{path} lacks the arrays {lacking}. Save it with all four.")
             return Images(*(file[key] for key in Images._fields))
 
@@ -63,5 +66,6 @@ def _load(name: str, openml_name: str) -> Images:
             f"variable PM_VAE_DATA to it{f' (now {folder!r})' if folder else ''}. The digits data "
             "needs no network."
         ) from error
-    x, y = x.astype("uint8").reshape(-1, 28, 28), y.astype("int64")
+    x = x.astype("uint8").reshape(-1, 28, 28)
+    y = y.astype("int64")
     return Images(x[:60_000], y[:60_000], x[60_000:], y[60_000:])

@@ -39,7 +39,8 @@ class FullRank(Guide):
     """A Gaussian with any covariance. It takes the options of `Guide`."""
 
     def build(self, encoder: Encoder) -> tuple[Family, Params]:
-        size, loc, scale = encoder.size, encoder.loc, encoder.scale
+        size = encoder.size
+        loc, scale = encoder.loc, encoder.scale
         if size == 1:
             return families.Normal(), [loc, scale]
         below = lower_triangle(encoder.output("correlation", size * (size - 1) // 2), size)
@@ -64,7 +65,8 @@ class LowRank(Guide):
         object.__setattr__(self, "rank", limits.size("rank", self.rank))
 
     def build(self, encoder: Encoder) -> tuple[Family, Params]:
-        size, loc, scale = encoder.size, encoder.loc, encoder.scale
+        size = encoder.size
+        loc, scale = encoder.loc, encoder.scale
         limits.require_room_for(f"{encoder.name}.covariance", (8, size, size))
         factor = encoder.output("factor", size * self.rank, gain=1).reshape((-1, size, self.rank))
         chol = pt.linalg.cholesky(np.eye(size) + factor @ factor.mT)

@@ -16,7 +16,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._base import limits
 from pm_vae._base.validate import non_negative, one_of, warn_if_channels_first
-from pm_vae._graph.convolution import Convolution
+from pm_vae._graph.convolution import IMAGE, RESPONSE, Convolution
 from pm_vae._graph.dropout import Dropped, with_dropout
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import leaves
@@ -25,13 +25,17 @@ from pm_vae._model.parameters import Fixed, declare
 __all__ = ["MLP", "Conv2D", "ConvTranspose2D", "Dense", "Dropout", "LayerNorm", "Sequential"]
 
 _Function = Callable[[Variable], Variable]
-_SELU = (1.0507009873554805, 1.6732632423543772)
+# With these, SELU keeps a mean of 0 and a variance of 1 from layer to layer.
+_SELU_SCALE = 1.0507009873554805
+_SELU_ALPHA = 1.6732632423543772
+# This is added to the variance in a LayerNorm, so that a constant row is not divided by zero.
+_VARIANCE_FLOOR = 1e-5
 _ACTIVATIONS: dict[str | None, _Function] = {
     None: lambda x: x,
     "relu": lambda x: pt.switch(x > 0, x, 0),
     "elu": lambda x: pt.switch(x > 0, x, pt.expm1(pt.minimum(x, 0))),
     "leaky_relu": lambda x: pt.switch(x > 0, x, 0.01 * x),
-    "selu": lambda x: _SELU[0] * pt.switch(x > 0, x, _SELU[1] * pt.expm1(pt.minimum(x, 0))),
+    "selu": lambda x: _SELU_SCALE * pt.switch(x > 0, x, _SELU_ALPHA * pt.expm1(pt.minimum(x, 0))),
     "gelu": lambda x: 0.5 * x * (1 + pt.erf(x * math.sqrt(0.5))),
     "mish": lambda x: x * pt.tanh(pt.softplus(x)),
     "silu": lambda x: x * pt.sigmoid(x),
@@ -62,7 +66,8 @@ def _lengths(name: str, x: Variable, count: int) -> tuple[int, ...]:
 
 class _Layer(ABC):
     def __init__(self, size: int, activation: str | _Function | None, init: str, name: str) -> None:
-        self._size, self._name = size, name
+        self._size = size
+        self._name = name
         self._glorot = one_of("init", init, ("auto", "glorot")) == "glorot"
         self._fits_mean = activation in (None, "sigmoid") and not self._glorot
         self._activation = _activation(activation)
@@ -74,7 +79,7 @@ class _Layer(ABC):
         """The weight and the bias, as shared variables, once the layer has been called."""
         return list(self._weights)
 
-    def __call__(self, x: Any) -> Variable:
+    def __call__(self, x: Variable | np.ndarray) -> Variable:
         x = pt.as_tensor(x)
         return self._activation(self._linear(x))
 
@@ -144,7 +149,7 @@ class Dense(_Layer):
         return pt.dot(x, weight) + bias
 
 
-def _pair(name: str, value: Any, minimum: int = 1) -> tuple[int, int]:
+def _pair(name: str, value: object, minimum: int = 1) -> tuple[int, int]:
     values = tuple(value) if isinstance(value, Sequence) else (value, value)
     if len(values) != 2:
         raise ValueError(f"{name} must be one number or two, not {value!r}.")
@@ -165,7 +170,8 @@ class _Convolutional(_Layer):
         name: str = "conv",
     ) -> None:
         super().__init__(limits.size("channels", channels), activation, init, name)
-        self._kernel, self._stride = _pair("kernel_size", kernel_size), _pair("stride", stride)
+        self._kernel = _pair("kernel_size", kernel_size)
+        self._stride = _pair("stride", stride)
         if isinstance(padding, str):
             one_of("padding", padding, ("valid", "same"))
         self._same = padding == "same"
@@ -178,7 +184,8 @@ class _Convolutional(_Layer):
                 f"{self._name!r} needs images with 4 dimensions (rows, height, width, channels), "
                 f"but got {x.ndim}. For grey images, pass x[..., None]."
             )
-        x = x.transpose(0, 2, 3, 1) if self._channels_first else x
+        if self._channels_first:
+            x = x.transpose(0, 2, 3, 1)
         *area, channels = _lengths(self._name, x, 3)
         y = self._convolve(x, area, channels)
         if min(y.type.shape[1:3]) < 1:
@@ -195,11 +202,16 @@ class _Convolutional(_Layer):
     def _convolve(self, x: Variable, area: list[int], channels: int) -> Variable: ...
 
     def _op(self, wanted: int, image: list[int], kernel: tuple[int, ...]) -> Convolution:
-        padding, response = [], []
-        for n, k, s, p in zip(image, self._kernel, self._stride, self._padding):
-            extra = max((-(-n // s) - 1) * s + k - n, 0) if self._same else 2 * p
+        padding = []
+        response = []
+        for length, window, stride, zeros in zip(image, self._kernel, self._stride, self._padding):
+            if self._same:
+                n_outputs = math.ceil(length / stride)
+                extra = max((n_outputs - 1) * stride + window - length, 0)
+            else:
+                extra = 2 * zeros
             padding.append((extra // 2, extra - extra // 2))
-            response.append(max((n + extra - k) // s + 1, 0))
+            response.append(max((length + extra - window) // stride + 1, 0))
         sizes = ((None, *image, kernel[2]), kernel, (None, *response, kernel[3]))
         return Convolution(wanted, sizes, self._stride, (padding[0], padding[1]))
 
@@ -230,7 +242,7 @@ class Conv2D(_Convolutional):
     def _convolve(self, x: Variable, area: list[int], channels: int) -> Variable:
         shape = (*self._kernel, channels, self._size)
         weight, bias = self._declare(channels, shape)
-        return self._op(2, area, shape)(x, weight) + bias
+        return self._op(RESPONSE, area, shape)(x, weight) + bias
 
 
 @final
@@ -249,7 +261,7 @@ class ConvTranspose2D(_Convolutional):
             n * s if self._same else max((n - 1) * s + k - 2 * p, 0)
             for n, k, s, p in zip(area, self._kernel, self._stride, self._padding)
         ]
-        return self._op(0, image, shape)(weight, x) + bias
+        return self._op(IMAGE, image, shape)(weight, x) + bias
 
 
 @final
@@ -270,11 +282,14 @@ class Dropout:
         if self._rate >= 1:
             raise ValueError(f"The dropout rate must be below 1, not {rate!r}.")
 
-    def __call__(self, x: Any) -> Variable:
-        x = pt.as_tensor(x)
-        x = x if "float" in x.dtype else x.astype(pytensor.config.floatX)
-        shape = _lengths("Dropout", x, x.ndim - 1) if x.ndim > 1 else ()
-        return with_dropout(x, Dropped(self._rate, tuple(shape))) if self._rate else x
+    def __call__(self, x: Variable | np.ndarray) -> Variable:
+        tensor = pt.as_tensor(x)
+        if "float" not in tensor.dtype:
+            tensor = tensor.astype(pytensor.config.floatX)
+        shape = _lengths("Dropout", tensor, tensor.ndim - 1) if tensor.ndim > 1 else ()
+        if not self._rate:
+            return tensor
+        return with_dropout(tensor, Dropped(self._rate, tuple(shape)))
 
 
 @final
@@ -298,16 +313,17 @@ class LayerNorm:
         """The gain and the bias, as shared variables, once the layer has been called."""
         return list(self._weights)
 
-    def __call__(self, x: Any) -> Variable:
+    def __call__(self, x: Variable | np.ndarray) -> Variable:
         x = pt.as_tensor(x)
         (size,) = _lengths(self._name, x, 1)
-        self._weights = self._weights or [
-            declare(f"{self._name}.{part}", Fixed(np.full(size, start)), "bias")
-            for part, start in (("gain", 1.0), ("bias", 0.0))
-        ]
+        if not self._weights:
+            self._weights = [
+                declare(f"{self._name}.gain", Fixed(np.ones(size)), "bias"),
+                declare(f"{self._name}.bias", Fixed(np.zeros(size)), "bias"),
+            ]
         centred = x - x.sum(axis=-1, keepdims=True) / size
         variance = (centred**2).sum(axis=-1, keepdims=True) / size
-        return centred / pt.sqrt(variance + 1e-5) * self._weights[0] + self._weights[1]
+        return centred / pt.sqrt(variance + _VARIANCE_FLOOR) * self._weights[0] + self._weights[1]
 
 
 class Sequential:
@@ -335,7 +351,7 @@ class Sequential:
         """The weights and biases of its layers, once it has been called."""
         return [weight for layer in self._layers for weight in getattr(layer, "params", ())]
 
-    def __call__(self, x: Any) -> Variable:
+    def __call__(self, x: Variable | np.ndarray) -> Variable:
         for layer in self._layers:
             x = layer(x)
         return x
@@ -377,11 +393,13 @@ class MLP(Sequential):
     ) -> None:
         if np.ndim(sizes) != 1 or not len(sizes):
             raise ValueError(f"sizes must be a list such as [400, 784], not {sizes!r}.")
-        function, dropped = _activation(activation), Dropout(dropout)
+        function = _activation(activation)
+        dropped = Dropout(dropout)
         layers: list[_Function] = []
         for i, size in enumerate(sizes[:-1]):
-            norm = [LayerNorm(name=f"{name}.{i}.norm")] * layer_norm
             # Any activation tells the layer that its bias feeds no likelihood.
-            layers += [Dense(size, _ACTIVATIONS[None], init=init, name=f"{name}.{i}")]
-            layers += [*norm, function, dropped]
+            layers.append(Dense(size, _ACTIVATIONS[None], init=init, name=f"{name}.{i}"))
+            if layer_norm:
+                layers.append(LayerNorm(name=f"{name}.{i}.norm"))
+            layers += [function, dropped]
         super().__init__(*layers, Dense(sizes[-1], init=init, name=f"{name}.{len(sizes) - 1}"))

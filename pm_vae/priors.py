@@ -1,15 +1,16 @@
 """Priors for local variables that are learned with the rest of the model."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
+from pymc.distributions.transforms import Transform
 from pytensor.graph.basic import Variable
 
 from pm_vae._base import limits
+from pm_vae._base.types import Shape
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._model.parameters import param
 from pm_vae.distributions import DiagonalNormalMixture
@@ -17,7 +18,9 @@ from pm_vae.distributions import DiagonalNormalMixture
 __all__ = ["mixture", "vamp"]
 
 
-def mixture(name: str, n_components: int, *, shape: Any = None, dims: Any = None) -> Variable:
+def mixture(
+    name: str, n_components: int, *, shape: Shape | None = None, dims: Sequence[str] | None = None
+) -> Variable:
     """A variable whose prior is a mixture of diagonal Gaussians, all of it point estimates.
 
     Parameters
@@ -33,9 +36,12 @@ def mixture(name: str, n_components: int, *, shape: Any = None, dims: Any = None
     >>> z = pv.priors.mixture("z", 10, shape=(x.shape[0], 20))
     """
     count = limits.size("n_components", n_components)
-    if shape is None and dims is None:
+    if shape is not None:
+        length = shape[-1]
+    elif dims is not None:
+        length = pm.modelcontext(None).dim_lengths[dims[-1]]
+    else:
         raise ValueError(f"{name!r} needs its size. Pass shape=(rows, latent) or dims.")
-    length = pm.modelcontext(None).dim_lengths[dims[-1]] if shape is None else shape[-1]
     size = (count, int(ShapeReader({}).value(pt.as_tensor(length))))
     limits.require_room_for(f"{name}_means", size)
     weights = param(f"{name}_weights", np.full(count, 1 / count), "simplex") if count > 1 else [1.0]
@@ -49,9 +55,9 @@ def vamp(
     encoder: Callable[[Variable], tuple[Variable, Variable]],
     pseudo_inputs: ArrayLike,
     *,
-    transform: Any = None,
-    shape: Any = None,
-    dims: Any = None,
+    transform: str | Transform | None = None,
+    shape: Shape | None = None,
+    dims: Sequence[str] | None = None,
 ) -> Variable:
     """A variable with the VampPrior: the mean of q at learned inputs (Tomczak and Welling 2018).
 

@@ -2,19 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
 from pm_vae import guides, nets
 from pm_vae._base import limits
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import positive, warn_if_channels_first
+from pm_vae._data.categories import Levels
 from pm_vae._data.container import hold
 from pm_vae._data.misread import examine_numbers
 from pm_vae._data.native import as_pandas
@@ -24,16 +26,26 @@ from pm_vae._variational.objectives import ELBO, Warmup
 from pm_vae._variational.preferences import Preferences, prefer
 from pm_vae.models._columns import Columns, Softmax, layer_sizes
 from pm_vae.models._covariates import classes_of, describe_covariates, predictors
-from pm_vae.models._likelihoods import describe, observe
+from pm_vae.models._likelihoods import Likelihood, describe, observe
 from pm_vae.models._rebuild import build, declarer
 
 _IMAGES = (("row", "height", "width"), ("row", "height", "width", "channel"))
+# A row of more numbers than this gets a wider hidden layer by default.
+_WIDE_ROW_ABOVE = 256
+
+
+def _default_width(row_size: int) -> int:
+    return 400 if row_size > _WIDE_ROW_ABOVE else 128
 
 
 def _shared_options(
-    columns: Columns, latent: int, hidden: Any, likelihood: str, sigma: float | None
-) -> dict[str, Any]:
-    default = [400] if columns.size > 256 else [128]
+    columns: Columns,
+    latent: int,
+    hidden: Sequence[int] | None,
+    likelihood: str,
+    sigma: float | None,
+) -> dict[str, object]:
+    default = [_default_width(columns.size)]
     return {
         "dims": columns.dims(("row", "feature"), *_IMAGES),
         "latent": limits.size("latent", latent),
@@ -42,7 +54,9 @@ def _shared_options(
     }
 
 
-def _rows_and_latents(x: Any, dims: list[str], latent: int) -> tuple[Variable, tuple[int, ...]]:
+def _rows_and_latents(
+    x: TableLike, dims: list[str], latent: int
+) -> tuple[Variable, tuple[int, ...]]:
     held = hold("x", x, dims)
     pm.modelcontext(None).add_coord("latent", range(latent))
     return held, held.get_value(borrow=True).shape[1:]
@@ -61,24 +75,26 @@ def _decode_with_priors(h: Variable, sizes: list[int], sigma: float) -> Variable
         start = rng.normal(0, min(sigma, 1) * scale, shape)
         weight = pm.Normal(f"decoder.{i}.weight", 0, sigma * scale, shape=shape, initval=start)
         bias = pm.Normal(f"decoder.{i}.bias", 0, 10 * sigma, shape=shape[1])
-        h = (pt.switch(h > 0, h, 0) if i else h) @ weight + bias
+        if i > 0:
+            h = pt.switch(h > 0, h, 0)
+        h = h @ weight + bias
     return h
 
 
 def _classifier(size: int) -> nets.Sequential:
-    """Few labels are soon learned by heart, unless the rows are noisy."""
+    """The encoder of the label. It adds noise to the rows, or it would overfit a few labels."""
     return nets.Sequential(
         lambda x: side_by_side([x]) * min(1, 256 / size),
         nets.Dropout(min(0.3, size / 640)),
-        nets.Dense(400 if size > 256 else 128, "relu", name="label_encoder.0"),
+        nets.Dense(_default_width(size), "relu", name="label_encoder.0"),
         nets.Dropout(0.2),
     )
 
 
 def _classes_first(size: int, steps: int) -> ELBO:
-    """While z is dear, the decoder learns to read the label. It would else find the class in z.
+    """Start with a high KL weight, so that the decoder uses the label before z encodes the class.
 
-    A narrow row holds so few nats that such a price would only switch z off.
+    A narrow row holds so few nats that such a weight would only switch z off.
     """
     start = min(8, round(size / 100))
     return ELBO(beta=Warmup(max(1, int(0.8 * steps)), start, end=1) if start > 1 else 1)
@@ -86,29 +102,32 @@ def _classes_first(size: int, steps: int) -> ELBO:
 
 @declarer
 def _vae(
-    x: Any,
+    x: TableLike,
     dims: list[str],
     latent: int,
     hidden: list[int],
-    likelihood: dict[str, Any],
+    likelihood: Likelihood,
     weight_sigma: float | None,
-    covariate_scales: dict[str, Any] | None = None,
-    covariates: Any = None,
-    covariates_levels: Any = None,
-    labels: Any = None,
-    labels_levels: Any = None,
+    covariate_scales: Mapping[str, ArrayLike] | None = None,
+    covariates: TableLike | None = None,
+    covariates_levels: Levels | None = None,
+    labels: ArrayLike | None = None,
+    labels_levels: list[Hashable] | None = None,
 ) -> None:
-    x, shape = _rows_and_latents(x, dims, latent)
+    observed, shape = _rows_and_latents(x, dims, latent)
     h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
     width = latent
     if covariate_scales is not None:
         given, count = predictors(covariates, dims[0], covariate_scales, covariates_levels)
-        h, width = pt.concatenate([h, given], axis=1), width + count
+        h = pt.concatenate([h, given], axis=1)
+        width += count
     if labels_levels is not None:
-        count, known = len(labels_levels), hold("labels", labels, dims[0], categories=labels_levels)
+        count = len(labels_levels)
+        known = hold("labels", labels, dims[0], categories=labels_levels)
         weights = param("label_weights", np.full(count, 1 / count), Softmax())
         label = pm.Categorical("label", weights, observed=known, dims=dims[0])
-        h, width = pt.concatenate([h, pt.eye(count)[label]], axis=1), width + count
+        h = pt.concatenate([h, pt.eye(count)[label]], axis=1)
+        width += count
         guides.set_default(z, guides.Diagonal(given=["label"]))
         guides.set_default(label, guides.Discrete(network=_classifier(math.prod(shape))))
         prefer(Preferences(partial(_classes_first, math.prod(shape)), may_rotate=False))
@@ -117,19 +136,19 @@ def _vae(
     else:
         output = _decode_with_priors(h, [width, *hidden, math.prod(shape)], weight_sigma)
         output = output.reshape((h.shape[0], *shape))
-    observe(x, output, dims, **likelihood)
+    observe(observed, output, dims, **likelihood)
 
 
 def vae(
-    data: Any,
+    data: TableLike,
     latent: int = 10,
     *,
     hidden: Sequence[int] | None = None,
     likelihood: str = "bernoulli",
     sigma: float | None = None,
-    covariates: Any = None,
+    covariates: TableLike | None = None,
     weight_sigma: float | None = None,
-    labels: Any = None,
+    labels: ArrayLike | None = None,
 ) -> pm.Model:
     """A variational autoencoder: ``z ~ Normal(0, 1)`` and a dense ReLU decoder.
 
@@ -167,7 +186,8 @@ def vae(
     options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
     options |= {"covariate_scales": None} | describe_covariates(covariates)
     if labels is not None:
-        options["labels_levels"] = levels = classes_of("labels", labels)
+        levels = classes_of("labels", labels)
+        options["labels_levels"] = levels
         examine_numbers("labels", pd.Series(as_pandas(labels)))
         if len(levels) < 2:
             raise ValueError(
@@ -180,25 +200,30 @@ def vae(
 
 @declarer
 def _mixture_vae(
-    x: Any, dims: list[str], latent: int, hidden: list[int], likelihood: Any, n_clusters: int
+    x: TableLike,
+    dims: list[str],
+    latent: int,
+    hidden: list[int],
+    likelihood: Likelihood,
+    n_clusters: int,
 ) -> None:
-    x, shape = _rows_and_latents(x, dims, latent)
+    observed, shape = _rows_and_latents(x, dims, latent)
     limits.require_room_for("means", (n_clusters, latent))
     weights = param("weights", np.full(n_clusters, 1 / n_clusters), Softmax())
     means = param("means", np.random.default_rng(0).normal(0, 0.5, (n_clusters, latent)))
     sigmas = param("sigmas", np.ones((n_clusters, latent)), "positive")
     cluster = pm.Categorical("cluster", weights, dims=dims[0])
     z = pm.Normal("z", means[cluster], sigmas[cluster], dims=(dims[0], "latent"))
-    observe(x, _decode(z, hidden, shape), dims, **likelihood)
+    observe(observed, _decode(z, hidden, shape), dims, **likelihood)
     # In this order the decoder runs once for each row, not once for each cluster.
     guides.set_default(z, guides.Diagonal(given=[]))
-    # The exact posterior given z. A network would lag behind the clusters, and starve some.
+    # This is the exact posterior given z. A network would lag behind the clusters, and starve some.
     logits = pt.log(weights) - (0.5 * ((z[:, None] - means) / sigmas) ** 2 + pt.log(sigmas)).sum(-1)
     guides.set_default(cluster, pm.Categorical.dist(logit_p=logits))
 
 
 def mixture_vae(
-    data: Any,
+    data: TableLike,
     n_clusters: int,
     latent: int = 10,
     *,
@@ -224,16 +249,16 @@ def mixture_vae(
 
 @declarer
 def _conv_vae(
-    x: Any,
+    x: TableLike,
     dims: list[str],
     latent: int,
     channels: list[int],
-    likelihood: Any,
-    covariate_scales: dict[str, Any] | None = None,
-    covariates: Any = None,
-    covariates_levels: Any = None,
+    likelihood: Likelihood,
+    covariate_scales: Mapping[str, ArrayLike] | None = None,
+    covariates: TableLike | None = None,
+    covariates_levels: Levels | None = None,
 ) -> None:
-    x, shape = _rows_and_latents(x, dims, latent)
+    observed, shape = _rows_and_latents(x, dims, latent)
     height, width, depth = (*shape, 1)[:3]
     small = (*(math.ceil(n / 2 ** len(channels)) for n in (height, width)), channels[-1])
     h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
@@ -245,8 +270,9 @@ def _conv_vae(
     for i, size in enumerate([*channels[-2::-1], depth], start=1):
         activation = "relu" if i < len(channels) else None
         h = nets.ConvTranspose2D(size, 4, 2, "same", activation, name=f"decoder.{i}")(h)
-    h = h[:, :height, :width] if h.type.shape[1:3] != (height, width) else h
-    observe(x, h.reshape((z.shape[0], *shape)), dims, **likelihood)
+    if h.type.shape[1:3] != (height, width):
+        h = h[:, :height, :width]
+    observe(observed, h.reshape((z.shape[0], *shape)), dims, **likelihood)
 
     def as_image(features: Variable) -> Variable:
         # Flags for missing pixels follow the pixels, and become further channels.
@@ -271,13 +297,13 @@ def _conv_vae(
 
 
 def conv_vae(
-    data: Any,
+    data: TableLike,
     latent: int = 10,
     *,
     channels: Sequence[int] = (32, 64),
     likelihood: str = "bernoulli",
     sigma: float | None = None,
-    covariates: Any = None,
+    covariates: TableLike | None = None,
 ) -> pm.Model:
     """An autoencoder for images, with convolutions in both the decoder and the encoder.
 
@@ -290,7 +316,8 @@ def conv_vae(
     latent, likelihood, sigma, covariates
         As for `vae`.
     """
-    columns, sizes = Columns("x", data), layer_sizes("channels", channels)
+    columns = Columns("x", data)
+    sizes = layer_sizes("channels", channels)
     if not sizes:
         raise ValueError("channels needs at least one number, as in channels=[32, 64].")
     if len(columns.shape) == 3:

@@ -1,28 +1,30 @@
 """What a builder needs to know about its data, and parameters that are scaled to match."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pymc.distributions.transforms import Transform
 from pytensor.graph.basic import Variable
 
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import whole_number
 from pm_vae._data.sample import moments, sampled_rows
 from pm_vae._data.table import Table
-from pm_vae._graph.precision import LARGE, is_constant
+from pm_vae._graph.precision import LARGE, LARGEST_VALUE, is_constant
 
 
 class Columns:
     """The axes of some data, and a sample of its rows."""
 
-    def __init__(self, name: str, data: Any) -> None:
-        self.name, self.table = name, Table(name, data)
+    def __init__(self, name: str, data: TableLike) -> None:
+        self.name = name
+        self.table = Table(name, data)
         self.shape = self.table.shape[1:]
         self.size = int(np.prod(self.shape))
 
-    def dims(self, *choices: Sequence[str]) -> list[str]:
+    def dims(self, *choices: Sequence[str]) -> list[Hashable]:
         """The data's own dims, or else the choice that has a name for each of its axes."""
         for names in choices:
             if len(names) == len(self.table.shape):
@@ -34,12 +36,13 @@ class Columns:
         values = self.table.raw(sampled_rows(len(self.table), self.size))
         values = np.ascontiguousarray(values, "float64")
         # A fit reports infinite values, with their row.
-        return np.where(np.abs(values) < 1e18, values, np.nan)
+        return np.where(np.abs(values) < LARGEST_VALUE, values, np.nan)
 
     def scales(self, shared: bool = False) -> dict[str, np.ndarray]:
         """Each column's centre, and its spread or a `shared` one, which is never 0."""
         values = self.sample()
-        (centre, spread), constant = moments(values), is_constant(values)
+        centre, spread = moments(values)
+        constant = is_constant(values)
         if shared:
             spread = np.full_like(spread, np.sqrt(np.mean(spread**2)))
             constant &= constant.all()
@@ -48,7 +51,7 @@ class Columns:
         return {"centre": centre, "unit": np.where(constant, coarse, spread)}
 
 
-def layer_sizes(name: str, sizes: Any) -> list[int]:
+def layer_sizes(name: str, sizes: ArrayLike) -> list[int]:
     return [whole_number(name, size) for size in np.ravel(sizes).tolist()]
 
 
@@ -57,8 +60,9 @@ class InUnits(Transform):
 
     name = "in_units"
 
-    def __init__(self, unit: Any, centre: Any = 0.0) -> None:
-        self.unit, self.centre = np.asarray(unit), np.asarray(centre)
+    def __init__(self, unit: ArrayLike, centre: ArrayLike = 0.0) -> None:
+        self.unit = np.asarray(unit)
+        self.centre = np.asarray(centre)
 
     def forward(self, value: Variable, *inputs: Variable) -> Variable:
         return (value - self.centre) / self.unit

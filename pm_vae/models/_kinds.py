@@ -1,12 +1,15 @@
 """Telling which likelihood suits each column of a table."""
 
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import one_of, quoted
 from pm_vae._data.labels import plain_labels
 from pm_vae._data.layout import require_layout
@@ -21,20 +24,65 @@ from pm_vae._data.missing_codes import MOST_POINTS
 from pm_vae._data.native import as_pandas, without_arrow
 
 KINDS = ("real", "positive", "count", "boolean", "category", "ordered")
-# A column with more labels than this is no category.
-_MOST_LABELS = 200
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
 _TIMES = ("datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period")
 _NAME_OF_ID = re.compile(r"(^|[\W_])(?i:id)$|[a-z](Id|ID)$|^Unnamed: ")
 
 
-def table_of(frame: Any) -> pd.DataFrame:
-    frame = as_pandas(frame)
-    if not isinstance(frame, pd.DataFrame) or frame.empty:
+@dataclass(frozen=True)
+class _Rules:
+    """The thresholds by which a column's values decide its kind."""
+
+    # A column with more distinct labels than this is no category.
+    most_labels: int = 200
+    # This many labels are a category even if they hardly repeat, as in a small table.
+    few_labels: int = 4
+    # A scale that ends at this value or below is a rating, however few reach its top.
+    short_scale_top: int = 7
+    # A count thins out towards its largest value. The top of a longer rating has at least this
+    # many rows, and this share of them.
+    rows_at_top: int = 3
+    share_at_top: float = 0.03
+    # A count's variance is at least this share of its mean. It is 1 for a Poisson count.
+    least_dispersion: float = 0.7
+    # Whole numbers that never come near zero, such as ages, are counts only below this mean.
+    largest_count_mean: int = 20
+
+
+_RULES = _Rules()
+
+
+class Column(TypedDict):
+    """What `tabular_vae` knows of a column. A saved fit holds it."""
+
+    label: str | int | np.integer
+    kind: str
+    # Whether the user named the kind.
+    is_chosen: bool
+    dtype: str
+    is_ordered: bool
+    levels: list[Hashable] | None
+    # The mean of a column of numbers, or the centred log frequencies of the levels.
+    centre: NotRequired[ArrayLike]
+    # Only a column of numbers has the other fields.
+    unit: NotRequired[float]
+    # The usual distance between distinct values.
+    step: NotRequired[float]
+    # The share of zeros in a positive column.
+    zeros: NotRequired[float | np.floating]
+    is_whole: NotRequired[bool | np.bool_]
+    is_signed: NotRequired[bool]
+    is_fraction: NotRequired[bool]
+
+
+def table_of(frame: object) -> pd.DataFrame:
+    table = as_pandas(frame)
+    if not isinstance(table, pd.DataFrame) or table.empty:
         raise ValueError("frame must be a DataFrame with rows. For an array, use pv.models.vae.")
-    if (names := frame.columns.map(str)).has_duplicates:
+    names = table.columns.map(str)
+    if names.has_duplicates:
         raise ValueError(f"The frame repeats {quoted(names[names.duplicated()])}. Rename one.")
-    return frame
+    return table
 
 
 def _numbers(seen: pd.Series) -> np.ndarray | None:
@@ -48,7 +96,7 @@ def _unusable(label: str, seen: pd.Series, x: np.ndarray | None) -> str | None:
     if x is None:
         if pd.api.types.infer_dtype(pd.Series(seen.unique()).astype(object)) in _TIMES:
             return "holds dates or times. Drop it, or turn it into a number such as an age"
-        if distinct > min(_MOST_LABELS, max(4, len(seen) / 2)):
+        if distinct > min(_RULES.most_labels, max(_RULES.few_labels, len(seen) / 2)):
             return f"has {distinct:,} labels, like an identifier or free text. Drop it"
     elif np.all(x % 1 == 0) and distinct > MOST_POINTS:
         is_serial = distinct == len(x) and np.ptp(x) < 2 * len(x)
@@ -78,12 +126,12 @@ def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
         return "ordered" if np.all(x % 1 == 0) and np.ptp(x) < MOST_POINTS else "real"
     mean, sd = x.mean(), x.std()
     if np.all(x % 1 == 0):
-        # A count thins out towards its largest value, and a long scale need not.
-        has_top = x.max() <= 7 or np.sum(x == x.max()) >= max(3, 0.03 * len(x))
-        if x.max() < MOST_POINTS and ((x.min() > 0 and has_top) or sd**2 < 0.7 * mean):
+        pile = max(_RULES.rows_at_top, _RULES.share_at_top * len(x))
+        has_top = x.max() <= _RULES.short_scale_top or np.sum(x == x.max()) >= pile
+        least_variance = _RULES.least_dispersion * mean
+        if x.max() < MOST_POINTS and ((x.min() > 0 and has_top) or sd**2 < least_variance):
             return "ordered"
-        # Ages and years are whole too, but lie too far from zero for a count's spread.
-        if sd**2 > 0.7 * mean and (x.min() <= 1 or mean < 20):
+        if sd**2 > least_variance and (x.min() <= 1 or mean < _RULES.largest_count_mean):
             return "count"
     is_skewed = np.mean((x - mean) ** 3) > sd**3 and x.min() < mean / 2
     return "positive" if is_skewed or mean < 2 * sd else "real"
@@ -98,11 +146,16 @@ def _require_support(label: str, kind: str, seen: pd.Series, x: np.ndarray | Non
             )
             raise ValueError(f"The column {label!r} is text, whose order is unknown. {fix}")
         return
-    if x is None and (cause := explained([(label, seen)])):
+    cause = explained([(label, seen)]) if x is None else None
+    if cause:
         raise ValueError(f"The column {label!r} cannot be {kind!r} as it is. {cause}")
     bad = np.ones(len(seen), bool) if x is None else ~np.isfinite(x)
     if x is not None and kind != "real":
-        bad |= (x < 0) | ((kind != "positive") & (x % 1 != 0)) | ((kind == "boolean") & (x > 1))
+        bad |= x < 0
+        if kind != "positive":
+            bad |= x % 1 != 0
+        if kind == "boolean":
+            bad |= x > 1
     if bad.any():
         fix = explained([(label, seen)]) or "Correct it, or choose another likelihood."
         raise ValueError(
@@ -111,8 +164,9 @@ def _require_support(label: str, kind: str, seen: pd.Series, x: np.ndarray | Non
         )
 
 
-def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, Any]:
-    name, seen = str(label), without_arrow(column).dropna()
+def _describe(label: Hashable, column: pd.Series, chosen: str | None) -> Column:
+    name = str(label)
+    seen = without_arrow(column).dropna()
     if seen.empty:
         raise ValueError(
             f"The column {name!r} has nothing observed. Drop it.{explained_emptiness([label])}"
@@ -125,7 +179,7 @@ def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, An
             _require_usable(name, seen, x)
         kind = chosen or _kind(seen, x)
         _require_support(name, kind, seen, x)
-    found: dict[str, Any] = {
+    found: Column = {
         "label": label if isinstance(label, str | int | np.integer) else name,
         "kind": kind,
         "is_chosen": chosen is not None,
@@ -156,11 +210,12 @@ def _describe(label: Any, column: pd.Series, chosen: str | None) -> dict[str, An
     }
 
 
-def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> list[dict[str, Any]]:
+def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> list[Column]:
     chosen = dict(chosen or {})
     if not set(frame.columns) <= set(chosen):
         require_layout(frame)
-    if unknown := [label for label in chosen if label not in frame.columns]:
+    unknown = [label for label in chosen if label not in frame.columns]
+    if unknown:
         raise ValueError(
             f"likelihoods has {quoted(unknown)}, which the frame lacks. Use "
             f"{quoted(frame.columns)}."
@@ -172,8 +227,8 @@ def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> l
     return columns
 
 
-def column_likelihoods(frame: Any, likelihoods: Mapping[Any, str] | None = None) -> pd.Series:
+def column_likelihoods(frame: TableLike, likelihoods: Mapping[Any, str] | None = None) -> pd.Series:
     """The kind of likelihood that `tabular_vae` gives each column, for the same arguments."""
-    frame = table_of(frame)
-    kinds = [column["kind"] for column in describe_columns(frame, likelihoods)]
-    return pd.Series(kinds, frame.columns, name="likelihood")
+    table = table_of(frame)
+    kinds = [column["kind"] for column in describe_columns(table, likelihoods)]
+    return pd.Series(kinds, table.columns, name="likelihood")

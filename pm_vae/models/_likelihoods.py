@@ -1,10 +1,11 @@
 """The likelihoods that an autoencoder's output can feed."""
 
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
 from pm_vae._base.validate import one_of, positive
@@ -16,8 +17,16 @@ _LOCATION_SCALE = ("normal", "student_t")
 _NAMES = ("bernoulli", "continuous_bernoulli", *_LOCATION_SCALE, "poisson", "negative_binomial")
 
 
-def describe(columns: Columns, name: str, sigma: float | None) -> dict[str, Any]:
-    """The options of `observe`."""
+class Likelihood(TypedDict):
+    """The options of `observe`. All but the name are for a location and a scale."""
+
+    name: str
+    sigma: NotRequired[float | None]
+    centre: NotRequired[ArrayLike]
+    unit: NotRequired[ArrayLike]
+
+
+def describe(columns: Columns, name: str, sigma: float | None) -> Likelihood:
     one_of("likelihood", name, _NAMES)
     if name not in _LOCATION_SCALE:
         if sigma is not None:
@@ -27,7 +36,8 @@ def describe(columns: Columns, name: str, sigma: float | None) -> dict[str, Any]
     sample = columns.sample()
     shared = len(columns.shape) > 1 or not (np.any(sample < 0) or np.any(sample > 1))
     sigma = None if sigma is None else positive("sigma", sigma)
-    return {"name": name, "sigma": sigma, **columns.scales(shared)}
+    scales = columns.scales(shared)
+    return {"name": name, "sigma": sigma, "centre": scales["centre"], "unit": scales["unit"]}
 
 
 def observe(
@@ -35,11 +45,12 @@ def observe(
     output: Variable,
     dims: list[str],
     name: str,
-    sigma: Any = None,
-    centre: Any = 0.0,
-    unit: Any = 1.0,
+    sigma: float | Variable | None = None,
+    centre: ArrayLike = 0.0,
+    unit: ArrayLike = 1.0,
 ) -> None:
-    common, shape = {"observed": x, "dims": dims}, x.get_value(borrow=True).shape[1:]
+    common = {"observed": x, "dims": dims}
+    shape = x.get_value(borrow=True).shape[1:]
     if name == "bernoulli":
         pm.Bernoulli("obs", logit_p=output, **common)
     elif name == "continuous_bernoulli":

@@ -14,10 +14,12 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from pm_vae._base import limits
+from pm_vae._base.types import DataLike, TableLike
 from pm_vae._data.misread import examine_numbers
-from pm_vae._data.native import as_pandas
+from pm_vae._data.native import as_pandas, shape_of
 from pm_vae._model.recipe import remember
 
 Declare = Callable[..., None]
@@ -32,7 +34,9 @@ def declarer(function: Declare) -> Declare:
     return function
 
 
-def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any], data: Any) -> pm.Model:
+def _declare(
+    recipe: dict[str, Any], inputs: Mapping[str, object], data: DataLike | None
+) -> pm.Model:
     for name in _SIZES:
         sizes = np.ravel(recipe["options"].get(name, 1)).tolist()
         limits.depth(f"The length of {name}", len(sizes) or 1)
@@ -44,18 +48,19 @@ def _declare(recipe: dict[str, Any], inputs: Mapping[str, Any], data: Any) -> pm
     return model
 
 
-def build(function: Declare, inputs: Mapping[str, Any], **options: Any) -> pm.Model:
-    inputs = {name: values for name, values in inputs.items() if values is not None}
-    lengths = {name: np.shape(values)[0] for name, values in inputs.items()}
+def build(function: Declare, inputs: Mapping[str, TableLike | None], **options: object) -> pm.Model:
+    given = {name: values for name, values in inputs.items() if values is not None}
+    shapes = {name: shape_of(values) for name, values in given.items()}
+    lengths = {name: shape[0] for name, shape in shapes.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The inputs differ in their number of rows: {lengths}. Make them equal.")
-    examine_numbers("x", as_pandas(inputs.get("x")))
+    examine_numbers("x", as_pandas(given.get("x")))
     recipe = {
         "builder": function.__name__.strip("_"),
-        "shapes": {name: np.shape(values)[1:] for name, values in inputs.items()},
+        "shapes": {name: shape[1:] for name, shape in shapes.items()},
         "options": options,
     }
-    return _declare(as_json(recipe), inputs, inputs.get("frame", inputs))
+    return _declare(as_json(recipe), given, given.get("frame", given))
 
 
 def as_json(recipe: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +71,8 @@ def rebuild(
     recipe: dict[str, Any], coords: Mapping[str, np.ndarray], n_weights: float = math.inf
 ) -> pm.Model:
     """The model on two rows of NaN, so that nothing can mistake them for its data."""
-    options, inputs = recipe["options"], dict[str, Any]()
+    options = recipe["options"]
+    inputs: dict[str, ArrayLike] = {}
     for name in ("hidden", "channels"):
         sizes = options.get(name, [])
         if sum(a * b for a, b in itertools.pairwise(sizes)) > n_weights:
@@ -76,16 +82,16 @@ def rebuild(
         levels = options.get(f"{name}_levels")
         if isinstance(levels, dict):
             inputs[name] = pd.DataFrame({key: (x or [np.nan])[:1] * 2 for key, x in levels.items()})
+        elif levels and not shape:
+            inputs[name] = pd.Series(levels[:1] * 2)
         else:
-            is_column = levels and not shape
-            inputs[name] = pd.Series(levels[:1] * 2) if is_column else np.full((2, *shape), np.nan)
+            inputs[name] = np.full((2, *shape), np.nan)
     if "x" in inputs:
         labels = {dim: coords[dim] for dim in options["dims"][1:] if dim in coords}
-        inputs["x"] = (
-            pd.DataFrame(inputs["x"], columns=labels.get(options["dims"][1]))
-            if options.get("x_levels")
-            else xr.DataArray(inputs["x"], labels, options["dims"])
-        )
+        if options.get("x_levels"):
+            inputs["x"] = pd.DataFrame(inputs["x"], columns=labels.get(options["dims"][1]))
+        else:
+            inputs["x"] = xr.DataArray(inputs["x"], labels, options["dims"])
     if np.ndim(inputs.get("covariates", ())) == 2 and "covariate" in coords:
         inputs["covariates"] = pd.DataFrame(
             np.asarray(inputs["covariates"]), columns=coords["covariate"]

@@ -2,8 +2,8 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -14,25 +14,26 @@ from scipy.special import logit
 
 from pm_vae import nets
 from pm_vae._base import limits
+from pm_vae._base.types import TableLike
 from pm_vae._base.validate import quoted
 from pm_vae._data.container import hold
 from pm_vae._model.parameters import param
 from pm_vae._variational.objectives import IWAE
 from pm_vae._variational.preferences import Preferences, prefer
 from pm_vae.models._columns import Above, layer_sizes
-from pm_vae.models._kinds import describe_columns, table_of
+from pm_vae.models._kinds import Column, describe_columns, table_of
 from pm_vae.models._rebuild import build, declarer
 
 _log = logging.getLogger("pymc")
 
-Column = dict[str, Any]
-
 
 def _blocks(columns: Sequence[Column]) -> dict[str, list[Column]]:
     """Columns that can share one variable, under its name."""
-    alike, counts, found = defaultdict(list), Counter[str](), {}
+    alike = defaultdict(list)
     for column in columns:
         alike[column["kind"], repr(column["levels"]), bool(column.get("zeros"))].append(column)
+    counts = Counter[str]()
+    found = {}
     for (kind, *_), block in alike.items():
         counts[kind] += 1
         found[kind if counts[kind] == 1 else f"{kind}_{counts[kind]}"] = block
@@ -42,17 +43,19 @@ def _blocks(columns: Sequence[Column]) -> dict[str, list[Column]]:
 def _width(column: Column) -> int:
     """How many of the decoder's outputs a column takes."""
     if column["kind"] == "category":
-        return len(column["levels"])
+        return len(column["levels"] or ())
     return 2 if column["kind"] == "ordered" or column.get("zeros") else 1
 
 
-def _observe(name: str, block: Sequence[Column], output: Variable, **common: Any) -> None:
-    """`output` is by (row, column, number)."""
+def _observe(name: str, block: Sequence[Column], output: Variable, **common: object) -> None:
+    """Declare the likelihood of a block of columns. `output` is by (row, column, number)."""
 
-    def each(key: str) -> np.ndarray:
+    def each(key: Literal["centre", "unit", "step", "zeros"]) -> np.ndarray:
         return np.array([column[key] for column in block], "float64")
 
-    kind, centre, first = block[0]["kind"], each("centre"), output[:, :, 0]
+    kind = block[0]["kind"]
+    centre = each("centre")
+    first = output[:, :, 0]
     if kind == "category":
         pm.Categorical(name, logit_p=centre + output, **common)
     elif kind == "ordered":
@@ -88,9 +91,15 @@ def _weighted(steps: int) -> IWAE:
 
 @declarer
 def _tabular_vae(
-    frame: pd.DataFrame, latent: int, hidden: list[int], columns: list[Column], frame_levels: Any
+    frame: pd.DataFrame,
+    latent: int,
+    hidden: list[int],
+    columns: list[Column],
+    frame_levels: Mapping[str, list[Hashable] | None],
 ) -> None:
-    model, blocks, held = pm.modelcontext(None), _blocks(columns), {}
+    model = pm.modelcontext(None)
+    blocks = _blocks(columns)
+    held = {}
     for name, block in blocks.items():
         labels = [str(column["label"]) for column in block]
         model.add_coord(f"{name}_column", labels)
@@ -103,13 +112,15 @@ def _tabular_vae(
     start = 0
     for name, block in blocks.items():
         shape = (len(block), _width(block[0]))
-        part = output[:, start : (start := start + shape[0] * shape[1])].reshape((-1, *shape))
+        stop = start + shape[0] * shape[1]
+        part = output[:, start:stop].reshape((-1, *shape))
+        start = stop
         _observe(name, block, part, observed=held[name], dims=("row", f"{name}_column"))
     prefer(Preferences(_weighted, epochs=100, decay_rows=1500, may_rotate=False))
 
 
 def tabular_vae(
-    frame: Any,
+    frame: TableLike,
     latent: int = 10,
     *,
     likelihoods: Mapping[Any, str] | None = None,

@@ -1,18 +1,26 @@
 """Charts of traces, latent variables and evidence."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from pm_vae._api.approximation import AmortizedApproximation
+from pm_vae._base.types import DataLike
 from pm_vae._base.validate import whole_number
 from pm_vae._results.bounds import PARETO_K_LIMIT
 from pm_vae.plots import _plane
-from pm_vae.plots._common import Axes, axes, label, latent_means, legend, local_site, training_means
+from pm_vae.plots._common import axes, label, latent_means, legend, local_site, training_means
 
-_MOST_LABELS = 20
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# More labels than this cannot be told apart by colour, so numbers get a colour bar.
+_MOST_DISTINCT_COLOURS = 20
 
 
 def elbo_trace(
@@ -20,7 +28,7 @@ def elbo_trace(
     *,
     terms: bool = False,
     window: int | None = None,
-    ax: Axes = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """The ELBO of each step, its running mean over `window` steps, and the validation ELBO.
 
@@ -44,7 +52,8 @@ def elbo_trace(
     if "validation_elbo" in trace:
         held_out = trace["validation_elbo"]
         (lines["validation"],) = ax.plot(held_out["validation_step"], held_out, ".-", markersize=3)
-    late = [np.asarray(x.get_ydata())[x.get_xdata() > len(steps) // 50] for x in lines.values()]
+    early = len(steps) // 50
+    late = [np.asarray(x.get_ydata())[np.asarray(x.get_xdata()) > early] for x in lines.values()]
     low, high = np.nanmin(np.concatenate(late)), np.nanmax(np.concatenate(late))
     if low < high:
         ax.set_ylim(low - 0.05 * (high - low), high + 0.05 * (high - low))
@@ -52,14 +61,20 @@ def elbo_trace(
     return label(ax, "step", "nats per row")
 
 
+def _palette(n_colours: int) -> str:
+    if n_colours <= 10:
+        return "tab10"
+    return "tab20" if n_colours <= _MOST_DISTINCT_COLOURS else "turbo"
+
+
 def latent_space(
     approx: AmortizedApproximation,
-    data: Any = None,
-    labels: Any = None,
+    data: DataLike | None = None,
+    labels: ArrayLike | None = None,
     *,
     var_name: str | None = None,
     dims: Sequence[int] | None = None,
-    ax: Axes = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """Each row's latent mean, coloured by `labels`.
 
@@ -75,16 +90,17 @@ def latent_space(
     plane = _plane.through(site, means if trained is None else trained, dims)
     if labels is not None and np.shape(labels) != (len(means),):
         raise ValueError(f"labels has shape {np.shape(labels)}. Pass one for each of {len(means)}.")
-    ax, (x, y) = axes(ax, (6.4, 5)), plane.project(means).T
-    style = {"s": np.clip(8000 / len(x), 2, 20), "linewidths": 0}
+    ax = axes(ax, (6.4, 5))
+    x, y = plane.project(means).T
+    dot_area = np.clip(8000 / len(x), 2, 20)
     series = pd.Series([""] * len(x) if labels is None else np.asarray(labels))
     codes, names = pd.factorize(series, sort=True, use_na_sentinel=False)
-    if len(names) > _MOST_LABELS and pd.api.types.is_numeric_dtype(series):
-        ax.figure.colorbar(ax.scatter(x, y, c=series, **style), ax=ax)
+    if len(names) > _MOST_DISTINCT_COLOURS and pd.api.types.is_numeric_dtype(series):
+        ax.figure.colorbar(ax.scatter(x, y, c=series, s=dot_area, linewidths=0), ax=ax)
     else:
-        palette = "tab10" if len(names) <= 10 else "tab20" if len(names) <= 20 else "turbo"
+        palette = _palette(len(names))
         colours = colormaps[palette].resampled(max(len(names), 10))(np.arange(len(names)))
-        ax.scatter(x, y, c=colours[codes], **style)
+        ax.scatter(x, y, c=colours[codes], s=dot_area, linewidths=0)
         if labels is not None:
             dots = [ax.plot([], [], "o", color=colour)[0] for colour in colours]
             legend(ax, dots, list(names), loc="center left", bbox_to_anchor=(1, 0.5))
@@ -93,15 +109,16 @@ def latent_space(
 
 def kl_per_dimension(
     approx: AmortizedApproximation,
-    data: Any = None,
+    data: DataLike | None = None,
     *,
     var_name: str | None = None,
-    ax: Axes = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """The mean KL of each latent dimension, with the inactive ones in grey."""
     from matplotlib.ticker import MaxNLocator
 
-    site, usage = local_site(approx, var_name), approx.latent_usage(data, 10)
+    site = local_site(approx, var_name)
+    usage = approx.latent_usage(data, 10)
     kl, active = (usage[f"{site.name}_{part}"].to_numpy().ravel() for part in ("kl", "active"))
     if kl.size != active.size:
         raise ValueError(
@@ -119,10 +136,10 @@ def kl_per_dimension(
 
 def evidence_by_draws(
     approx: AmortizedApproximation,
-    data: Any = None,
+    data: DataLike | None = None,
     *,
     n_samples: Sequence[int] = (1, 3, 10, 30, 100, 300, 1000),
-    ax: Axes = None,
+    ax: Axes | None = None,
 ) -> Axes:
     """The mean log evidence against the number of draws. It levels off when there are enough."""
     found = [approx.log_evidence(data, count) for count in n_samples]
@@ -135,11 +152,16 @@ def evidence_by_draws(
 
 
 def pareto_k(
-    approx: AmortizedApproximation, data: Any = None, *, n_samples: int = 1000, ax: Axes = None
+    approx: AmortizedApproximation,
+    data: DataLike | None = None,
+    *,
+    n_samples: int = 1000,
+    ax: Axes | None = None,
 ) -> Axes:
     """Each row's Pareto k, with the limit above which its evidence cannot be trusted."""
     k = approx.log_evidence(data, whole_number("n_samples", n_samples, 25))["pareto_k"].to_numpy()
-    is_high, ax = k > PARETO_K_LIMIT, axes(ax)
+    is_high = k > PARETO_K_LIMIT
+    ax = axes(ax)
     colours = np.where(is_high, "C3", "C0")
     ax.scatter(np.arange(len(k)), np.clip(k, -1, 5), c=colours, s=8, linewidths=0)
     ax.axhline(PARETO_K_LIMIT, color="0.3", linestyle="--")

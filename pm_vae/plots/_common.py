@@ -1,20 +1,27 @@
 """What every plot needs: axes, text that stays text, and the variable that is meant."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pm_vae._api.approximation import AmortizedApproximation, fit_of
+from pm_vae._base.types import DataLike
 from pm_vae._base.validate import one_of
+from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Site
 
-Axes = Any
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
 
-_MOST_ROWS = 2000
+# This many training rows show where their latent means lie, and are quick to encode.
+_ROWS_TO_ENCODE = 2000
 
 
-def axes(ax: Axes, size: tuple[float, float] = (6.4, 4)) -> Axes:
+def axes(ax: Axes | None, size: tuple[float, float] = (6.4, 4)) -> Axes:
     import matplotlib.pyplot as plt
 
     return plt.subplots(figsize=size, layout="constrained")[1] if ax is None else ax
@@ -26,8 +33,8 @@ def label(ax: Axes, x: str, y: str) -> Axes:
     return ax
 
 
-def legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any], **options: Any) -> None:
-    # Set afterwards, since Matplotlib drops a name with a leading "_" and typesets one with "$".
+def legend(ax: Axes, handles: Sequence[Artist], names: Sequence[object], **options: Any) -> None:
+    # Names are set afterwards, since Matplotlib drops one with a leading "_" and typesets a "$".
     made = ax.legend(handles, ["."] * len(handles), frameon=False, **options)
     for text, name in zip(made.get_texts(), names):
         text.set(text=str(name), parse_math=False)
@@ -50,11 +57,13 @@ def observed_site(approx: AmortizedApproximation, name: str | None) -> Site:
     return _pick(sites, name, "an observed variable with rows")
 
 
-def latent_means(approx: AmortizedApproximation, data: Any, site: Site) -> np.ndarray:
+def latent_means(
+    approx: AmortizedApproximation, data: DataLike | Rows | None, site: Site
+) -> np.ndarray:
     return approx.encode(data)[f"{site.name}_mean"].to_numpy().reshape(-1, site.size)
 
 
 def training_means(approx: AmortizedApproximation, site: Site) -> np.ndarray | None:
-    """Of enough training rows to show where they lie. None for a fit loaded without them."""
+    """The latent means of some training rows, or None for a fit loaded without them."""
     split = fit_of(approx).split
-    return latent_means(approx, split.train.spread(_MOST_ROWS), site) if split else None
+    return latent_means(approx, split.train.spread(_ROWS_TO_ENCODE), site) if split else None
