@@ -11,12 +11,15 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
 
+from pm_vae._base import private
 from pm_vae._graph.precision import is_product
 from pm_vae._graph.walk import op_of, postorder, reapply, substitute
 
 # These only hand a gradient on.
 _LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Switch, ps.Cast, ps.Second, ps.Identity)
 INCOMPLETE = (ps.GammaInc, ps.GammaIncC, ps.BetaInc)
+# The step of a central difference in a shape parameter, as a share of the shape or of its root.
+_RELATIVE_STEP = 1e-5
 
 
 def tails(op: object, inputs: Sequence[Variable]) -> tuple[Variable, Variable]:
@@ -31,11 +34,11 @@ def tails(op: object, inputs: Sequence[Variable]) -> tuple[Variable, Variable]:
 
 
 def _incomplete_slopes(op: object, inputs: Sequence[Variable], value: Variable) -> list[Variable]:
-    """Central differences for the shapes: PyTensor's series give up when those are large."""
+    """The derivatives. Shapes get central differences, as PyTensor's series fail on large ones."""
     *shapes, x = (var.astype("float64") for var in inputs)
     slopes = []
     for i, shape in enumerate(shapes):
-        step = 1e-5 * pt.minimum(shape, pt.sqrt(shape))
+        step = _RELATIVE_STEP * pt.minimum(shape, pt.sqrt(shape))
         up, down = (
             tails(op, [*shapes[:i], shape + move, *shapes[i + 1 :], x]) for move in (step, -step)
         )
@@ -48,15 +51,18 @@ def _incomplete_slopes(op: object, inputs: Sequence[Variable], value: Variable) 
     return [*slopes, pt.exp(log_density) * (-1 if isinstance(op, ps.GammaIncC) else 1)]
 
 
-class Guarded(Elemwise):
-    def _bgrad(
-        self, inputs: Sequence[Variable], outputs: Sequence[Variable], ograds: Sequence[Variable]
+class Guarded(private.ElemwiseWithGradients):
+    def elementwise_gradients(
+        self,
+        inputs: Sequence[Variable],
+        outputs: Sequence[Variable],
+        cotangents: Sequence[Variable],
     ) -> list[Variable]:
-        """Each input's gradient, before the sums that undo broadcasting."""
         if isinstance(self.scalar_op, INCOMPLETE):
-            found = [ograds[0] * x for x in _incomplete_slopes(self.scalar_op, inputs, *outputs)]
+            slopes = _incomplete_slopes(self.scalar_op, inputs, *outputs)
+            found = [cotangents[0] * slope for slope in slopes]
         else:
-            found = super()._bgrad(inputs, outputs, ograds)
+            found = super().elementwise_gradients(inputs, outputs, cotangents)
         return [
             pt.switch(pt.isnan(x), 0, x) if isinstance(x.type, pt.TensorType) else x for x in found
         ]

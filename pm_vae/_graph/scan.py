@@ -7,9 +7,11 @@ import pytensor
 from pytensor.graph.basic import Apply, Variable
 from pytensor.scan.op import Scan
 
+from pm_vae._base.types import Array
+
 T = TypeVar("T")
 # The buffers of the recurrent outputs, and the states that leave no trace, such as generators.
-Carry = tuple[list[Any], list[Any]]
+Carry = tuple[list[Array], list[Array]]
 
 
 class Parts(NamedTuple, Generic[T]):
@@ -28,7 +30,7 @@ def _taps(op: Scan) -> list[Sequence[int]]:
 
 
 def _written(op: Scan) -> list[tuple[int, int]]:
-    """For each recurrent output of a step: its buffer, and how far ahead of the step it lies."""
+    """The buffer of each recurrent output of a step, and how far ahead of the step it lies."""
     given = op.info.mit_mot_out_slices
     return [
         (i, tap - min(taps))
@@ -38,7 +40,8 @@ def _written(op: Scan) -> list[tuple[int, int]]:
 
 
 def parts(op: Scan, inputs: Sequence[T]) -> Parts[T]:
-    info, rest = op.info, iter(inputs[1:])
+    info = op.info
+    rest = iter(inputs[1:])
     n_states = len(inputs) - 1 - info.n_seqs - len(_taps(op)) - info.n_nit_sot - info.n_non_seqs
     counts = (info.n_seqs, len(_taps(op)), n_states, info.n_nit_sot, info.n_non_seqs)
     return Parts(inputs[0], *([next(rest) for _ in range(count)] for count in counts))
@@ -65,11 +68,11 @@ def targets(node: Apply) -> list[Variable]:
 def advance(
     op: Scan,
     given: Parts[Any],
-    step: Any,
-    evaluate: Callable[[list[Any]], list[Any]],
-    put: Callable[[Any, Any, Any], Any],
-) -> tuple[Carry, list[Any], Any]:
-    """One step on arrays: the new carry, the outputs that do not recur, and whether to stop."""
+    step: "int | Array",
+    evaluate: Callable[[list[Array]], Sequence[Array]],
+    put: Callable[..., Array],
+) -> tuple[Carry, list[Array], "Array | bool"]:
+    """Take one step. Return the new carry, the outputs that do not recur, and whether to stop."""
     found = iter(evaluate(entries(op, given, lambda x, k: x[(step + k) % len(x)]) + given.fixed))
     buffers = list(given.buffers)
     for i, ahead in _written(op):
@@ -83,9 +86,11 @@ def assemble(
     node: Apply, given: Parts[Variable], inputs: list[Variable], outputs: list[Variable]
 ) -> Sequence[Variable]:
     """A scan like that of `node` on `given`, with another step from `inputs` to `outputs`."""
-    op, outputs = node.op, list(outputs)
+    op = node.op
+    outputs = list(outputs)
     for position, (i, _) in enumerate(_written(op)):
-        buffer, output = given.buffers[i], outputs[position].astype(given.buffers[i].dtype)
+        buffer = given.buffers[i]
+        output = outputs[position].astype(given.buffers[i].dtype)
         ones = [axis for axis, length in enumerate(buffer.type.shape[1:]) if length == 1]
         outputs[position] = pytensor.tensor.specify_broadcastable(output, *ones)
     info = type(op.info)(**{**vars(op.info), "n_non_seqs": len(given.fixed)})
