@@ -16,6 +16,7 @@ from pytensor.graph.basic import Apply, Variable
 from scipy import special
 
 from pm_vae._base.compat import PortableOp
+from pm_vae._base.types import Shape
 from pm_vae._marginal.calibration import Calibration, GlobalDraws
 from pm_vae._marginal.peak import Target
 
@@ -65,10 +66,8 @@ class _Density(PortableOp):
     def make_node(self, x: Variable) -> Apply:
         return Apply(self, [x], [pt.dvector()])
 
-    def shapes(
-        self, node: Apply, input_shapes: Sequence[tuple[Variable, ...]]
-    ) -> list[tuple[Variable, ...]]:
-        return [(input_shapes[0][0] + 1,)]
+    def shapes(self, node: Apply, input_shapes: Sequence[Shape]) -> list[Shape]:
+        return [(pt.add(input_shapes[0][0], 1),)]
 
     def gradients(self, inputs: Sequence[Variable], cotangent: Variable) -> list[Variable]:
         return [cotangent[0] * self(*inputs)[1:]]

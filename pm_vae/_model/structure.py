@@ -15,6 +15,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._base import private
 from pm_vae._graph.walk import leaves
 from pm_vae._model.densities import log_density
 from pm_vae._model.networks import network_weights
@@ -149,7 +150,7 @@ class Site(Quantity):
     @property
     def distribution(self) -> str:
         op = self.rv.owner.op
-        return str(getattr(op, "_print_name", [op.name])[0])
+        return private.print_name(op, op.name)
 
     @cached_property
     def log_density(self) -> Variable:

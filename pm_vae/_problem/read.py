@@ -27,6 +27,7 @@ from pm_vae._problem.checks import require_sound
 from pm_vae._problem.offsets import centred_on_data
 from pm_vae._problem.problem import Problem
 from pm_vae._problem.split import split
+from pm_vae._problem.start import Given
 from pm_vae._runners.base import Runner
 
 # A local variable must fit in memory for at least this many rows.
@@ -41,7 +42,7 @@ class Source:
     data: DataLike | None = None
     validation: DataLike | float | None = None
     group: str | Factor | None = None
-    start: start.Given = field(default_factory=dict)
+    start: Given = field(default_factory=dict)
     more_obj_params: Sequence[Variable] = ()
     more_replacements: Mapping[Variable, TableLike] = field(default_factory=dict)
     # From `local_rv`: the graphs of each hand-written q, and all the variables that it names.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
-from pymc.distributions.mixture import _HurdleRV
 
+from pm_vae._base.private import HurdleRV
 from pm_vae._data.batch import Batch, count, with_sizes
 from pm_vae._data.sample import Scale, moments
 from pm_vae._graph.precision import is_constant
@@ -77,7 +77,7 @@ def reading_of(structure: Structure, item: Input) -> Reading:
 
 def _is_positive(structure: Structure, item: Input) -> bool:
     return any(
-        support_of(site.rv).kind == "positive" or isinstance(op_of(site.rv), _HurdleRV)
+        support_of(site.rv).kind == "positive" or isinstance(op_of(site.rv), HurdleRV)
         for site in structure.observers(item)
         if not site.discrete
     )

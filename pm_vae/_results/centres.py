@@ -8,12 +8,12 @@ import pymc as pm
 import pytensor.tensor as pt
 import xarray as xr
 from pymc.distributions.custom import CustomSymbolicDistRV
-from pymc.distributions.mixture import _BaseMixtureRV
 from pymc.distributions.moments.means import mean as pymc_mean
 from pymc.distributions.truncated import TruncatedRV
 from pymc.exceptions import UndefinedMomentException
 from pytensor.graph.basic import Constant, Variable
 
+from pm_vae._base.private import BaseMixtureRV
 from pm_vae._base.validate import warn
 from pm_vae._data.dataset import Dataset
 from pm_vae._graph import random, stable
@@ -78,7 +78,7 @@ def _mean(rv: Variable) -> Variable:
     op, inputs = rv.owner.op, rv.owner.inputs
     if type(op) in _MEANS:
         return _MEANS[type(op)](*(x.astype("float64") for x in random.params(rv)))
-    if isinstance(op, _BaseMixtureRV) and len(inputs) > 3 and not op.ndim_supp:
+    if isinstance(op, BaseMixtureRV) and len(inputs) > 3 and not op.ndim_supp:
         return sum(inputs[1][..., i] * _mean(part) for i, part in enumerate(inputs[2:]))
     if isinstance(op, TruncatedRV) and isinstance(op.base_rv_op, pm.Poisson | pm.NegativeBinomial):
         *params, lower, upper = inputs
