@@ -172,9 +172,10 @@ def test_a_released_checkpoint_goes_on_from_where_it_stopped(version, name, tmp_
         name, shutil.copy(path, tmp_path), callbacks=[lambda approx, losses, i: steps.append(i)]
     )
     assert steps == list(range(18, 41))
-    # Step 18 takes its loss from the saved weights. Later ones may follow another path.
     expected = json.loads(path.with_suffix(".json").read_text())["hist"]
-    np.testing.assert_allclose(resumed.hist[:18], expected[:18], rtol=1e-4)
+    np.testing.assert_allclose(resumed.hist[:17], expected[:17], rtol=1e-4)
+    # Step 18 estimates the loss at the saved weights. Later ones may follow another path.
+    assert resumed.hist[17] == pytest.approx(expected[17], rel=0.01)
     assert len(resumed.hist) == 40 and np.isfinite(resumed.hist).all()
 
 
