@@ -62,14 +62,16 @@ def test_complete_rows_leave_nothing_to_draw(linear, untrained):
         np.testing.assert_array_equal(untrained.generate(2, linear.x[:2])["obs"], linear.x[:2])
 
 
-def test_both_modes_of_a_condition_are_reached():
+@pytest.mark.parametrize("size", [2.0, 9.0, 40.0])
+def test_both_modes_of_a_condition_are_reached(size):
+    """The prior reaches the first condition often, the second seldom and the third never."""
     with pm.Model():
-        z = pm.Normal("z", 0.3, shape=9)
+        z = pm.Normal("z", 0.3 + 1e-6 * pm.Normal("negligible"), shape=9)
         pm.Normal("size", z**2, 0.2, observed=np.ones(9))
-        pm.Normal("side", z, 0.01, observed=np.ones(9))
-        drawn = fit(0).generate(4000, {"size": 2.0})
-    grid = np.linspace(-5, 5, 4001)
-    posterior = np.cumsum(stats.norm.pdf(grid, 0.3) * stats.norm.pdf(2, grid**2, 0.2))
+        pm.Normal("side", z, 0.001, observed=np.ones(9))
+        drawn = fit(0).generate(4000, {"size": size})
+    grid = np.linspace(-8, 8, 40001)
+    posterior = np.cumsum(stats.norm.pdf(grid, 0.3) * stats.norm.pdf(size, grid**2, 0.2))
     assert (
         stats.kstest(drawn["side"], lambda x: np.interp(x, grid, posterior / posterior[-1]))[0]
         < 0.03
@@ -81,9 +83,21 @@ def test_a_cause_is_drawn_given_its_effect_under_a_global_variable(y):
     with pm.Model():
         x = pm.Normal("x", pm.Normal("centre", 1, 0.1), 1, observed=np.zeros(9))
         pm.Normal("y", 2 * x, 0.5, observed=np.zeros(9))
-        drawn = fit(0).generate(600, {"y": [y]})
+        approx = fit(0)
     cov = np.array([[1, 2], [2, 4.25]])
-    assert_follows(np.c_[drawn["x"], drawn["y"]], np.array([1, 2]), cov, [NAN, y])
+    for mean in (False, True):
+        drawn = approx.generate(600, {"y": [y]}, mean=mean)
+        assert_follows(np.c_[drawn["x"], drawn["y"]], np.array([1, 2]), cov, [NAN, y])
+
+
+def test_a_class_and_a_positive_value_behind_a_far_condition():
+    with pm.Model():
+        kind = pm.Categorical("kind", [0.9, 0.1], observed=np.arange(9) % 2)
+        level = pm.Exponential("level", 1 - 0.1 * kind, shape=9)
+        pm.Normal("y", level, 0.1, observed=np.ones(9))
+        drawn = fit(0).generate(3000, {"y": [22.0]}, mean=True)
+    odds = 0.1 * 0.9 * np.exp(-0.9 * 22) / (0.9 * np.exp(-22))
+    assert drawn["kind_probs"][:, 1].mean() == pytest.approx(odds / (1 + odds), abs=0.04)
 
 
 def test_a_count_that_no_q_could_give():
@@ -119,7 +133,9 @@ def test_a_series_is_drawn_around_a_given_step(rng):
 def test_new_groups_are_given_their_first_visit(first):
     approx = fit(0, model=mixed.model(mixed.visits([3, 4]), 2), group="idx")
     design = pd.DataFrame({"idx": "a", "t": [2.0, 0.0, 1.0], "y": [NAN, first, NAN]})
-    drawn = approx.generate(2000, design, as_frame=True).pivot(index="idx", columns="t", values="y")
+    drawn = approx.generate(2000, design, as_frame=True)
+    assert drawn.t.tolist() == design.t.tolist() * 2000
+    drawn = drawn.pivot(index="idx", columns="t", values="y")
     x = np.c_[np.ones(3), np.arange(3)]
     cov = x @ mixed.CHOL @ mixed.CHOL.T @ x.T + mixed.SIGMA**2 * np.eye(3)
     assert_follows(drawn, x @ mixed.BETA, cov, [first, NAN, NAN])
@@ -156,3 +172,9 @@ def test_a_table_is_given_any_of_its_columns(rng):
     assert (rows.spend == 81.25).all() and (rows.plan == "pro").mean() > 0.8
     with pytest.warns(UserWarning, match="does not read the columns 'Plan'"):
         approx.generate(5, pd.DataFrame({"Plan": ["pro"], "age": 30.0}))
+    with pytest.raises(ValueError, match="'Age' beside columns of the model"):
+        approx.generate(5, {"plan": "pro", "Age": 30.0})
+    rows = approx.generate(5, users.iloc[0].drop("spend"), as_frame=True)
+    assert (rows.age == users.age[0]).all() and (rows.plan == users.plan[0]).all()
+    filled = approx.impute(users.assign(plan=np.nan), 200, as_frame=True)
+    assert (filled.plan == users.plan).mean() > 0.9

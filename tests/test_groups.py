@@ -60,7 +60,11 @@ def test_neither_order_nor_labels_change_a_score(known, sizes, seed):
     labels = np.random.default_rng(seed).permutation(len(sizes) + 1) * 7 + 1000
     other = frame.assign(idx=labels[frame.idx]).sample(frac=1, random_state=seed)
     before, after = known.elbo(frame)["elbo"], known.elbo(other)["elbo"]
-    np.testing.assert_allclose(after.sel(patient=labels), before, rtol=1e-12)
+    before, after = before.values, after.sel(patient=labels).values
+    # Twins have independent noise, and nothing but a label tells which is which.
+    twins = [0, -1]
+    np.testing.assert_allclose(np.sort(after[twins]), np.sort(before[twins]), rtol=1e-12)
+    np.testing.assert_allclose(after[1:-1], before[1:-1], rtol=1e-12)
 
 
 @pytest.mark.slow

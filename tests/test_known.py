@@ -156,3 +156,17 @@ def test_groups_with_equal_contents_have_errors_of_their_own():
         assert abs(errors.mean()) < 0.3 * errors.std()
     for values in (approx.elbo()["elbo"], approx.reconstruct()["y"][::3]):
         assert len(np.unique(values)) == 400
+
+
+def test_groups_that_were_held_out_are_remembered_too():
+    named = TRAIN.assign(idx=NAMES[TRAIN.idx])
+    train, held = named[TRAIN.idx < 6], named[TRAIN.idx >= 6]
+    approx = fit(0, model=mixed.model(TRAIN, 10), group="idx", data=train, validation=held)
+    rows = NEXT[NEXT.idx > 0]
+    mean, sd = forecast(rows, TRAIN)
+    found = approx.impute(rows.assign(idx=NAMES[rows.idx]), 4000)["y"]
+    np.testing.assert_array_less(np.abs(found - mean) / sd, 0.07)
+    with pytest.warns(UserWarning, match="the fit's groups are labelled by text"):
+        approx.impute(rows, 4000)
+    with pytest.warns(UserWarning, match="counts them twice"):
+        approx.encode(held, known=True)

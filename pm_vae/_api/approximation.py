@@ -368,7 +368,8 @@ class AmortizedApproximation:
         rest is drawn given them. The observations to draw may be NaN or left out. Where a
         likelihood reads its own data, as `count_vae` reads totals, complete rows give only that.
 
-        With `mean`, each row is the likelihood's mean rather than a draw from it. A decoder that
+        With `mean`, each row is the likelihood's mean rather than a draw from it, but an observed
+        variable on which the conditions depend is still a draw given them. A decoder that
         reads other observed variables, or the earlier cells of its own, gets the generated ones.
         With `as_frame`, a pandas DataFrame with the training data's columns, dtypes and labels.
         """

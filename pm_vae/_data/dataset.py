@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -18,19 +18,26 @@ from pm_vae._model.structure import Input, Observations, Structure
 _CELLS_PER_CHUNK = 2**21
 
 
+class Past(NamedTuple):
+    """Some groups of new long data, and the rows that they had in the fit."""
+
+    groups: np.ndarray
+    rows: "Dataset"
+    missing: frozenset[Input]
+
+
 class Joined(NamedTuple):
-    """New long data as it was given, and which of its groups are which of the fit's."""
+    """New long data as it was given, and the pasts that were joined to it."""
 
     given: "Dataset"
-    groups: np.ndarray
-    fitted: np.ndarray
+    pasts: Sequence[Past]
 
 
 @dataclass(frozen=True)
 class Dataset:
     tables: dict[Input, Table]
     n_rows: int
-    index: Any = None
+    index: pd.Index | np.ndarray | None = None
     # The rows of the tables that belong to this set, where not all do.
     subset: np.ndarray | None = None
     # Where the rows are groups, these stand in for the tables of the indices.

@@ -1,14 +1,15 @@
 """New long data whose labels name the fit's own groups, joined to what those groups have had."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from pm_vae._base import hashed
 from pm_vae._base.validate import quoted, warn
 from pm_vae._data.batch import Batch, rows_with, sizes
-from pm_vae._data.dataset import Dataset, Joined
+from pm_vae._data.dataset import Dataset, Joined, Past
 from pm_vae._data.members import Members
 from pm_vae._data.misread import warn_of_other_spellings
 from pm_vae._data.rows import Rows
@@ -17,6 +18,8 @@ from pm_vae._model.structure import Input, Structure
 
 # A new group has this in place of a position among the fit's groups.
 _NEW = -1
+# Fewer observations could equal a history by chance.
+_FEWEST_TO_TELL_A_REPEAT = 4
 _TAKE_AS_NEW = "pass known=False if these are new groups"
 
 
@@ -77,24 +80,72 @@ def _has_holes(batch: Batch, n_groups: int) -> np.ndarray:
 
 
 def _conflicts(
-    inputs: Collection[Input], own: Dataset, batch: Batch, fitted: np.ndarray
+    inputs: Collection[Input], pasts: Sequence[Past], batch: Batch, n_groups: int
 ) -> dict[Input, np.ndarray]:
     """The groups that had another value in the fit, for each input with one entry per group."""
-    found = {}
-    for item in inputs:
-        if item.within:
-            continue
-        new = batch[item] * 1.0
-        old = own.tables[item].raw(np.maximum(fitted, 0)) * 1.0
-        differs = ~np.isclose(new, old, rtol=1e-6, atol=0) & ~np.isnan(new + old)
-        found[item] = rows_with(differs, item, batch, len(fitted)) & (fitted != _NEW)
+    found = {item: np.zeros(n_groups, bool) for item in inputs if not item.within}
+    for past in pasts:
+        before = past.rows.raw(slice(None))
+        for item, flags in found.items():
+            new, old = batch[item][past.groups] * 1.0, before[item] * 1.0
+            differs = ~np.isclose(new, old, rtol=1e-6, atol=0) & ~np.isnan(new + old)
+            flags[past.groups] = differs.reshape(len(new), -1).any(axis=1)
     return found
 
 
-def _joined(structure: Structure, new: Dataset, own: Dataset, fitted: np.ndarray) -> Rows:
-    """The new rows, with each fitted group's earlier observations after them."""
-    groups = np.flatnonzero(fitted != _NEW)
-    history = own.raw(fitted[groups])
+def _find(
+    structure: Structure, sources: Sequence[Rows], labels: pd.Index, is_by_dim: bool
+) -> tuple[list[Past], np.ndarray]:
+    """Each label's past in the first source that has it, and which labels are ambiguous."""
+    pasts = []
+    is_new, is_ambiguous = np.ones(len(labels), bool), np.zeros(len(labels), bool)
+    for own in sources:
+        fitted, has_rival = _readings(structure, own.dataset, labels, is_by_dim)
+        is_ambiguous |= is_new & has_rival
+        groups = np.flatnonzero(is_new & (fitted != _NEW))
+        is_new[groups] = False
+        if len(groups):
+            pasts.append(Past(groups, own.dataset.select(fitted[groups]), own.missing))
+    return pasts, is_ambiguous
+
+
+def _warn_of_strangers(structure: Structure, strangers: pd.Index, own: Dataset) -> None:
+    """Warn of new groups that may have been meant as fitted ones."""
+    if own.index is None or strangers.empty:
+        return
+    name = structure.observations[0].index.name
+    warn_of_other_spellings(name, strangers, own.index)
+    has_text = pd.api.types.is_string_dtype(pd.Index(own.index).astype(object))
+    if has_text and strangers.dtype.kind in "iuf" and not own.is_declared:
+        warn(
+            f"{name!r} has the numbers {quoted(strangers.tolist())}, but the fit's groups are "
+            f"labelled by text, such as {own.index[0]!r}, so these count as new groups. Pass the "
+            f"labels, or {_TAKE_AS_NEW}."
+        )
+
+
+def _warn_if_repeated(structure: Structure, new: Dataset, past: Past) -> None:
+    """Warn if the observations given are exactly those that the groups had."""
+
+    def contents(dataset: Dataset) -> list[int]:
+        batch, keys = dataset.raw(slice(None)), []
+        for axis in structure.observations:
+            columns = [batch[item] * 1.0 for item in structure.fit_inputs if item.within is axis]
+            is_whole = ~np.any([np.isnan(x).any(tuple(range(1, x.ndim))) for x in columns], axis=0)
+            keys += hashed.key(*map(hashed.fingerprints, columns))[is_whole].tolist()
+        return sorted(keys)
+
+    given = contents(new.select(past.groups))
+    if len(given) >= _FEWEST_TO_TELL_A_REPEAT and given == contents(past.rows):
+        warn(
+            f"The observations of the groups {_named(new, past.groups)} are exactly those that "
+            "the fit had, so known=True counts them twice. Pass only the rows that it lacks."
+        )
+
+
+def _joined(structure: Structure, new: Dataset, past: Past) -> Dataset:
+    """The new rows, with these groups' earlier observations after them."""
+    groups, history = past.groups, past.rows.raw(slice(None))
     tables = {}
     for item, table in new.tables.items():
         values = np.array(table.raw(slice(None)), "float64")
@@ -111,29 +162,27 @@ def _joined(structure: Structure, new: Dataset, own: Dataset, fitted: np.ndarray
         long = (item for item in structure.fit_inputs if item.within is axis and not item.is_index)
         contents = [tables[item] for item in long]
         members[axis] = Members.of(codes, len(new), contents, given.labels)
-    missing = frozenset(item for item, table in tables.items() if np.isnan(table.values).any())
-    joined = Joined(new, groups, fitted[groups])
-    return Rows(replace(new, tables=tables, members=members, joined=joined), missing)
+    return replace(new, tables=tables, members=members)
 
 
 def with_history(
     structure: Structure,
     rows: Rows,
-    own: Dataset | None,
+    sources: Sequence[Rows],
     known: bool | None,
     *,
     is_by_dim: bool,
     tells_of_fitted: bool,
 ) -> Rows:
-    """New rows, in which the groups that `known` picks have their history from `own`.
+    """New rows, in which the groups that `known` picks have their history from `sources`.
 
-    `own` is None for a fit without its rows. `is_by_dim` says that the index came under the name of
+    A fit without its rows has no sources. `is_by_dim` says that the index came under the name of
     the groups' dim. With `tells_of_fitted`, a forecast that leaves out a history gets a warning.
     """
     new = rows.dataset
     batch = new.raw(slice(None))
     is_meant = np.full(len(new), True) if known else ~_has_outcomes(structure, batch, len(new))
-    if own is None:
+    if not sources:
         if is_meant.any():
             raise ValueError(
                 f"The groups {_named(new, is_meant)} may have been in the fit, which was loaded "
@@ -142,11 +191,12 @@ def with_history(
             )
         return rows
 
-    fitted, is_ambiguous = _readings(structure, own, pd.Index(new.index), is_by_dim)
-    if own.index is not None and (fitted == _NEW).any():
-        strangers = pd.Index(new.index)[fitted == _NEW]
-        warn_of_other_spellings(structure.observations[0].index.name, strangers, own.index)
-    conflicts = _conflicts(structure.fit_inputs, own, batch, fitted)
+    labels, is_fitted = pd.Index(new.index), np.zeros(len(new), bool)
+    pasts, is_ambiguous = _find(structure, sources, labels, is_by_dim)
+    for past in pasts:
+        is_fitted[past.groups] = True
+    _warn_of_strangers(structure, labels[~is_fitted], sources[0].dataset)
+    conflicts = _conflicts(structure.fit_inputs, pasts, batch, len(new))
     for item, differs in conflicts.items():
         if not known and structure.observers(item):
             is_meant &= ~differs
@@ -164,7 +214,6 @@ def with_history(
                 f"it is not the one that the fit had. Pass that one, or {_TAKE_AS_NEW}."
             )
 
-    is_fitted = fitted != _NEW
     if known and not is_fitted.all():
         warn(f"The fit had no groups {_named(new, ~is_fitted)}, so they are taken as new.")
     is_forgotten = is_fitted & ~is_meant & _has_holes(batch, len(new))
@@ -176,4 +225,12 @@ def with_history(
         )
     if not (is_meant & is_fitted).any():
         return rows
-    return _joined(structure, new, own, np.where(is_meant, fitted, _NEW))
+    joined, used = new, []
+    for past in pasts:
+        kept = np.flatnonzero(is_meant[past.groups])
+        if len(kept):
+            used.append(Past(past.groups[kept], past.rows.select(kept), past.missing))
+            _warn_if_repeated(structure, new, used[-1])
+            joined = _joined(structure, joined, used[-1])
+    missing = frozenset(item for item, x in joined.tables.items() if np.isnan(x.values).any())
+    return Rows(replace(joined, joined=Joined(new, used)), missing)

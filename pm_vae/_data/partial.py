@@ -30,13 +30,22 @@ def _column_names(structure: Structure, item: Input) -> list[str]:
 
 def _by_columns(structure: Structure, data: object) -> object:
     """A frame for a dict of columns, or else the data as it is. A single value is one row."""
-    if not isinstance(data, Mapping) or isinstance(data, xr.Dataset):
-        return as_pandas(data) if isinstance(as_pandas(data), pd.DataFrame) else data
-    given = {key: [x] if np.isscalar(x) else x for key, x in data.items()}
     keys = {key for item in structure.inputs for key in item.keys}
     columns = {name for item in structure.inputs for name in _column_names(structure, item)}
+    if isinstance(data, pd.Series) and columns & {x for x in data.index if isinstance(x, str)}:
+        data = data.to_dict()
+    if not isinstance(data, Mapping) or isinstance(data, xr.Dataset):
+        return as_pandas(data) if isinstance(as_pandas(data), pd.DataFrame) else data
+    given = {key: [x] if np.ndim(x) == 0 else x for key, x in data.items()}
     names = {str(getattr(key, "name", key)) for key in given}
-    return pd.DataFrame(given) if names <= columns and not names <= keys else given
+    if not names & (columns - keys):
+        return given
+    if not names <= columns:
+        raise ValueError(
+            f"data has {quoted(sorted(names - columns))} beside columns of the model. Name each "
+            f"entry as one of {quoted(sorted(columns))}."
+        )
+    return pd.DataFrame(given)
 
 
 def _with_all_columns(structure: Structure, frame: pd.DataFrame, item: Input) -> pd.DataFrame:
@@ -82,4 +91,10 @@ def partial_rows(structure: Structure, data: object) -> Rows:
         for item in outcomes
         if item not in dataset.tables
     }
-    return Rows(replace(dataset, tables=dataset.tables | absent), missing | frozenset(absent))
+    # New groups repeat these observations, and should have them in the order given.
+    members = {
+        axis: replace(x, order=np.argsort(x.codes, kind="stable"))
+        for axis, x in dataset.members.items()
+    }
+    dataset = replace(dataset, tables=dataset.tables | absent, members=members)
+    return Rows(dataset, missing | frozenset(absent))

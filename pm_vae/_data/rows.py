@@ -59,6 +59,12 @@ class Split:
     def __post_init__(self) -> None:
         self._seen = self._spot_check()
 
+    @property
+    def sources(self) -> list[Rows]:
+        """The rows as they were passed: those given, and any that came as `validation`."""
+        is_apart = self.validation and len(self.train) == len(self.given)
+        return [self.given, self.validation] if self.validation and is_apart else [self.given]
+
     def _spot_check(self) -> list[int]:
         parts = [
             rows for rows in (self.given, self.validation) if rows and rows.dataset.is_borrowed

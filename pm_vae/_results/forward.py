@@ -1,7 +1,6 @@
 """Running the model forwards with NumPy."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -17,6 +16,9 @@ from pm_vae._q.draws import Plan, draw
 from pm_vae._results import symbolic
 from pm_vae._variational.fit import Fit
 
+# New rows cycle through this many draws of the global variables.
+_GLOBAL_DRAWS = 1000
+
 
 class Forward:
     def __init__(self, fit: Fit, seed: int) -> None:
@@ -26,7 +28,7 @@ class Forward:
         self.weights = {p.variable: np.asarray(value, "float64") for p, value in pairs}
 
     def interpreter(
-        self, n_rows: int, inputs: Batch, values: Mapping[Variable, Any]
+        self, n_rows: int, inputs: Batch, values: Mapping[Variable, np.ndarray]
     ) -> Interpreter:
         known = {**self.weights, self.structure.n_rows: np.int64(n_rows)}
         for item, x in inputs.items():
@@ -85,3 +87,10 @@ class Forward:
     def pieces(self, n_rows: int) -> list[slice]:
         size = max(1, 2**22 // self.structure.width)
         return [slice(i, min(i + size, n_rows)) for i in range(0, n_rows, size)]
+
+    def parts(self, n_rows: int, global_draws: int = _GLOBAL_DRAWS) -> list[slice]:
+        """Runs of new rows, each of which has one draw of the global variables."""
+        count = min(n_rows, global_draws) if self.structure.globals else 1
+        starts = [piece.start for piece in self.pieces(n_rows)]
+        bounds = sorted({*np.linspace(0, n_rows, count + 1).astype(int).tolist(), *starts})
+        return list(map(slice, bounds, bounds[1:]))

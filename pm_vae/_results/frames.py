@@ -102,6 +102,10 @@ def _with_given_cells(filled: pd.Series, given: pd.Series) -> pd.Series:
     has_fractions = pd.api.types.is_float_dtype(cells) and np.any(cells.astype(float) % 1)
     if has_fractions and pd.api.types.is_integer_dtype(filled):
         filled = filled.astype("float64")
+    elif pd.api.types.is_integer_dtype(filled) and pd.api.types.is_numeric_dtype(cells):
+        limits = np.iinfo(getattr(filled.dtype, "numpy_dtype", filled.dtype))
+        if not cells.between(limits.min, limits.max).all():
+            filled = filled.astype("int64")
     filled = filled.copy()
     filled[is_given] = cells.astype(filled.dtype).array
     return filled
@@ -153,6 +157,9 @@ def _columns(
             if item and item.is_index and is_imputed and given:
                 levels = given.index
             levels = levels.get(str(label)) if isinstance(levels, Mapping) else levels
+            if levels is not None and pattern is not None and pattern.isna().all():
+                # A column that was set to NaN has lost the dtype of its labels.
+                dtype = _dtype_of(spec) if pattern.dtype.kind == "f" else dtype
             x = _decoded(_within_support(x, observed, spec, dtype) if observed else x, levels)
             examples = [_own_columns(item, training).get(str(label)), kept]
             x = _as_written(x, [column for column in examples if column is not None])

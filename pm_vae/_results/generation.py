@@ -21,9 +21,6 @@ from pm_vae._results.forward import Forward
 from pm_vae._results.given_cells import with_given
 from pm_vae._variational.fit import Fit
 
-# New rows cycle through this many draws of the global variables.
-_GLOBAL_DRAWS = 1000
-
 
 class Generated(NamedTuple):
     rows: xr.Dataset
@@ -59,17 +56,11 @@ def _sources(fit: Fit, rows: Rows | None, n: int, is_given: bool, forward: Forwa
     return rows.dataset if len(rows) == n else rows.dataset.select(np.zeros(n, int))
 
 
-def _parts(forward: Forward, n: int) -> list[slice]:
-    """Runs of new rows, each of which has one draw of the global variables."""
-    count = min(n, _GLOBAL_DRAWS) if forward.structure.globals else 1
-    starts = [part.start for part in forward.pieces(n)]
-    bounds = sorted({*np.linspace(0, n, count + 1).astype(int).tolist(), *starts})
-    return list(map(slice, bounds, bounds[1:]))
-
-
-def _centres(centres: Centres, forward: Forward, drawn: Drawn) -> Outputs:
-    found = centres.at(forward, drawn.at)
-    for site, given in drawn.given.items():
+def _centres(centres: Centres, ancestral: Ancestral, drawn: Drawn) -> Outputs:
+    found = centres.at(ancestral.forward, drawn.at)
+    # The mean of a cause given only its own parents would forget the conditions.
+    causes = {site: drawn.at.value(site.value) for site in ancestral.causes if site in found}
+    for site, given in (drawn.given | causes).items():
         if has_classes(site):
             flags = given[..., None] == np.arange(found[site].shape[-1])
             given = np.where(np.isnan(given)[..., None], np.nan, flags)
@@ -95,14 +86,15 @@ def generate(
 
     def compute(centres: Centres | None) -> Outputs:
         forward = Forward(fit, seed)
-        dataset, parts = _sources(fit, rows, n, data is not None, forward), _parts(forward, n)
+        dataset = _sources(fit, rows, n, data is not None, forward)
         ancestral, result = Ancestral(forward, conditioned), Collector(dataset)
-        causes = Causes(ancestral, rows, parts, ready_for) if rows and conditioned else None
+        causes = Causes(ancestral, rows, n, ready_for) if rows and conditioned else None
+        parts = causes.parts if causes else forward.parts(n)
         for number, part in enumerate(parts):
             fixed = forward.global_values(number) | (causes.draw(number) if causes else {})
             drawn = ancestral(part.stop - part.start, dataset.read(part), fixed)
             if centres:
-                result[part] = _centres(centres, forward, drawn)
+                result[part] = _centres(centres, ancestral, drawn)
             else:
                 result[part] = {site: drawn.at.value(site.value) for site in observed}
         for name, read in ancestral.stale.items():

@@ -78,10 +78,11 @@ def log_likelihood(
     structure = fit.structure
     warn_if_unnormalized(fit)
     values = _by_draw(fit, rows, n_draws, n_inner, seed)
-    if joined := rows.dataset.joined:
+    if rows.dataset.joined:
         # The new observations are scored given the group's history.
-        history = fit.rows(None).select(joined.fitted)
-        values[:, joined.groups] -= _by_draw(fit, history, n_draws, n_inner, seed)
+        for past in rows.dataset.joined.pasts:
+            history = Rows(past.rows, past.missing)
+            values[:, past.groups] -= _by_draw(fit, history, n_draws, n_inner, seed)
     variables = {_name(structure): (("chain", "draw", structure.row_dim), values[None])}
     found = label(structure, variables, rows.dataset)
     return found if is_new else found.isel({structure.row_dim: _has_data(structure, rows)})

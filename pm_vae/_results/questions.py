@@ -36,7 +36,7 @@ def questioned(
     if data is None:
         return fit, rows
     if structure.observations and (known or known is None) and rows is not data:
-        own = fit.split.given.dataset if fit.split else None
+        own = fit.split.sources if fit.split else []
         is_by_dim = _is_by_dim(structure, data, rows)
         rows = with_history(
             structure, rows, own, known, is_by_dim=is_by_dim, tells_of_fitted=tells_of_fitted
