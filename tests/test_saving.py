@@ -188,3 +188,23 @@ def test_a_released_file_of_each_kind_opens_whole(version, kind):
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-9, err_msg=name)
+
+
+def test_options_that_a_resuming_call_leaves_out_come_from_the_checkpoint(tmp_path):
+    def interrupt(approx, losses, i):
+        if i == 17:
+            raise KeyboardInterrupt
+
+    options = {
+        "obj_optimizer": pv.Adam(learning_rate=0.02),
+        "objective": pv.IWAE(3),
+        "batch_size": 16,
+        "validation": 0.2,
+        "local_rv": {"z": pv.guides.FullRank(hidden=[4])},
+        "random_seed": 5,
+        "data": X,
+    }
+    path = tmp_path / "fit.npz"
+    fit(40, model=small_vae(X), checkpoint=path, callbacks=[interrupt], **options)
+    resumed = pv.fit(model=small_vae(X), data=X, checkpoint=path, progressbar=False)
+    assert_same_fit(resumed, fit(40, model=small_vae(X), **options))

@@ -18,7 +18,7 @@ _EMPHASIS = 5
 
 
 def classifier_weights(program: Program, rows: Rows, given: float | None) -> dict[Q, float]:
-    """By default the labelled rows together count for more than all rows, behind a deep network.
+    """By default the labelled rows together count for more than all rows, behind a network.
 
     In any other model the labels would only add noise to a q that the ELBO can get right.
     """

@@ -1,0 +1,141 @@
+"""The marginal method's algorithms, on NumPy targets whose answers are known."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import special, stats
+
+from pm_vae._marginal import modes, nuts, reweighting
+from pm_vae._marginal.accuracy import accuracy
+from pm_vae._marginal.density import LogDensity
+from pm_vae._marginal.estimates import with_variables_integrated_out
+from pm_vae._marginal.maximum import maximum
+
+
+def unbounded(evaluate, size):
+    return LogDensity(evaluate, np.zeros(size, bool))
+
+
+def gaussian(mean, precision):
+    def evaluate(x):
+        gradient = precision @ (mean - x)
+        return (x - mean) @ gradient / 2, gradient
+
+    return unbounded(evaluate, len(mean))
+
+
+def log_gamma(shapes):
+    """The logarithms of gamma variables. The density's integral is the product of Γ(shape)."""
+    return LogDensity(
+        lambda x: (shapes @ x - np.exp(x).sum(), shapes - np.exp(x)), np.ones(len(shapes), bool)
+    )
+
+
+def two_modes(second_weight):
+    centres, log_weights = np.array([-1.0, 2.5]), np.log([1, second_weight])
+
+    def evaluate(x):
+        logs = log_weights + stats.norm.logpdf(x[0], centres, 0.2)
+        return special.logsumexp(logs), np.array([special.softmax(logs) @ (centres - x[0]) / 0.04])
+
+    return unbounded(evaluate, 1)
+
+
+def assert_follows_log_gamma(found, shapes):
+    for draws, shape in zip(found.draws.T, shapes):
+        truth, levels = stats.loggamma(shape), [0.025, 0.5, 0.975]
+        error = np.quantile(draws, levels) - truth.ppf(levels)
+        np.testing.assert_array_less(np.abs(error), 0.25 * truth.std())
+    error = found.checks.log_marginal_likelihood - special.gammaln(shapes).sum()
+    assert abs(error) < 4 * found.checks.log_marginal_likelihood_error < 0.2
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(-4, 4), min_size=1, max_size=6), st.integers(0, 99))
+def test_a_peak_is_found_at_any_scales(powers, seed):
+    rng, sd = np.random.default_rng(seed), 10.0 ** np.array(powers)
+    mixing = np.eye(len(sd)) + 0.3 * np.tril(rng.normal(size=(len(sd), len(sd))), -1)
+    correlation = mixing @ mixing.T
+    mean = 20 * sd * rng.normal(size=len(sd))
+    density = gaussian(mean, np.linalg.inv(correlation) / np.outer(sd, sd))
+    peak = density.peak_from(np.zeros(len(sd)))
+    assert peak.is_mode
+    np.testing.assert_allclose(peak.point / sd, mean / sd, atol=0.05)
+    found = peak.factor @ peak.factor.T / np.outer(sd, sd)
+    np.testing.assert_allclose(found, correlation, atol=0.01)
+
+
+@pytest.mark.parametrize(("weight", "has_rival"), [(2.0, True), (1000.0, False)])
+def test_the_highest_mode_is_found_from_a_lower_one(weight, has_rival, rng):
+    density = two_modes(weight)
+    found = modes.highest_mode(density, density, 10, np.array([-1.0]), rng)
+    assert found.highest.point == pytest.approx([2.5], abs=0.01)
+    assert found.highest.log_mass == pytest.approx(np.log(weight), abs=0.01)
+    assert (found.rival is not None) == has_rival
+
+
+def test_weights_mend_a_skewed_posterior(rng):
+    shapes = np.array([4.0, 10.0])
+    density = log_gamma(shapes)
+    peak = density.peak_from(np.zeros(2))
+    found, _ = reweighting.around(density, lambda x: density(x)[0], peak, 1, 1000, 4000, rng)
+    assert found.checks.method == "reweighted"
+    assert_follows_log_gamma(found, shapes)
+
+
+def test_a_costly_gaussian_needs_no_weights(rng):
+    mean, cov = np.array([3.0, -1.0]), np.array([[1.0, 0.9], [0.9, 1.0]])
+    density = gaussian(mean, np.linalg.inv(cov))
+    found, _ = reweighting.around(density, None, density.peak_from(mean), 2**20, 1000, 4000, rng)
+    assert found.checks.method == "gaussian"
+    np.testing.assert_allclose(np.cov(found.draws.T), cov, atol=0.08)
+    log_volume = np.linalg.slogdet(2 * np.pi * cov)[1] / 2
+    assert found.checks.log_marginal_likelihood == pytest.approx(log_volume, abs=1e-3)
+
+
+def test_weights_give_up_on_a_funnel(rng):
+    def value(x):
+        return stats.norm.logpdf(x[0], 0, 3) + stats.norm.logpdf(x[1:], 0, np.exp(x[0] / 2)).sum()
+
+    guess = gaussian(np.zeros(10), np.eye(10)).peak_from(np.zeros(10))
+    assert reweighting.reweighted(value, guess, 1000, 4000, rng) is None
+
+
+def test_nuts_reaches_a_long_tail(rng):
+    shapes = np.array([0.7, 2.0])
+    found = nuts.sampled(log_gamma(shapes), np.zeros(2), np.eye(2), 2000, ["a", "b"], rng)
+    assert not found.checks.warnings
+    assert_follows_log_gamma(found, shapes)
+
+
+def test_a_ridge_is_told_from_a_peak():
+    # Only the sum of the last two entries matters.
+    precision = np.array([[4.0, 0, 0], [0, 1, 1], [0, 1, 1]])
+    density = gaussian(np.array([1.0, 2, 3]), precision)
+    found = maximum(density, density.peak_from(np.zeros(3)).point, density.is_bounded)
+    assert found.is_loose.tolist() == [False, True, True]
+    assert found.peak.point[1:].sum() == pytest.approx(5, abs=0.05)
+    assert found.peak.sd[0] == pytest.approx(0.5, rel=0.01)
+
+
+def test_a_variance_beside_an_unknown_mean_is_the_unbiased_one(rng):
+    """With the mean integrated out, the maximum divides by n - 1, where the joint one has n."""
+    y = rng.normal(3, 2, 6)
+
+    def evaluate(theta):
+        distances = (y - theta[0]) / np.exp(theta[1])
+        gradient = [distances.sum() / np.exp(theta[1]), distances @ distances - len(y)]
+        return -distances @ distances / 2 - len(y) * theta[1], np.array(gradient)
+
+    joint, start = LogDensity(evaluate, np.array([False, True])), np.log([y.std()])
+    peak = joint.given(start).peak_from(np.zeros(1))
+    found, peak = with_variables_integrated_out(joint, peak, start, rng)
+    assert np.exp(found.peak.point[0]) == pytest.approx(y.std(ddof=1), rel=0.02)
+    assert peak.point == pytest.approx([y.mean()], abs=0.02)
+
+
+def test_noise_in_a_gradient_is_measured_in_posterior_sds(rng):
+    # Noise of sd s in the gradient moves the mean of a posterior of sd t by s t sds.
+    gradients, rows = 0.05 * rng.normal(size=(4000, 1)), np.zeros((4000, 30))
+    assert accuracy(gradients, rows, np.array([[4.0]])).error == pytest.approx(0.2, rel=0.05)
