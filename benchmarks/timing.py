@@ -24,5 +24,5 @@ def report(title: str, times: dict[str, np.ndarray], unit: str) -> None:
     print(title)
     for name, values in times.items():
         low, middle, high = np.percentile(ours / values, [25, 50, 75])
-        ratio = f"{first} / this = {middle:.2f} ({low:.2f} to {high:.2f})" * (name != first)
+        ratio = f"{first} / this = {middle:.2f} ({low:.2f} to {high:.2f})" if name != first else ""
         print(f"  {name:<16}{np.median(values):>10.4g} {unit}   {ratio}", flush=True)

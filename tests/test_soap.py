@@ -101,8 +101,8 @@ def test_a_checkpoint_resumes_bit_for_bit_at_a_turn_and_between_two(tmp_path):
     assert_same_fit(fit(60, **options), fit(60, model=deep(), local_rv=SMALL))
 
 
-def test_a_pause_at_any_step_leaves_the_next_turn_where_it_was():
-    turns = [eigenbasis.next_turn(step) for step in range(3000)]
+def test_a_pause_at_any_step_leaves_the_next_decomposition_where_it_was():
+    turns = [eigenbasis.next_decomposition(step) for step in range(3000)]
     for step, (before, after) in enumerate(itertools.pairwise(turns), 1):
         assert after == before or before == step < after
 

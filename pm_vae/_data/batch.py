@@ -10,7 +10,7 @@ from pm_vae._model.structure import Input, Observations, Structure
 
 Batch = dict[Input, np.ndarray]
 # The capacity of a batch: how many observations it holds on each axis.
-Room = Mapping[Observations, int]
+Capacity = Mapping[Observations, int]
 K = TypeVar("K")
 
 
@@ -70,13 +70,13 @@ def _example(item: Input) -> np.ndarray:
     return np.nan_to_num(np.resize(first, (1, *item.shape)))
 
 
-def padded(batch: Batch, n_batches: int, n_rows: int, room: Room) -> Batch:
+def padded(batch: Batch, n_batches: int, n_rows: int, capacity: Capacity) -> Batch:
     """Consecutive batches of `n_rows` along a new first axis, with observations up to capacity.
 
     The filling repeats a batch's own observations, so that it is finite wherever they are.
     """
     found = {i: x.reshape(n_batches, n_rows, *i.shape) for i, x in batch.items() if not i.within}
-    for axis, length in room.items():
+    for axis, length in capacity.items():
         numbers, rows = np.divmod(batch[axis.index].astype(int), n_rows)
         totals = np.bincount(numbers, minlength=n_batches)[:, None]
         starts = np.cumsum(totals)[:, None] - totals

@@ -25,7 +25,7 @@ from pm_vae._runners.base import StepGraph
 # Global draws in one call. One more call comes first, to warm the chain up.
 _STEPS_PER_CALL = 20
 # Numbers in a call's largest array.
-_NUMBERS_PER_CALL = 2**16
+_NUMBERS_PER_MOVE = 2**16
 # Numbers for one draw of all rows. With more rows the global draws are close together, so a row's
 # last point stays good and fewer new ones are needed.
 _WORK_PER_DRAW = 2**17
@@ -111,7 +111,7 @@ def draw(integral: Integral, thetas: np.ndarray, first: int) -> DrawsByChunk:
     problem, structure = integral.problem, integral.problem.structure
     width = problem.row_width * n_outcomes(structure.discrete_locals)
     n_fresh = _n_fresh(size_of(structure.continuous_locals), problem.n_train * width)
-    n_rows = even_size(problem.n_train, _NUMBERS_PER_CALL // (width * (n_fresh + 1)))
+    n_rows = even_size(problem.n_train, _NUMBERS_PER_MOVE // (width * (n_fresh + 1)))
     key = (_Kernel, integral.rows.missing, n_rows, n_fresh)
     kernel = integral.kernels(key, lambda: _Kernel(integral, n_rows, n_fresh))
     rest = integral.rows.select(np.arange(first, len(integral.rows))) if first else integral.rows

@@ -198,7 +198,8 @@ class Lattice:
                 f"In {count:,} rows or groups the search for the local variables did not "
                 "settle, so their part of the posterior may be wrong. Use pm.sample."
             )
-        if not self.is_exact and (flags := self._other_modes(theta)).any():
+        flags = np.zeros(0, bool) if self.is_exact else self._other_modes(theta)
+        if flags.any():
             names = quoted([site.name for site in self._integrand.structure.continuous_locals])
             found.append(
                 f"In {flags.sum():,} of {len(flags):,} rows or groups that were tried, the "

@@ -21,7 +21,7 @@ from pm_vae._graph.looping import until
 # In standard deviations. Three such points along an axis are Gauss and Hermite's rule.
 _REACH = math.sqrt(3)
 # Steps after which a row counts as unsettled.
-_MOST_STEPS = 100
+_MOST_NEWTON_STEPS = 100
 # Up to this size, a matrix product is written out.
 LARGEST_WRITTEN_OUT = 8
 # A row is done when its next step is under this many standard deviations.
@@ -158,7 +158,7 @@ def solve(
     length = _Evaluation(*kept[2:]).length * pt.switch(is_better, 1, new_rate)
     is_done = done | (~is_lost & (length < (np.inf if is_linear else _TOLERANCE)))
     start = dict(zip(state, first)) | {pt.scalar(dtype="bool"): pt.gt(skip, 0)}
-    last = until(start, [*kept, new_rate, is_done, is_done.all()], _MOST_STEPS)
+    last = until(start, [*kept, new_rate, is_done, is_done.all()], _MOST_NEWTON_STEPS)
     mean, chol, *seen, rate, done, _ = map(disconnected_grad, last)
     best = _Evaluation(*seen)
     # The last step is too small to need an evaluation.

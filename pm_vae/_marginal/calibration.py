@@ -82,7 +82,8 @@ def lines(found: Calibration) -> list[str]:
     text = [f"Calibrated {_METHODS[found.method]}"]
     if parts:
         text[0] += f": {', '.join(parts)}"
-    if math.isfinite(total := found.log_marginal_likelihood):
+    total = found.log_marginal_likelihood
+    if math.isfinite(total):
         error = found.log_marginal_likelihood_error
         text.append(f"Log marginal likelihood: {total:,.2f} ± {error:.2f}")
     if found.fixed_weights:

@@ -171,7 +171,8 @@ def _rivals_inward(
     target: Target, top: Place, entry: int, factor: np.ndarray, is_bounded: np.ndarray
 ) -> list[Place]:
     """Near a boundary a logarithm is flat whatever lies further in: a ridge, or a higher point."""
-    if not (way := _way_inward(target, top, entry)):
+    way = _way_inward(target, top, entry)
+    if not way:
         return []
     places, place, step = [], top, way[1].point - top.point
     for _ in range(TOLERANCES.most_steps_inward):

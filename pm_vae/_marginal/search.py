@@ -22,7 +22,7 @@ _ROUGH_ROWS = 500
 _ROUGHNESS = 10
 _ROUGHNESS_PER_ROW = 0.1
 # On a log scale, how far a search that finds no mode may take a start: about nine digits.
-_FARTHEST = 20.0
+_FARTHEST_DRIFT = 20.0
 # Evaluations with other random numbers, from which the integrator's error is told.
 _VARIANTS = 3
 # In numbers for each evaluation. Below it, leaving out the gradient is not worth compiling again.
@@ -103,7 +103,7 @@ class Search:
         reach = np.full(self.layout.size, math.inf)
         if not peak.is_mode:
             # With its effects among the variables, a variance can fall without end.
-            reach[self.layout.is_bounded] = _FARTHEST
+            reach[self.layout.is_bounded] = _FARTHEST_DRIFT
         self.start = np.clip(peak.point, self.start - reach, self.start + reach)
         self.estimates = self.start[self.layout.n_variables :]
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pm_vae._base import hashed
-from pm_vae._data.batch import Batch, Room, fingerprints, padded, take
+from pm_vae._data.batch import Batch, Capacity, fingerprints, padded, take
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.rows import Rows
 from pm_vae._graph.precision import Precision, of_values
@@ -56,7 +56,7 @@ class Chunker:
     size: int
 
     @property
-    def _capacity(self) -> Room:
+    def _capacity(self) -> Capacity:
         usual = {axis: self.scaling.usual_size(axis) for axis in self.structure.observations}
         return {
             axis: math.ceil(_SPARE_FACTOR * self.size * per_group) + _SPARE_OBSERVATIONS

@@ -77,9 +77,10 @@ def handwritten(structure: Structure, site: Site) -> Q:
     if isinstance(family, families.Categorical):
         fits = fits and support_of(rv) == support
     if not fits:
+        own = f"{support}, transformed" if site.truncated else support
         raise ValueError(
             f"The q of {site.name!r} is {type(family).__name__}, whose support differs from the "
-            f"variable's ({support}{', transformed' * site.truncated}). Use a q with the same "
+            f"variable's ({own}). Use a q with the same "
             "support, or (mu, rho) for a Gaussian on the unconstrained scale."
         )
     last = (int(support.high) + 1,) if site.discrete else site.shape[-1:]

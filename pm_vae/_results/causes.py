@@ -169,10 +169,10 @@ class Causes:
     def _from_prior(self, cases: slice, n_candidates: int, number: int) -> Iterator[Outputs]:
         """Batches by (row or observation, candidate), weighted by the conditions' density."""
         inputs, n_cases = self.rows.dataset.read(cases), cases.stop - cases.start
-        room = max(1, self._room(inputs, n_cases) // n_cases)
+        capacity = max(1, self._capacity(inputs, n_cases) // n_cases)
         shared = self.forward.global_values(number)
-        for first in range(0, n_candidates, room):
-            size = min(room, n_candidates - first)
+        for first in range(0, n_candidates, capacity):
+            size = min(capacity, n_candidates - first)
             tiled = take(self.fit.structure, inputs, np.tile(np.arange(n_cases), size))
             at, log_weights = self._scored(size * n_cases, tiled, shared)
             found: Outputs = {site: at.value(site.value) for site in self.ancestral.causes}
@@ -181,7 +181,7 @@ class Causes:
                 k: np.swapaxes(x.reshape(size, -1, *x.shape[1:]), 0, 1) for k, x in found.items()
             }
 
-    def _room(self, inputs: Batch, n_cases: int) -> int:
+    def _capacity(self, inputs: Batch, n_cases: int) -> int:
         """How many rows like these make a batch."""
         longest = max(1, *(len(x) / n_cases for x in inputs.values()))
         return int(_NUMBERS_PER_BATCH / (self.fit.structure.width * longest))
@@ -232,8 +232,8 @@ class Causes:
                 continue
             size = EFFORT.particles + EFFORT.particles_per_draw * count
             shared = self.forward.global_values(number)
-            room = max(1, self._room(self.rows.dataset.read(far), len(far)) // size)
-            for some in np.split(far, range(room, len(far), room)):
+            capacity = max(1, self._capacity(self.rows.dataset.read(far), len(far)) // size)
+            for some in np.split(far, range(capacity, len(far), capacity)):
                 for site, x in self._tempered(some, size, shared).items():
                     new = part if len(self.rows) == 1 else some
                     self._keep(site, new, x[:, :count].reshape(-1, *site.shape))

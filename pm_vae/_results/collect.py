@@ -47,11 +47,14 @@ def with_categories(structure: Structure, dataset: xr.Dataset) -> xr.Dataset:
     return dataset.assign_coords(coords)
 
 
+def _has_rows(quantity: Quantity | Input) -> bool:
+    return isinstance(quantity, Input) or quantity.per_row
+
+
 def dims_of(structure: Structure, quantity: Quantity | Input) -> tuple[str, ...]:
-    per_row = isinstance(quantity, Input) or quantity.per_row
-    return (
-        quantity.within.dim if quantity.within else structure.row_dim,
-    ) * per_row + quantity.dims
+    if not _has_rows(quantity):
+        return quantity.dims
+    return (quantity.within.dim if quantity.within else structure.row_dim, *quantity.dims)
 
 
 def by_row(structure: Structure, arrays: Outputs, rows: Rows) -> xr.Dataset:
@@ -66,8 +69,9 @@ def within_of(key: object) -> Observations | None:
 
 
 def shape_of(dataset: Dataset, quantity: Quantity | Input) -> tuple[int, ...]:
-    per_row = isinstance(quantity, Input) or quantity.per_row
-    return (dataset.length(quantity.within),) * per_row + quantity.shape
+    if not _has_rows(quantity):
+        return quantity.shape
+    return (dataset.length(quantity.within), *quantity.shape)
 
 
 class Collector:

@@ -18,7 +18,7 @@ from pm_vae._results.forward import Forward
 from pm_vae._variational.fit import Fit
 
 # Draws of the global variables that a decoded mean averages over.
-_GLOBAL_DRAWS = 100
+_GLOBAL_DRAWS_IN_A_MEAN = 100
 
 
 def _given_values(fit: Fit, values: Any) -> dict[Site, np.ndarray]:
@@ -74,7 +74,7 @@ def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
     n_rows = lengths.pop() if lengths else 1
 
     is_random = any(site in structure.globals and site not in given for site in parents)
-    n_draws = _GLOBAL_DRAWS if is_random else 1
+    n_draws = _GLOBAL_DRAWS_IN_A_MEAN if is_random else 1
 
     def compute(centres: Centres) -> Outputs:
         forward, result = (

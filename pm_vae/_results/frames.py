@@ -51,7 +51,8 @@ def _decoded(x: np.ndarray, levels: Any) -> np.ndarray:
 def _cast(x: np.ndarray, dtype: Any) -> Any:
     if isinstance(dtype, pd.CategoricalDtype):
         known = pd.Index(plain_labels(dtype.categories))
-        if len(new := pd.Index(x).unique().difference(known)):
+        new = pd.Index(x).unique().difference(known)
+        if len(new):
             dtype = pd.CategoricalDtype(dtype.categories.append(new), dtype.ordered)
         return pd.Categorical.from_codes(known.append(new).get_indexer(x), dtype=dtype)
     if pd.api.types.is_integer_dtype(dtype) and x.dtype.kind == "f":

@@ -28,8 +28,12 @@ from pm_vae._variational.fit import Fit
 
 # A call works on about this many numbers in its largest array.
 _NUMBERS_PER_CALL = 2**21
-_FEWEST_ROWS, _MOST_ROWS = 16, 256
+# Bounds on the rows of a call. Fewer would waste it, and short data would be mostly filler in more.
+_FEWEST_ROWS = 16
+_MOST_ROWS = 256
+# Up to so many numbers in a row, float64 costs little.
 _NARROW = 128
+# From this size on, a float32 result may be off by 0.01.
 _COARSE = 2.0**14
 
 
@@ -139,17 +143,17 @@ def kernel(
     separate = global_size > 0 and not shared_globals
     solved = fit.program.joint
     width = fit.program.width * (n_points(solved.density.size) if solved and separate else 1)
-    room = max(1, _NUMBERS_PER_CALL // width)
+    capacity = max(1, _NUMBERS_PER_CALL // width)
     # Few distinct sizes, so that other numbers of draws seldom compile anew.
     wanted = 1 if n_draws == 1 else 10 if n_draws < 100 else 100
-    n_rows = max(room // 8, min(room, 32))
-    if not separate and room // wanted >= _FEWEST_ROWS and wanted > 10:
+    n_rows = max(capacity // 8, min(capacity, 32))
+    if not separate and capacity // wanted >= _FEWEST_ROWS and wanted > 10:
         # More draws of fewer rows: the encoder runs less often, and short data has less filler.
-        n_rows = room // wanted
+        n_rows = capacity // wanted
     few_groups = max(_FEWEST_ROWS, fit.n_train) if fit.structure.observations else n_rows
     n_rows = chunk_size or min(_MOST_ROWS, n_rows, few_groups)
     require_memory({"chunk_size": (n_rows, fit.program.width)}, "Lower it.", "A chunk", copies=3)
-    most = room // n_rows
+    most = capacity // n_rows
     if separate:
         most = min(most, _NUMBERS_PER_CALL // global_size)
     key = (query, missing, n_rows, min(max(1, most), wanted), separate)

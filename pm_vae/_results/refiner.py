@@ -21,7 +21,8 @@ from pm_vae._variational.fit import Fit
 from pm_vae._variational.objectives import elbo_of_rows
 from pm_vae._variational.optimizer import Cycle
 
-_DRAWS_PER_STEP, _STEPS_PER_CALL = 10, 25
+_DRAWS_PER_STEP = 10
+_STEPS_PER_CALL = 25
 _RATE = 0.1
 
 

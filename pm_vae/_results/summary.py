@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 
 from pm_vae._marginal import calibration
+from pm_vae._model.structure import Site
+from pm_vae._q.program import Program
 from pm_vae._variational.fit import Fit
 
 
@@ -39,29 +41,39 @@ def _lines(fit: Fit) -> list[str]:
         lines.append(f"Validation ELBO per row at step {at:,}: {score:,.5g}")
     if len(history.skipped):
         lines.append(f"Skipped steps: {len(history.skipped):,}")
-    count = sum(math.prod(p.shape) for p in fit.program.parameters if not p.internal)
-    lines += (
-        calibration.lines(fit.calibration) + fit.calibration.warnings if fit.calibration else []
-    )
-    return lines + [f"Point estimates: {count:,} numbers"] * bool(count)
+    if fit.calibration:
+        lines += calibration.lines(fit.calibration) + fit.calibration.warnings
+    if count := sum(math.prod(p.shape) for p in fit.program.parameters if not p.internal):
+        lines.append(f"Point estimates: {count:,} numbers")
+    return lines
+
+
+def _shape(site: Site) -> str:
+    lengths = [str(length) for length in site.shape]
+    if site.per_row:
+        lengths.insert(0, site.within.dim if site.within else "rows")
+    return " × ".join(lengths) or "scalar"
+
+
+def _kinds_of_q(program: Program) -> dict[Site, str]:
+    found = {}
+    for q in program.qs:
+        found[q.site] = type(q.family).__name__
+        if q.unconstrained:
+            found[q.site] += ", transformed"
+    for q in program.solved:
+        found[q.site] += ", joint"
+    return found
 
 
 def _table(fit: Fit, kl_forms: Mapping[str, str]) -> pd.DataFrame:
-    families = {p.site: type(p.family).__name__ for p in fit.program.qs}
-    unconstrained = {p.site for p in fit.program.qs if p.unconstrained}
-    solved = [q.site for q in fit.program.solved]
+    kinds = _kinds_of_q(fit.program)
     rows = {
         site.name: {
-            "role": "observed" if site not in families else "local" if site.per_row else "global",
+            "role": "observed" if site not in kinds else "local" if site.per_row else "global",
             "distribution": site.distribution,
-            "shape": " × ".join(
-                [site.within.dim if site.within else "rows"] * site.per_row
-                + [*map(str, site.shape)]
-            )
-            or "scalar",
-            "q": families.get(site, "")
-            + ", transformed" * (site in unconstrained)
-            + ", joint" * (site in solved),
+            "shape": _shape(site),
+            "q": kinds.get(site, ""),
             "KL": kl_forms.get(site.name, ""),
         }
         for site in fit.structure.sites

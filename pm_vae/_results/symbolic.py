@@ -55,7 +55,10 @@ def std(fit: Fit) -> np.ndarray:
 
 def cov(fit: Fit) -> np.ndarray:
     require_memory({"cov": (len(mean(fit)),) * 2}, "Use approx.std.")
-    return (chol := _cholesky(fit)) @ chol.T if _is_correlated(fit) else np.diag(std(fit) ** 2)
+    if not _is_correlated(fit):
+        return np.diag(std(fit) ** 2)
+    chol = _cholesky(fit)
+    return chol @ chol.T
 
 
 def sample_node(
@@ -70,7 +73,8 @@ def sample_node(
     # An expression such as model.logp() reads value variables, on the unconstrained scale.
     values = {}
     for rv in model.free_RVs:
-        if (value := model.rvs_to_values[rv]) in leaves(nodes) and value not in memo:
+        value = model.rvs_to_values[rv]
+        if value in leaves(nodes) and value not in memo:
             transform = model.rvs_to_transforms[rv]
             values[value] = rv if transform is None else transform.forward(rv, *rv.owner.inputs)
     nodes = substitute(nodes, values)
@@ -79,7 +83,8 @@ def sample_node(
         postorder(nodes, lambda var: () if var in free or var in memo else inputs_of(var))
     )
     local = [site.name for var, site in free.items() if site.per_row and var in reached]
-    if local and (edited := [i.name for i in structure.inputs if i.name in map(str, replacements)]):
+    edited = [item.name for item in structure.inputs if item.name in map(str, replacements)]
+    if local and edited:
         raise ValueError(
             f"{quoted(local)} is local, so its q depends on the data, and more_replacements cannot "
             f"change {quoted(edited)}. Use approx.sample(data=...)."
@@ -111,7 +116,7 @@ def sample_node(
     for var, site in free.items():
         if var in reached:
             (value,) = substitute([draws.value(site).tensor], ours)
-            dims = [*[structure.row_dim] * site.per_row, *site.dims]
+            dims = [structure.row_dim, *site.dims] if site.per_row else list(site.dims)
             value = value.transpose([dims.index(dim) for dim in site.user_dims]).astype(var.dtype)
             memo[var] = with_dims(value, var.type.dims) if is_labelled(var) else value
     outputs = lower(substitute(nodes, memo, duplicate))

@@ -25,7 +25,8 @@ class Checkpoint:
 
     def write(self, fit: Fit, last: bool = False) -> None:
         """At most once a second, and for at most 3% of the time. A failure does not end the fit."""
-        if fit.runner.process_index or ((now := time.monotonic()) < self._due and not last):
+        now = time.monotonic()
+        if fit.runner.process_index or (now < self._due and not last):
             return
         try:
             contents.save(fit, self.path, is_locked=True)

@@ -119,7 +119,8 @@ def _check(value: object, spec: object, place: str) -> None:
         for item in value:
             _check(item, spec[0], place)
     elif isinstance(spec, dict) and isinstance(value, dict):
-        if str not in spec and (odd := spec.keys() ^ value.keys()):
+        odd = spec.keys() ^ value.keys()
+        if odd and str not in spec:
             raise ValueError(f"{min(odd)!r} is lacking or unknown in its {place or 'header'}")
         for key, item in value.items():
             _check(item, spec.get(str) or spec[key], f"{place} {key}".strip())

@@ -45,7 +45,8 @@ def broken_condition(
         (per_row if draws.scope.values[var].copies else shared)[var] = x
 
     joint = fit.program.joint
-    if joint and thorough and at_centre and (count := int(per_row[joint.solution.unsettled].sum())):
+    count = int(per_row[joint.solution.unsettled].sum()) if joint and thorough and at_centre else 0
+    if count:
         warn(
             f"In {count:,} of {len(rows):,} rows or groups that were tried, the search for the "
             "local variables did not settle, so their results may be far off. See approx.gaps()."
@@ -78,7 +79,9 @@ def require_valid(fit: Fit, is_last: bool = False) -> None:
     if broken := broken_condition(fit, at_centre=True, thorough=is_last, hidden=True):
         raise ValueError(f"{broken} at step {fit.state.step:,}, so the fit would be wrong. {_FIX}")
     is_random = is_last and fit.structure.latents and fit.state.step
-    if is_random and (broken := broken_condition(fit, at_centre=False, thorough=True, hidden=True)):
+    if not is_random:
+        return
+    if broken := broken_condition(fit, at_centre=False, thorough=True, hidden=True):
         warn(f"{broken} at some draws from q, so the ELBO and the evidence are too high. {_FIX}")
 
 

@@ -1,7 +1,7 @@
 """Adam in the eigenbasis of a layer's gradients: SOAP (Vyas and others 2024).
 
-Steps rotate the gradient and gather its covariance. The bases are turned between steps, in NumPy,
-which costs no compiling and keeps the decomposition out of the loop.
+Steps rotate the gradient and gather its covariance. The eigendecompositions are made between steps,
+in NumPy, which costs no compiling and keeps them out of the loop.
 """
 
 import math
@@ -21,15 +21,37 @@ from threadpoolctl import ThreadpoolController
 from pm_vae._graph.looping import until
 from pm_vae._graph.walk import op_of
 
-# The longest side that is rotated. A kernel is used at every pixel, so it can bear a longer one.
-_LONGEST, _LONGEST_OF_KERNEL = 320, 640
-# How much of each running mean is kept at an update.
-_MEAN, _SQUARE, _COVARIANCE = 0.9, 0.99, 0.95
-# Steps between updates of the covariances, and between turns of the bases.
-_GATHER, _TURN = 10, 200
-# The bases go stale fastest at the start.
-_EARLY_TURNS = np.cumsum([10] * 6 + [12] * 4 + [17] + [25] * 3 + [50] * 4 + [100] * 4).tolist()
-_TINY, _FLOOR = 1e-8, 1e-3
+
+@dataclass(frozen=True)
+class Constants:
+    """The numbers of the method.
+
+    Attributes
+    ----------
+    longest_side, longest_side_of_kernel
+        A longer side is not rotated. A kernel is used at every pixel, so it can bear a longer one.
+    mean_decay, square_decay, covariance_decay
+        How much of each running mean is kept at an update.
+    steps_per_covariance, steps_per_decomposition
+        Steps between updates of the covariances, and of the bases.
+    least_floor, relative_floor
+        A layer's floor is the first, plus the second times its root mean square gradient.
+    """
+
+    longest_side: int = 320
+    longest_side_of_kernel: int = 640
+    mean_decay: float = 0.9
+    square_decay: float = 0.99
+    covariance_decay: float = 0.95
+    steps_per_covariance: int = 10
+    steps_per_decomposition: int = 200
+    least_floor: float = 1e-8
+    relative_floor: float = 1e-3
+
+
+CONSTANTS = Constants()
+# The steps of the first decompositions, which are closer since the bases go stale fastest then.
+_EARLY = np.cumsum([10] * 6 + [12] * 4 + [17] + [25] * 3 + [50] * 4 + [100] * 4).tolist()
 
 _threads = cache(ThreadpoolController)
 
@@ -45,7 +67,8 @@ def _factors(x: Variable) -> tuple[Variable, Variable] | None:
         return tuple(x.owner.inputs)
     if isinstance(op, Mul) and len(x.owner.inputs) == 2:
         product, scale = x.owner.inputs
-        if all(scale.broadcastable) and (found := _factors(product)):
+        found = _factors(product) if all(scale.broadcastable) else None
+        if found:
             return found[0], found[1] * scale
     return None
 
@@ -72,20 +95,22 @@ class Layer:
 
     @classmethod
     def of_weight(cls, shape: tuple[int, ...]) -> "Layer":
-        longest = _LONGEST_OF_KERNEL if len(shape) > 2 else _LONGEST
+        longest = CONSTANTS.longest_side_of_kernel if len(shape) > 2 else CONSTANTS.longest_side
         shape = (math.prod(shape[:-1]), shape[-1])
         sides = [
             Side(axis, _shared(np.eye(n)), _shared(np.zeros((n, n))))
             for axis, n in enumerate(shape)
             if 1 < n <= longest
         ]
-        return cls(sides, *map(_shared, (np.zeros(shape), np.zeros(shape), np.array(_TINY))))
+        floor = _shared(np.array(CONSTANTS.least_floor))
+        return cls(sides, _shared(np.zeros(shape)), _shared(np.zeros(shape)), floor)
 
     def into(self, gradient: Variable, n_rows: int) -> Variable:
         shape = self.mean.type.shape
         # Where the batch is shorter than the other side, rotating a factor is less work.
         early = [side for side in self.sides if n_rows < shape[1 - side.axis]]
-        if early and (factors := _factors(gradient)):
+        factors = _factors(gradient) if early else None
+        if factors:
             left, right = factors
             for side in early:
                 if side.axis:
@@ -109,34 +134,37 @@ def directions(
     rotated: Mapping[Layer, Variable],
 ) -> tuple[list[Variable], dict[Variable, Variable]]:
     """From rotated gradients, each layer's step at a rate of 1, and the updates of all arrays."""
-    count = _shared(np.zeros(()))
+    count, every = _shared(np.zeros(())), CONSTANTS.steps_per_covariance
+    beta1, beta2 = CONSTANTS.mean_decay, CONSTANTS.square_decay
     # The count circles once both corrections are 1, since float32 would stop at 2**24.
-    t = pt.switch(count < 1000 * _GATHER, count, count - _GATHER) + 1
+    t = pt.switch(count < 1000 * every, count, count - every) + 1
     updates, found = {count: t}, []
-    size = pt.sqrt(1 - _SQUARE**t) / (1 - _MEAN**t)
+    size = pt.sqrt(1 - beta2**t) / (1 - beta1**t)
     for layer, x in rotated.items():
-        updates[layer.mean] = mean = _MEAN * layer.mean + (1 - _MEAN) * x
-        updates[layer.square] = square = _SQUARE * layer.square + (1 - _SQUARE) * x**2
+        updates[layer.mean] = mean = beta1 * layer.mean + (1 - beta1) * x
+        updates[layer.square] = square = beta2 * layer.square + (1 - beta2) * x**2
         updates |= {x: x for x in (layer.floor, *(side.basis for side in layer.sides))}
         found.append(layer.back(size * mean / (pt.sqrt(square) + layer.floor)))
-    return found, updates | _gathered(rotated, pt.eq(t % _GATHER, 0) | (t < 3 * _GATHER))
+    return found, updates | _gathered(rotated, pt.eq(t % every, 0) | (t < 3 * every))
 
 
 def _gathered(rotated: Mapping[Layer, Variable], is_due: Variable) -> dict[Variable, Variable]:
     # A loop of one pass or none is a branch that computes nothing when it is not taken.
-    is_done = pt.scalar(dtype="bool")
+    is_done, decay = pt.scalar(dtype="bool"), CONSTANTS.covariance_decay
     start, following = {}, []
     for layer, gradient in rotated.items():
-        x = gradient * pt.switch(is_done, 0.0, math.sqrt(1 - _COVARIANCE))
+        x = gradient * pt.switch(is_done, 0.0, math.sqrt(1 - decay))
         for side in layer.sides:
-            start[old := side.covariance.type()] = side.covariance
-            following.append(_COVARIANCE * old + (x.T @ x if side.axis else x @ x.T))
+            old = side.covariance.type()
+            start[old] = side.covariance
+            following.append(decay * old + (x.T @ x if side.axis else x @ x.T))
     found = until(start | {is_done: ~is_due}, [*following, pt.constant(np.True_)], 1)
     return dict(zip(start.values(), found))
 
 
-def next_turn(step: int) -> int:
-    return next((x for x in _EARLY_TURNS if x > step), (step // _TURN + 1) * _TURN)
+def next_decomposition(step: int) -> int:
+    every = CONSTANTS.steps_per_decomposition
+    return next((x for x in _EARLY if x > step), (step // every + 1) * every)
 
 
 def _decomposed(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -145,7 +173,7 @@ def _decomposed(covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.linalg.eigh(covariance + np.diag(ramp))
 
 
-def turn(
+def in_new_bases(
     layers: Sequence[Layer], state: Mapping[Variable, ArrayLike]
 ) -> dict[Variable, np.ndarray]:
     """The arrays that change when each basis moves to the eigenvectors of its covariance."""
@@ -164,6 +192,7 @@ def turn(
                     mean, square = mean @ vectors, square @ vectors**2
                 else:
                     mean, square = vectors.T @ mean, vectors.T**2 @ square
-            floor = _TINY + _FLOOR * np.sqrt(square.mean(dtype="float64"))
+            typical = np.sqrt(square.mean(dtype="float64"))
+            floor = CONSTANTS.least_floor + CONSTANTS.relative_floor * typical
             new |= {layer.mean: mean, layer.square: square, layer.floor: floor}
     return new

@@ -63,7 +63,8 @@ def _bound(objective: Objective, terms: Terms, method: str) -> Bound:
             f"{name}.bound must return a tensor with one value for each row, or a Bound, which "
             "has path_weights where the gradient is doubly reparameterized."
         )
-    if bound.surrogate is None and (scored := [q.site.name for q in terms.program.scored]):
+    scored = [q.site.name for q in terms.program.scored]
+    if scored and bound.surrogate is None:
         raise ValueError(
             f"{name} gives no gradient for the discrete {quoted(scored)}, which has too many "
             "outcomes to be summed out. Use pv.ELBO or pv.IWAE."

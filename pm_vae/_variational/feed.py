@@ -43,13 +43,13 @@ class Feed:
         return self.order.places < self.order.sizes(steps)[:, None]
 
     def doublings(self, steps: np.ndarray) -> np.ndarray:
-        """Above 0 for the steps whose groups do not fit into the usual room."""
+        """Above 0 for the steps whose groups do not fit into the usual capacity."""
         if self.packing is None:
             return np.zeros(len(steps), int)
         return self.packing.doublings(self.order.rows(steps), self._kept(steps))
 
     def _rows(self, steps: np.ndarray, keys: np.ndarray) -> Batch:
-        """In the least room that any of the steps needs. One that needs more is left empty."""
+        """The batches have the least capacity that any step needs. A larger one is left empty."""
         if self.packing is None:
             found = self.dataset.observe(self.order.read(steps), keys.ravel())
             return {item: x.reshape(len(steps), -1, *item.shape) for item, x in found.items()}
@@ -57,7 +57,7 @@ class Feed:
         least = int(doublings.min())
         kept = self._kept(steps) & (doublings == least)[:, None]
         batch = self.dataset.raw(rows.ravel(), kept.ravel())
-        batch = padded(batch, len(steps), rows.shape[1], self.packing.room(least))
+        batch = padded(batch, len(steps), rows.shape[1], self.packing.capacity(least))
         return {item: x[:, self.runner.own_places(x.shape[1])] for item, x in batch.items()}
 
     @property

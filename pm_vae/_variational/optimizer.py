@@ -115,8 +115,10 @@ def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
         return rate
     # Steps in proportion to the value let a mean of 1000 be reached from 0.
     value, start = parameter.variable, parameter.declaration.initializer
-    if isinstance(start, Fixed) and (is_far := np.abs(start.value) >= least_offset).any():
-        value = value - np.where(is_far, start.value, 0)
+    if isinstance(start, Fixed):
+        offset = np.where(np.abs(start.value) >= least_offset, start.value, 0)
+        if offset.any():
+            value = value - offset
     return rate * pt.maximum(1, pt.abs(value) / 5)
 
 
@@ -138,8 +140,9 @@ def _along(
     updates = pm.adam([slope], [moved], learning_rate=factor * _FREE_RATE, beta2=0.99)
     step, start = units @ (updates[moved] - moved), 0
     for p in gradients:
-        part = step[start : (start := start + math.prod(p.shape))]
-        updates[p.variable] = p.variable + part.reshape(p.shape)
+        stop = start + math.prod(p.shape)
+        updates[p.variable] = p.variable + step[start:stop].reshape(p.shape)
+        start = stop
     return updates
 
 

@@ -22,7 +22,8 @@ def _position(step: int, stop: int, epoch: int) -> str:
 def _scores(history: History, count: int, validates: bool) -> str:
     """The ELBO itself, whatever the objective, so that it compares with the validation's."""
     recent = history.elbo(slice(-count, None))
-    if not len(recent := recent[np.isfinite(recent)]):
+    recent = recent[np.isfinite(recent)]
+    if not len(recent):
         return ""
     text = f"ELBO per row {recent.mean():,.5g}"
     if validates and history.validation:

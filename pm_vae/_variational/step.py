@@ -32,13 +32,13 @@ class Step:
     slots: dict[Slot, np.ndarray]
     layers: Sequence[eigenbasis.Layer]
 
-    def next_turn(self, step: int) -> int:
-        return eigenbasis.next_turn(step) if self.layers else limits.MOST_STEPS + 1
+    def next_decomposition(self, step: int) -> int:
+        return eigenbasis.next_decomposition(step) if self.layers else limits.MOST_STEPS + 1
 
-    def turned(self, arrays: Sequence[ArrayLike], runner: Runner) -> list[ArrayLike]:
+    def in_new_bases(self, arrays: Sequence[ArrayLike], runner: Runner) -> list[ArrayLike]:
         state = dict(zip(self.graph.state, arrays))
         # Another kind of processor may find other eigenvectors.
-        for var, value in eigenbasis.turn(self.layers, state).items():
+        for var, value in eigenbasis.in_new_bases(self.layers, state).items():
             state[var] = runner.agreed(value.ravel()).reshape(value.shape)
         return list(state.values())
 

@@ -198,7 +198,10 @@ def _take_steps(fit: Fit, trainer: Trainer, stop: int, watchers: Watchers) -> No
     validate_if_due(first)  # an interrupt may have come between a step and its validation
     bar = progress_bar(history, stop, epoch, validates, shown, watchers.theme)
     with bar as show, closing(states):
-        while not fit.stopping.stopped and (state := next(states, None)):
+        while not fit.stopping.stopped:
+            state = next(states, None)
+            if state is None:
+                break
             before, fit.state, step = fit.state.step, state, state.step
             # That costs nothing in a long fit.
             if step >= _FIRST_CHECK and step.bit_length() > before.bit_length():

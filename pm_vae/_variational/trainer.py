@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
+from pm_vae._base.types import Array
 from pm_vae._data.rows import Rows
 from pm_vae._q.program import Program
 from pm_vae._runners.base import Runner
@@ -21,7 +23,8 @@ from pm_vae._variational.state import TrainState
 from pm_vae._variational.step import build_step
 
 # This many non-finite steps within the window end a fit.
-_MOST_SKIPPED, _WINDOW = 10, 100
+_MOST_SKIPPED = 10
+_WINDOW = 100
 
 
 class NonFiniteError(FloatingPointError):
@@ -37,12 +40,12 @@ class NonFiniteError(FloatingPointError):
 
 
 class _Block(NamedTuple):
-    """The feed of a run of steps, and by their numbers that of the steps that need more room."""
+    """The feed of a run of steps, and by step that of those with a very large group."""
 
-    usual: list[Any]
-    large: dict[int, list[Any]]
+    usual: list[Array]
+    large: dict[int, list[Array]]
 
-    def span(self, first: int, start: int, end: int) -> tuple[list[Any], int, int]:
+    def span(self, first: int, start: int, end: int) -> tuple[list[Array], int, int]:
         """The feed for as many of the steps from `start` to `end` as one call can take."""
         if start in self.large:
             return self.large[start], 0, 1
@@ -77,7 +80,7 @@ class Trainer:
         usual = self._staged(steps, cycle, self.block_length) if len(large) < len(steps) else []
         return _Block(usual, {int(x): self._staged(x[None], cycle, 1) for x in large})
 
-    def _staged(self, steps: np.ndarray, cycle: Cycle, length: int) -> list[Any]:
+    def _staged(self, steps: np.ndarray, cycle: Cycle, length: int) -> list[Array]:
         arrays = self.feed(steps)
         factors = rate_factors(self._optimizer, cycle, steps)
         arrays[self.step.rate_factor] = factors.astype(self.runner.dtype)
@@ -114,30 +117,36 @@ class Trainer:
         columns = list(self.step.estimate.statistics)
         history.write(state.step, columns, np.zeros((0, len(columns))))
         for first, block in self._blocks(state.step, stop, cycle):
-            careful_until = 0
-            while (start := state.step) < (last := min(first + self.block_length, stop)):
-                turn = self.step.next_turn(start)
-                end = start + 1 if start < careful_until else min(last, next_pause(start), turn)
+            careful_until, last = 0, min(first + self.block_length, stop)
+            while state.step < last:
+                start = state.step
+                decomposition = self.step.next_decomposition(start)
+                end = min(last, next_pause(start), decomposition)
+                if start < careful_until:
+                    end = start + 1
                 feed, low, high = block.span(first, start, end)
                 arrays, table, finite = self.loop(self.step.flatten(state), feed, low, high)
                 end = start + high - low
                 if finite and np.isfinite(table).all():
-                    arrays = self.step.turned(arrays, self.runner) if end == turn else arrays
+                    if end == decomposition:
+                        arrays = self.step.in_new_bases(arrays, self.runner)
                     history.write(start, columns, table)
-                    yield (state := self.step.unflatten(end, arrays))
+                    state = self.step.unflatten(end, arrays)
+                    yield state
                 elif end > start + 1:
                     # Checking many steps at once costs nothing. Now find the bad ones among them.
                     careful_until = end
                 else:
                     self.last_fault = self._blame(table[0], arrays)
                     history.write(start, columns, np.full(table.shape, np.nan))
-                    yield (state := replace(state, step=end))
+                    state = replace(state, step=end)
+                    yield state
                     if np.isnan(history.loss[-_WINDOW:]).sum() >= _MOST_SKIPPED:
                         raise self._error(history)
         if 0 < state.step == len(history.skipped):
             raise self._error(history)
 
-    def _blame(self, statistics: np.ndarray, arrays: list[Any]) -> str:
+    def _blame(self, statistics: np.ndarray, arrays: list[ArrayLike]) -> str:
         faults = [
             f"the {'KL term' if key.kind == 'kl' else 'log-density'} of {key.name!r} was {value}"
             for key, value in zip(self.step.estimate.statistics, statistics)

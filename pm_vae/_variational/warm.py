@@ -120,7 +120,8 @@ def extents_from(old: Fit, extents: Mapping[str, Extent]) -> dict[str, Extent]:
     """The encoder has met the old rows too."""
     found = dict(extents)
     for name, was in old.origin.extents.items():
-        if (now := found.get(name)) is not None and np.shape(now.low) == np.shape(was.low):
+        now = found.get(name)
+        if now is not None and np.shape(now.low) == np.shape(was.low):
             found[name] = now.joined(was)
     return found
 
@@ -147,7 +148,8 @@ def weights_from(old: Fit, program: Program) -> tuple[Arrays, Arrays]:
     weights, kept, fresh = {}, {}, []
     for p in program.parameters:
         was = None if p in unfit else before.get(p.name)
-        if was is not None and (found := regrowth.carried(p, was.astype("float64"))):
+        found = None if was is None else regrowth.carried(p, was.astype("float64"))
+        if found:
             weights[p.name], kept[p.name] = found
         else:
             fresh.append(p.name)

@@ -18,7 +18,8 @@ def widened(fit: Fit, rows: Rows) -> Fit:
 
     Those twins' own q is untrained, but such rows are unlike the training rows, and so are refined.
     """
-    if not (inputs := completable(fit.structure, rows.missing)):
+    inputs = completable(fit.structure, rows.missing)
+    if not inputs:
         return fit
 
     def build() -> tuple[Program, Cache]:

@@ -173,7 +173,8 @@ def count_vae(
     if one_of("likelihood", likelihood, ("negative_binomial", "zero_inflated")) == "zero_inflated":
         options["is_inflated"] = True
     if batch is not None:
-        if len(unlabelled := np.flatnonzero(pd.isna(np.asarray(batch, object)))):
+        unlabelled = np.flatnonzero(pd.isna(np.asarray(batch, object)))
+        if len(unlabelled):
             raise ValueError(
                 f"batch is missing in row {unlabelled[0]}. Drop such cells, or give them a label."
             )

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,31 @@ from pm_vae._variational.trainer import NonFiniteError
 
 Finding = tuple[bool, str]
 
-_FEWEST_STEPS, _SHORT = 40, 1000
-_NEGLIGIBLE_GAP = 0.02
-_MOST_ROWS, _EVIDENCE_ROWS = 2000, 256
+
+@dataclass(frozen=True)
+class Thresholds:
+    """What the findings rest on.
+
+    Attributes
+    ----------
+    fewest_steps
+        A shorter trace cannot be split into quarters that tell anything.
+    short_fit
+        In steps. Below it the decay of the rate flattens the trace, so more steps are tried.
+    negligible_gap
+        In nats per row. With the evidence this near the ELBO, heavy tails weigh little.
+    most_rows, evidence_rows
+        Rows on which the ELBO is scored, and the costlier evidence.
+    """
+
+    fewest_steps: int = 40
+    short_fit: int = 1000
+    negligible_gap: float = 0.02
+    most_rows: int = 2000
+    evidence_rows: int = 256
+
+
+THRESHOLDS = Thresholds()
 
 
 def _numbers_per_row(fit: Fit) -> float:
@@ -51,15 +74,17 @@ def _displaced_globals(fit: Fit, seed: int) -> list[str]:
     slopes = zip(*([gradients[x.mean.name] for x in gaussians.values()] for _, gradients in found))
     names = []
     for (site, gaussian), slope in zip(gaussians.items(), slopes):
-        pull = np.array(slope) * fit.n_train * np.exp(fit.weights[gaussian.log_scale.name])
-        if np.any(np.abs(pull.mean(axis=0)) > 1 + 5 * pull.std(axis=0) / math.sqrt(len(pull))):
+        # The gradient in q's sds is about the distance from the optimum in those.
+        distance = np.array(slope) * fit.n_train * np.exp(fit.weights[gaussian.log_scale.name])
+        error = distance.std(axis=0) / math.sqrt(len(distance))
+        if np.any(np.abs(distance.mean(axis=0)) > 1 + 5 * error):
             names.append(site.name)
     return names
 
 
 def _gain_from_more_steps(fit: Fit, rows: Rows, seed: int) -> float:
     """What as many steps again add to the ELBO per row, beyond the noise. A copy takes them."""
-    other, rows = fit.continued(fit.settings), rows.spread(_MOST_ROWS)
+    other, rows = fit.continued(fit.settings), rows.spread(THRESHOLDS.most_rows)
     cycle = Cycle(fit.state.step, 2 * fit.state.step)
     states = trainer_of(fit).run(
         other.state, cycle.stop, cycle, other.history, lambda _: cycle.stop
@@ -75,10 +100,11 @@ def _gain_from_more_steps(fit: Fit, rows: Rows, seed: int) -> float:
 
 def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Finding:
     history, fix = fit.history, f"Train on with approx.refine({max(fit.state.step, 1000)})."
-    if (best := fit.stopping.best) and fit.stopping.stopped:
+    best = fit.stopping.best
+    if best and fit.stopping.stopped:
         return False, f"Converged: the validation ELBO was best at step {best.step:,}."
     objective = -history.loss[np.isfinite(history.loss)]
-    if len(objective) < _FEWEST_STEPS:
+    if len(objective) < THRESHOLDS.fewest_steps:
         return True, f"Not converged: {len(objective)} steps are too few to tell. {fix}"
     before, last = np.array_split(objective, 4)[2:]
     gain, error = _difference(last, before)
@@ -92,7 +118,7 @@ def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Fi
     if abs(gain) > max(3 * error, limit):
         return True, f"Not converged: {seen}. {fix if gain > 0 else 'Lower the learning rate.'}"
     # The default rate decays to zero, which flattens the end of even the shortest trace.
-    is_short = fit.state.step < _SHORT and fit.settings.own_optimizer is not None
+    is_short = fit.state.step < THRESHOLDS.short_fit and fit.settings.own_optimizer is not None
     if is_short and fit.split and not fit.settings.lacking and fit.calibration is None:
         if (gain := _gain_from_more_steps(fit, rows, seed)) > limit:
             return (
@@ -101,7 +127,8 @@ def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Fi
             )
     elif is_short:
         return True, f"Not converged: {fit.state.step} steps are too few to tell. {fix}"
-    if not has_globals_right and (names := _displaced_globals(fit, seed)):
+    names = [] if has_globals_right else _displaced_globals(fit, seed)
+    if names:
         return True, (
             f"Not converged: the mean of {quoted(names)} is more than one standard deviation from "
             f"its optimum. {fix} A larger batch_size helps too."
@@ -110,7 +137,7 @@ def _convergence(fit: Fit, rows: Rows, seed: int, has_globals_right: bool) -> Fi
 
 
 def _collapse(fit: Fit, rows: Rows, seed: int) -> Finding:
-    usage = latents.usage(fit, rows.spread(_MOST_ROWS), 10, seed)
+    usage = latents.usage(fit, rows.spread(THRESHOLDS.most_rows), 10, seed)
     sites = fit.structure.declared_locals
     counts = {site.name: int(usage[f"{site.name}_active"].sum()) for site in sites}
     if unused := [name for name, count in counts.items() if not count]:
@@ -130,7 +157,7 @@ def _overfit(fit: Fit, held_out: Rows | None, seed: int) -> Finding:
             "Pass held-out rows to diagnose, or fit with validation=0.1."
         )
     train, test = (
-        bounds.elbo(fit, rows.spread(_MOST_ROWS), 10, seed)["elbo"].to_numpy()
+        bounds.elbo(fit, rows.spread(THRESHOLDS.most_rows), 10, seed)["elbo"].to_numpy()
         for rows in (fit.split.train, held_out)
     )
     gap, error = _difference(train, test)
@@ -144,7 +171,7 @@ def _overfit(fit: Fit, held_out: Rows | None, seed: int) -> Finding:
 
 
 def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
-    evidence = bounds.log_evidence(fit, rows.spread(_EVIDENCE_ROWS), 1000, seed, None)
+    evidence = bounds.log_evidence(fit, rows.spread(THRESHOLDS.evidence_rows), 1000, seed, None)
     fraction = np.mean(~(evidence["pareto_k"].to_numpy() <= bounds.PARETO_K_LIMIT))
     gap = float(evidence["gap"].mean())
     seen = (
@@ -152,15 +179,16 @@ def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
         f"and the evidence is {gap:.3g} nats per row above the ELBO"
     )
     # A tail a little heavier than q's gives a high k even when the weights are nearly equal.
-    if fraction > 0.1 and gap <= _NEGLIGIBLE_GAP:
+    if fraction > 0.1 and gap <= THRESHOLDS.negligible_gap:
         return False, f"Reliable evidence: {seen}. With so small a gap, those tails weigh little."
     if fraction > 0.1:
-        return True, (
+        text = (
             f"Unreliable evidence: {seen}. Read log_evidence as a lower bound, and see whether it "
             "rises with n_samples."
-            + " A richer q such as pv.guides.IAF helps."
-            * (not fit.program.joint)
         )
+        if not fit.program.joint:
+            text += " A richer q such as pv.guides.IAF helps."
+        return True, text
     return False, f"Reliable evidence: {seen}."
 
 

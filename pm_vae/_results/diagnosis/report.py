@@ -28,8 +28,9 @@ class Report:
         marked = [("! ", text) for text in self.warnings.values()]
         marked += [("- ", text) for text in self.notes.values()]
         count = len(self.warnings)
-        title = f"{count} warning{'s' * (count > 1)}." if count else "No warnings."
-        title += " The global variables could not be checked." * (UNCHECKED in self.notes)
+        title = {0: "No warnings.", 1: "1 warning."}.get(count, f"{count} warnings.")
+        if UNCHECKED in self.notes:
+            title += " The global variables could not be checked."
         return "\n".join(
             [title]
             + [textwrap.fill(x, 88, initial_indent=m, subsequent_indent="  ") for m, x in marked]
