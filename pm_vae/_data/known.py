@@ -34,7 +34,7 @@ def _positions(labels: pd.Index, among: pd.Index) -> np.ndarray:
     distinct = among[is_first]
     as_text = {text: i for i, text in enumerate(distinct.astype(str))}
     by_text = np.array([as_text.get(text, _NEW) for text in labels.astype(str)], int)
-    by_value = distinct.get_indexer(labels)
+    by_value = distinct.astype(object).get_indexer(labels.astype(object))
     return places[np.where(by_value == _NEW, by_text, by_value)]
 
 
