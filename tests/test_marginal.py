@@ -6,6 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+from pm_vae._base import hashed
+from pm_vae._integrate.rules import Rule
 from pm_vae._marginal import modes, nuts, reweighting
 from pm_vae._marginal.accuracy import accuracy
 from pm_vae._marginal.density import LogDensity
@@ -139,3 +141,23 @@ def test_noise_in_a_gradient_is_measured_in_posterior_sds(rng):
     # Noise of sd s in the gradient moves the mean of a posterior of sd t by s t sds.
     gradients, rows = 0.05 * rng.normal(size=(4000, 1)), np.zeros((4000, 30))
     assert accuracy(gradients, rows, np.array([[4.0]])).error == pytest.approx(0.2, rel=0.05)
+
+
+def test_the_stated_error_of_the_evidence_is_its_scatter(rng):
+    """Mirrored draws of a symmetric posterior have equal weights, and count once."""
+    density = gaussian(np.zeros(3), np.eye(3))
+    peak = density.peak_from(np.zeros(3))
+    runs = [reweighting.reweighted(lambda x: -x @ x / 2, peak, 300, 10, rng) for _ in range(150)]
+    scatter = np.std([run.checks.log_marginal_likelihood for run in runs])
+    stated = np.mean([run.checks.log_marginal_likelihood_error for run in runs])
+    assert stated == pytest.approx(scatter, rel=0.15)
+
+
+@pytest.mark.parametrize("size", [3, 6, 10, 19])
+def test_a_larger_lattice_integrates_better(size):
+    def error(count):
+        points, log_volumes = Rule(count).points(hashed.key(np.arange(40)), size)
+        return special.logsumexp(stats.norm.logpdf(points).sum(axis=2) + log_volumes, axis=1).std()
+
+    # Independent points would gain a factor of 5.7.
+    assert error(8192) < error(256) / 5.7

@@ -120,3 +120,21 @@ def test_raw_covariates_beside_local_variables(group, tmp_path):
     approx.save(tmp_path / "fit.npz")
     loaded = pv.load(tmp_path / "fit.npz", model).refine(5, progressbar=False)
     np.testing.assert_allclose(loaded.hist, approx.refine(5, progressbar=False).hist)
+
+
+def test_a_few_precise_units_among_many_vague_ones(rng):
+    se = np.ones(5000)
+    precise = np.arange(20) * 250
+    se[precise] = 0.003
+    y = rng.normal(rng.normal(0, 0.3, 5000), se)
+    # At the mean, a unit's line is straight along each global value, and bends only across both.
+    y[precise[::2]] = y.mean()
+    with pm.Model():
+        z = pm.Normal("z", shape=5000)
+        theta = pm.Deterministic("theta", pm.Normal("mu") + pm.HalfNormal("tau") * z)
+        pm.Normal("y", theta, se, observed=y)
+        idata = pv.sample(random_seed=1, progressbar=False, var_names=["theta"])
+    # The prior is a hundred times as wide as such a unit's own error.
+    errors = (idata.posterior["theta"].values[0][:, precise] - y[precise]) / 0.003
+    np.testing.assert_allclose(errors.std(axis=0), 1, atol=0.1)
+    np.testing.assert_allclose(errors.mean(axis=0), 0, atol=0.15)

@@ -104,14 +104,17 @@ class _Kernel:
                 yield self._by_site(drawn, len(chunk))
 
 
-def draw(integral: Integral, thetas: np.ndarray, first: int) -> DrawsByChunk:
-    """The draws of the rows from `first` on."""
+def draw(
+    integral: Integral, thetas: np.ndarray, first: int, most_rows: int | None = None
+) -> DrawsByChunk:
+    """The draws of the rows from `first` on. `most_rows` is given where there are only a few."""
     if first == len(integral.rows):
         return
     problem, structure = integral.problem, integral.problem.structure
     width = problem.row_width * n_outcomes(structure.discrete_locals)
-    n_fresh = _n_fresh(size_of(structure.continuous_locals), problem.n_train * width)
-    n_rows = even_size(problem.n_train, _NUMBERS_PER_MOVE // (width * (n_fresh + 1)))
+    count = most_rows or problem.n_train
+    n_fresh = _n_fresh(size_of(structure.continuous_locals), count * width)
+    n_rows = even_size(count, _NUMBERS_PER_MOVE // (width * (n_fresh + 1)))
     key = (_Kernel, integral.rows.missing, n_rows, n_fresh)
     kernel = integral.kernels(key, lambda: _Kernel(integral, n_rows, n_fresh))
     rest = integral.rows.select(np.arange(first, len(integral.rows))) if first else integral.rows

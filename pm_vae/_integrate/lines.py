@@ -1,12 +1,12 @@
 """Local draws for many rows, which are made once and moved with the global values along a line.
 
 With many rows the global draws lie close together, so a row's mean and log sd are linear in them.
-That is checked for each chunk.
+That is checked for each row, and a row that fails gets a chain.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytensor.tensor as pt
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from pm_vae._base import hashed
+from pm_vae._integrate import chains
 from pm_vae._integrate.integrand import Integrand
 from pm_vae._integrate.protocol import Integral, LocalDraws, Spread
 from pm_vae._problem.chunks import Chunk, even_size
@@ -32,8 +33,13 @@ class Limits:
         Each takes two more calls for each chunk.
     bend
         In a row's own sds, how far its mean or log sd may leave the line within one posterior sd.
-    checked_share
-        The share of a chunk's rows that must keep to that.
+    probes, stray
+        At so many of the global draws, the root mean square by which it may leave the line. That
+        also sees the product of two global values, which bends along neither.
+    most_bent
+        The share of a chunk's rows that may fail. With more, chains take all further rows.
+    bent_rows_per_call
+        Rows in a chunk of the chains for those that fail.
     points
         Candidates for each row in one call.
     least_pool
@@ -45,7 +51,10 @@ class Limits:
     least_numbers: int = 2**12
     most_global_values: int = 200
     bend: float = 0.05
-    checked_share: float = 0.99
+    probes: int = 4
+    stray: float = 0.1
+    most_bent: float = 0.05
+    bent_rows_per_call: int = 16
     points: int = 50
     least_pool: int = 500
     numbers_per_call: int = 2**18
@@ -111,8 +120,8 @@ def _resampled(pool: list[list[ArrayLike]], keys: np.ndarray, n_draws: int) -> n
 
 def _along_lines(
     candidates: _Candidates, chunk: Chunk, noise: np.ndarray, spread: Spread
-) -> np.ndarray | None:
-    """Draws by (row, draw, value) for standardized global draws, or None if the lines bend."""
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """Draws by (row, draw, value) and the rows whose lines bend, or None if too many do."""
 
     def moments_at(moves: np.ndarray) -> np.ndarray:
         # All calls are started before any is waited for.
@@ -123,16 +132,32 @@ def _along_lines(
     up, down = moments_at(spread.chol.T), moments_at(-spread.chol.T)
     units = np.array([np.exp(middle[1]), np.ones_like(middle[1])])
     bend = np.linalg.norm((up + down - 2 * middle) / 2 / units, axis=0)
-    if not np.quantile(bend[:, : len(chunk)], LIMITS.checked_share) < LIMITS.bend:
+    # By (moment, row, global value, local value).
+    slopes = np.moveaxis(up - down, 0, 2) / 2
+    probes = noise[: LIMITS.probes]
+    expected = middle + np.moveaxis(probes @ slopes, 2, 0)
+    stray = np.sqrt((((moments_at(probes @ spread.chol.T) - expected) / units) ** 2).mean(axis=0))
+    is_straight = ((bend < LIMITS.bend) & (stray < LIMITS.stray)).all(axis=(0, 2))
+    bent = np.flatnonzero(~is_straight[: len(chunk)])
+    if len(bent) > LIMITS.most_bent * len(chunk):
         return None
     wanted = max(len(noise), LIMITS.least_pool) * math.sqrt(middle.shape[-1])
     numbers = range(math.ceil(wanted / LIMITS.points))
     pool = [candidates.at(spread.mean, number, is_solved=True) for number in numbers]
     drawn = _resampled(pool, chunk.keys, len(noise))
-    # By (moment, row, global value, local value).
-    slopes = np.moveaxis(up - down, 0, 2) / 2
     shift, log_widening = noise @ slopes[0], noise @ slopes[1]
-    return (drawn + shift + np.expm1(log_widening) * (drawn - middle[0, :, None]))[: len(chunk)]
+    moved = drawn + shift + np.expm1(log_widening) * (drawn - middle[0, :, None])
+    return moved[: len(chunk)], bent
+
+
+def _by_chains(integral: Integral, rows: np.ndarray, thetas: np.ndarray) -> LocalDraws:
+    """All the draws of a few rows."""
+    few = replace(integral, rows=integral.rows.select(rows), start=integral.start.of_rows(rows))
+    chunks = [list(steps) for _, steps in chains.draw(few, thetas, 0, LIMITS.bent_rows_per_call)]
+    return {
+        site: np.concatenate([np.concatenate([x[site] for x in steps], axis=1) for steps in chunks])
+        for site in integral.problem.structure.locals
+    }
 
 
 def _may_serve(integral: Integral) -> bool:
@@ -159,7 +184,13 @@ def draw(
     noise = np.linalg.solve(spread.chol, (thetas - spread.mean).T).T
     for chunk in kernel.integrand.chunker(integral.rows, integral.seed):
         candidates = _Candidates(kernel, integral, chunk, spread.mean)
-        if (found := _along_lines(candidates, chunk, noise, spread)) is None:
+        found = _along_lines(candidates, chunk, noise, spread)
+        if found is None:
             return
-        parts = np.split(found, np.cumsum([site.size for site in sites]), axis=2)
-        yield chunk.rows, {s: x.reshape(*x.shape[:2], *s.shape) for s, x in zip(sites, parts)}
+        flat, bent = found
+        parts = np.split(flat, np.cumsum([site.size for site in sites]), axis=2)
+        draws = {site: x.reshape(*x.shape[:2], *site.shape) for site, x in zip(sites, parts)}
+        if len(bent):
+            for site, x in _by_chains(integral, chunk.rows.start + bent, thetas).items():
+                draws[site][bent] = x
+        yield chunk.rows, draws

@@ -17,7 +17,7 @@ _FIRST_POINTS_PER_VALUE = 16
 _MOST_FIRST_POINTS = 128
 # The lattice's proposal has the tails of a Student-t with 25 degrees of freedom.
 _LATTICE_TAIL = 0.04
-# The search for a lattice tries about this many multipliers.
+# The search for a lattice tries at most this many multipliers.
 _MULTIPLIERS = 64
 
 
@@ -52,16 +52,21 @@ def proposal_width(size: int) -> float:
 @cache
 def _lattice(count: int, size: int) -> np.ndarray:
     """Korobov's points, with the multiplier that integrates smooth periodic functions best."""
+    # In many dimensions only interactions of a few values matter, so each value weighs less.
+    weight = min(6, 24 / size)
 
     def points(multiplier: int) -> np.ndarray:
         powers = [pow(multiplier, i, count) for i in range(size)]
         return np.outer(np.arange(count), powers) % count / count
 
     def worst_error(u: np.ndarray) -> float:
-        return float(np.prod(2 + 6 * (u**2 - u), axis=1).mean())
+        return float(np.prod(1 + weight * (u**2 - u + 1 / 6), axis=1).mean())
 
-    stride = 2 * max(1, count // (4 * _MULTIPLIERS))
-    return min(map(points, range(1, count // 2 + 1, stride)), key=worst_error)
+    odd = np.arange(1, count // 2 + 1, 2)
+    if len(odd) > _MULTIPLIERS:
+        # Evenly spaced ones would share their last bits, and so all make the same coarse lattice.
+        odd = hashed.generator("lattice").choice(odd, _MULTIPLIERS, replace=False)
+    return min(map(points, odd.tolist()), key=worst_error)
 
 
 class Rule(NamedTuple):

@@ -72,7 +72,9 @@ class _Weighted(NamedTuple):
 
     def summary(self, method: str, k: float, size: float) -> Calibration:
         total = special.logsumexp(self.log_weights) - math.log(len(self.draws))
-        error = np.exp(self.log_weights - total).std() / math.sqrt(len(self.draws))
+        # Only the pairs of mirrored draws are independent.
+        pairs = np.exp(self.log_weights - total).reshape(-1, 2).mean(axis=1)
+        error = pairs.std(ddof=1) / math.sqrt(len(pairs))
         return Calibration(
             method,
             log_marginal_likelihood=float(total),
@@ -83,8 +85,9 @@ class _Weighted(NamedTuple):
 
 
 def _mirrored(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
+    """Standard normal draws, each of which is followed by its negative."""
     half = rng.normal(size=(count // 2, size))
-    return np.r_[half, -half]
+    return np.stack([half, -half], axis=1).reshape(2 * len(half), size)
 
 
 def gaussian(peak: Peak, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -142,7 +145,7 @@ def _weighted(
 ) -> _Weighted:
     size = len(peak.point)
     freedom = max(_LEAST_FREEDOM, size)
-    stretch = np.sqrt(freedom / np.tile(rng.chisquare(freedom, count // 2), 2))
+    stretch = np.sqrt(freedom / np.repeat(rng.chisquare(freedom, count // 2), 2))
     noise = _mirrored(rng, count, size) * stretch[:, None]
     density = stats.multivariate_t(np.zeros(size), df=freedom).logpdf(noise)
     draws = peak.point + noise @ peak.factor.T
