@@ -1,5 +1,6 @@
 """`calibrate` and `sample`, against closed forms and quadrature."""
 
+import dataclasses
 import itertools
 import pickle
 import warnings
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pm_vae as pv
-from pm_vae._marginal import nuts, progress
+from pm_vae._marginal import nuts, progress, reweighting
 from pm_vae._marginal.peak import find_peak
 from tests.truth import Hierarchy, fit, small_vae
 
@@ -236,13 +237,18 @@ def test_local_draws_follow_each_global_draw(count):
 
 
 @pytest.mark.slow
-def test_rows_on_disk(tmp_path):
+def test_rows_on_disk(tmp_path, monkeypatch):
     truth = Hierarchy(40_000)
+    # With so many rows the pilot confirms the Gaussian, unless every density counts as cheap.
+    always = dataclasses.replace(reweighting.CHECKS, always_reweight_below=2**62)
     with h5py.File(tmp_path / "y.h5", "w") as file:
-        approx = fit(0, model=Hierarchy(2).model(), data=file.create_dataset("y", data=truth.y))
-        approx = approx.calibrate(progressbar=False)
-    assert approx.mean.eval() == pytest.approx(truth.mean, abs=0.05 * truth.sd)
-    assert approx.std.eval() == pytest.approx(truth.sd, rel=0.05)
+        start = fit(0, model=Hierarchy(2).model(), data=file.create_dataset("y", data=truth.y))
+        for method, checks in (("gaussian", reweighting.CHECKS), ("reweighted", always)):
+            monkeypatch.setattr(reweighting, "CHECKS", checks)
+            approx = start.calibrate(progressbar=False)
+            assert approx.calibration.method == method
+            assert approx.mean.eval() == pytest.approx(truth.mean, abs=0.05 * truth.sd), method
+            assert approx.std.eval() == pytest.approx(truth.sd, rel=0.05), method
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,14 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 import nbformat
+import numpy as np
 import pytest
+from scipy import special, stats
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+PAGES = [README, *MANUAL]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 OFFLINE = """
 from unittest.mock import Mock, patch
@@ -20,20 +24,54 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def each_page_with_code():
-    for page in filter(blocks, PAGES):
-        yield pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page != PAGES[0]))
-
-
-@pytest.mark.parametrize("page", list(each_page_with_code()))
-def test_the_code_of_a_page_gives_a_fit(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def assert_gives_a_fit(page):
+    """Returns the names that the page's code defines."""
     names = {}
     for block in blocks(page):
         exec(compile(block, page.name, "exec"), names)
     plt.close("all")
     losses = names["approx"].hist
     assert losses[-20:].mean() < losses[:5].mean()
+    return names
+
+
+def posterior_of_patients(counts):
+    """The mean and sd of each variable of the README's mixed model, by quadrature."""
+    mean, tau = np.meshgrid(np.linspace(0.8, 1.2, 41), np.linspace(0.35, 0.7, 41))
+    u = np.linspace(-3, 5, 401)
+    prior = stats.norm.pdf(u, mean[..., None], tau[..., None])
+    likelihood = stats.poisson.pmf(counts[..., None], np.exp(u)).prod(axis=1)
+    evidence = prior @ likelihood.T
+    log_prior = stats.norm.logpdf(mean, 0, 2) + stats.halfnorm.logpdf(tau)
+    weights = special.softmax(np.log(evidence).sum(axis=-1) + log_prior)
+    effects = np.tensordot(weights[..., None] / evidence, prior, ([0, 1], [0, 1])) * likelihood
+
+    def moments(weights, values):
+        first = weights @ values
+        return first, np.sqrt(weights @ values**2 - first**2)
+
+    return {
+        "mean": moments(weights.ravel(), mean.ravel()),
+        "tau": moments(weights.ravel(), tau.ravel()),
+        "u": moments(effects, u),
+    }
+
+
+def test_the_readme_gives_a_fit_and_the_posterior_of_its_patients(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = assert_gives_a_fit(README)
+    for name, (mean, sd) in posterior_of_patients(names["counts"].reshape(500, 4)).items():
+        draws = names["idata"].posterior[name]
+        errors = (draws.mean(("chain", "draw")).values - mean) / sd
+        np.testing.assert_allclose(errors, 0, atol=0.15, err_msg=name)
+        np.testing.assert_allclose(draws.std(("chain", "draw")), sd, rtol=0.12, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(blocks, MANUAL)), ids=lambda page: page.name)
+def test_the_code_of_a_page_gives_a_fit(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert_gives_a_fit(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

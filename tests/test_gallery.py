@@ -5,7 +5,8 @@ import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 import pytest
-from scipy.special import expit
+from scipy import stats
+from scipy.special import expit, softmax
 
 from tests.truth import fit
 
@@ -115,6 +116,7 @@ def assert_recovers(model, truth):
     for name, value in truth.items():
         found = draws[name].mean(("chain", "draw"))
         np.testing.assert_allclose(found, value, atol=0.15, err_msg=name)
+    return draws
 
 
 @pytest.mark.slow
@@ -127,7 +129,6 @@ def assert_recovers(model, truth):
         survival,
         tobit,
         ordinal_regression,
-        volatility,
         gaussian_process,
         switchpoint,
         factor_analysis,
@@ -135,6 +136,24 @@ def assert_recovers(model, truth):
 )
 def test_gallery(declare, rng):
     assert_recovers(*declare(rng))
+
+
+@pytest.mark.slow
+def test_volatility_has_the_posterior_means_of_a_grid(rng):
+    """Its parameters are so small that the gallery's tolerance alone would pass a poor fit."""
+    model, truth = volatility(rng)
+    draws = assert_recovers(model, truth)
+
+    omega, alpha = np.meshgrid(np.linspace(0.02, 0.6, 100), np.linspace(0.005, 0.8, 100))
+    log_posterior, variance = stats.halfnorm.logpdf(omega), 1.0
+    for y in model.rvs_to_values[model["y"]].data:
+        log_posterior += stats.norm.logpdf(y, 0, np.sqrt(variance))
+        variance = omega + alpha * y**2 + 0.5 * variance
+    weights = softmax(log_posterior)
+    for name, grid in (("omega", omega), ("alpha", alpha)):
+        mean = np.sum(weights * grid)
+        sd = np.sqrt(np.sum(weights * (grid - mean) ** 2))
+        assert float(draws[name].mean()) == pytest.approx(mean, abs=0.25 * sd), name
 
 
 FORMULAS = {
