@@ -64,17 +64,19 @@ def declare(names, role, way):
 
         def sized(label, shape, per_row=True):
             if way != "dims":
-                return {"shape": (n,) * per_row + shape}
+                return {"shape": (n, *shape) if per_row else shape}
             own = {f"{label}{axis}": range(length) for axis, length in enumerate(shape)}
             model.add_coords(own)
-            return {"dims": ("row",) * per_row + tuple(own)} if own or per_row else {}
+            dims = ("row", *own) if per_row else tuple(own)
+            return {"dims": dims} if dims else {}
 
         z = pm.Normal("z", 0, 0.3, **sized("z", (), role != "global"))
         mean = z
         for i, name in enumerate(names):
             options = sized(name, CATALOGUE[name].value.shape, role != "global")
             if name == "LKJCorr":  # PyMC takes only a constant shape for it
-                rows = (3 if way == "Minibatch" else N,) * (role != "global")
+                count = 3 if way == "Minibatch" else N
+                rows = () if role == "global" else (count,)
                 options = {"shape": rows + CATALOGUE[name].value.shape}
             if role == "likelihood":
                 variable(name, name, pt.exp(z), observed=values[i], **options, **scaled)
@@ -87,14 +89,15 @@ def declare(names, role, way):
 
 def declare_labelled(name, role):
     value = CATALOGUE[name].value
-    rows, own = ("row",) * (role != "global"), ("k",) * value.ndim
+    rows = () if role == "global" else ("row",)
+    own = ("k",) * value.ndim
     with pm.Model(coords={"row": range(N), "k": range(3), "j": range(3)}) as model:
         z = pmd.Normal("z", 0, 0.3, dims=rows)
         parameters = CATALOGUE[name].parameters(pt.exp(z.values))
         parameters["args"] = [pmd.math.exp(z) for _ in parameters.get("args", ())]
         for key, x in parameters.items():
             if key not in ("args", "dist") and np.ndim(x):
-                first = rows * isinstance(x, pt.TensorVariable)
+                first = rows if isinstance(x, pt.TensorVariable) else ()
                 parameters[key] = pmd.as_xtensor(x, dims=(*first, "k", "j")[: x.ndim])
         parameters |= {
             "Categorical": lambda: {"core_dims": "k"},

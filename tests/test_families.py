@@ -92,7 +92,7 @@ def exact_elbo(name, values):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in ("StudentT", "Beta")))
+        pytest.param(name, marks=pytest.mark.slow) if name in ("StudentT", "Beta") else name
         for name in WRITTEN
     ],
 )

@@ -247,7 +247,7 @@ def test_likelihoods_that_are_not_linear(name):
     joint = _by_group(density(u, y[:, None])) + stats.norm.logpdf(u)
     weights = special.softmax(joint, axis=1)
     # Few points see a kink only roughly.
-    mean, found = weights @ u, approx.encode(refine=200 * (name == "a kink"))
+    mean, found = weights @ u, approx.encode(refine=200 if name == "a kink" else 0)
     sd = np.sqrt(weights @ u**2 - mean**2)
     np.testing.assert_array_less(np.abs(found["u_mean"] - mean) / sd, 0.2)
     evidence = special.logsumexp(joint, axis=1) + np.log(u[1] - u[0])

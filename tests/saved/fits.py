@@ -117,11 +117,12 @@ def _interrupt(approx, losses, i):
 
 def write(version, names):
     for name in names or [*BUILDERS, *CHECKPOINTS, *LATER_CHECKPOINTS]:
-        kind = "checkpoint_" * (name not in BUILDERS)
+        is_checkpoint = name not in BUILDERS
+        kind = "checkpoint_" if is_checkpoint else ""
         path = FOLDER / f"format{version}_{kind}{name}.npz"
         if path.exists():
             continue
-        if kind:
+        if is_checkpoint:
             run_checkpoint(name, path, callbacks=[_interrupt])
             with tempfile.TemporaryDirectory() as folder:
                 approx = run_checkpoint(name, shutil.copy(path, folder))
