@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pymc as pm
 import pymc.dims as pmd
+import pytensor
 import pytensor.tensor as pt
 import pytest
 
@@ -26,6 +27,13 @@ N = 7
 Y = np.linspace(-1, 1, N)
 ROLES = ("likelihood", "local", "global")
 WAYS = ("dims", "x.shape[0]", "constant shape", "observed array", "Minibatch", "pm.dims")
+
+
+@pytest.fixture(autouse=True)
+def no_stack_traces():
+    """These tests mostly build graphs, and PyTensor would note where each variable was made."""
+    with pytensor.config.change_flags(traceback__limit=0):
+        yield
 
 
 def is_refused(name, role):
