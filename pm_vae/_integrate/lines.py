@@ -88,7 +88,8 @@ class _Candidates:
         arrays = [*model.weights_of(integral), *model.data_of(chunk)]
         self._arrays = integral.exact_runner.place(arrays)
         self._start: list[ArrayLike] = [*integral.start.of_rows(chunk.rows).filled(model.n_rows)]
-        self._start = self.at(mean)[2:]
+        self.at_mean = self.at(mean)
+        self._start = self.at_mean[2:]
 
     def at(self, theta: np.ndarray, number: int = 0, is_solved: bool = False) -> list[ArrayLike]:
         """The kernel's outputs. Each `number` has other candidates."""
@@ -128,7 +129,7 @@ def _along_lines(
         calls = [candidates.at(spread.mean + move) for move in moves]
         return np.array([_moments(outputs) for outputs in calls])
 
-    middle = _moments(candidates.at(spread.mean))
+    middle = _moments(candidates.at_mean)
     up, down = moments_at(spread.chol.T), moments_at(-spread.chol.T)
     units = np.array([np.exp(middle[1]), np.ones_like(middle[1])])
     bend = np.linalg.norm((up + down - 2 * middle) / 2 / units, axis=0)

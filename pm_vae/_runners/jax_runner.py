@@ -39,7 +39,7 @@ def _convolutions(outputs: Sequence[Variable]) -> Iterator[Op | None]:
 
 @cache
 def _dense_options() -> dict[str, str]:
-    """Without YNNPACK, XLA's step of a large dense network on a CPU is 6 to 17% shorter."""
+    """Without YNNPACK, XLA's step of a dense network with many draws is shorter on a CPU."""
     options = {"xla_cpu_experimental_ynn_fusion_type": ""}
     try:
         jax.jit(lambda: 0, compiler_options=options).lower().compile()
