@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import optimize
+from scipy import optimize, special, stats
 
 import pm_vae as pv
 from tests.truth import Hierarchy, LinearGaussian, fit
@@ -138,3 +138,19 @@ def test_a_few_precise_units_among_many_vague_ones(rng):
     errors = (idata.posterior["theta"].values[0][:, precise] - y[precise]) / 0.003
     np.testing.assert_allclose(errors.std(axis=0), 1, atol=0.1)
     np.testing.assert_allclose(errors.mean(axis=0), 0, atol=0.15)
+
+
+def test_the_log_likelihoods_of_skewed_groups_add_up(rng):
+    group = np.repeat(np.arange(400), 6)
+    y = rng.random(2400) < special.expit(rng.normal(-1.5, 4, 400)[group])
+    with pm.Model():
+        u = pm.Normal("u", pm.Normal("mu", 0, 3), pm.HalfNormal("tau", 5), shape=400)
+        pm.Bernoulli("y", logit_p=u[group], observed=y)
+        idata = pv.sample(5, log_likelihood=True, random_seed=1, progressbar=False)
+    grid, ones = np.linspace(-8, 8, 801), np.bincount(group, y)[:, None]
+    for draw in range(5):
+        mu, tau = (float(idata.posterior[name][0, draw]) for name in ("mu", "tau"))
+        chance = special.expit(mu + tau * grid)
+        exact = np.log(chance**ones * (1 - chance) ** (6 - ones) @ stats.norm.pdf(grid) * 0.02)
+        errors = idata.log_likelihood["y"].values[0, draw] - exact
+        assert np.abs(errors).max() < 0.01 and abs(errors.sum()) < 0.05

@@ -401,8 +401,9 @@ class AmortizedApproximation:
             By default, every free variable and deterministic.
         log_likelihood : bool
             Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
-            variables are integrated out with `n_samples` importance draws. A row of the fit with
-            nothing observed is left out.
+            variables are integrated out with `n_samples` importance draws. A calibrated fit with
+            up to six values in a row takes a lattice instead, which grows with `n_samples`. A row
+            of the fit with nothing observed is left out.
         """
         count, seed = whole_number("draws", draws), self._fit.seed(random_seed)
         n_inner = limits.draws("n_samples", n_samples) if log_likelihood else None

@@ -1,4 +1,4 @@
-"""What a fit hands to an integrator, and the local draws of a calibrated fit."""
+"""What a fit hands to an integrator, and what a calibrated fit asks of one."""
 
 import numpy as np
 import pytensor.tensor as pt
@@ -7,9 +7,10 @@ from pytensor.graph.basic import Variable
 from pm_vae._data.rows import Rows
 from pm_vae._integrate.lattice import Lattice
 from pm_vae._integrate.protocol import DrawsByChunk, Integral, Spread
+from pm_vae._integrate.rules import Rule
 from pm_vae._integrate.solutions import Solutions
 from pm_vae._problem.layout import Layout
-from pm_vae._problem.unconstrained import unconstrained
+from pm_vae._problem.unconstrained import size_of, unconstrained
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels, symbolic
 from pm_vae._results.forward import Forward
@@ -18,6 +19,10 @@ from pm_vae._variational.fit import Fit
 
 # Draws from an encoder, whose mean is the guess of where a row's posterior lies.
 _DRAWS_FOR_A_GUESS = 10
+# With more values in a row, a lattice of a few hundred points is no better than draws from q.
+_MOST_VALUES_FOR_A_LATTICE = 6
+# From so many importance draws on, the first lattice is doubled, and again as they double.
+_DRAWS_FOR_A_DOUBLING = 128
 
 
 def _unconstrained(terms: Terms) -> dict[None, Variable]:
@@ -56,3 +61,20 @@ def local_draws(fit: Fit, rows: Rows, n_draws: int, seed: int) -> DrawsByChunk:
     thetas = Forward(fit, seed).calibrated(np.arange(n_draws))
     integrator = Lattice(integral_of(fit, rows, seed, with_estimates=False))
     return integrator.draw(thetas, Spread(symbolic.mean(fit), fit.program.posterior.chol))
+
+
+def suits_a_lattice(fit: Fit) -> bool:
+    """Whether `row_log_likelihoods` is better for this fit than importance draws from its q."""
+    size = size_of(fit.structure.continuous_locals)
+    is_small = 0 < size <= _MOST_VALUES_FOR_A_LATTICE and not fit.structure.has_network
+    return is_small and fit.program.posterior is not None
+
+
+def row_log_likelihoods(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
+    """log p(row | global draw) by (draw, row), from a lattice that grows with `n_inner`."""
+    thetas = Forward(fit, seed).calibrated(np.arange(n_draws))
+    first = Rule.first(size_of(fit.structure.continuous_locals))
+    rule = Rule(first.n_points << (n_inner // _DRAWS_FOR_A_DOUBLING).bit_length())
+    integrator = Lattice(integral_of(fit, rows, seed, with_estimates=False), rule)
+    integrator = integrator.suited_to(thetas[0])
+    return np.array([integrator.log_marginal(theta, gradient=False).rows for theta in thetas])

@@ -7,7 +7,7 @@ from pm_vae._base.limits import require_memory
 from pm_vae._data.batch import rows_with
 from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Input, Structure
-from pm_vae._results import kernels
+from pm_vae._results import integrals, kernels
 from pm_vae._results.bounds import (
     WEIGHTS,
     log_mean_exp,
@@ -40,19 +40,26 @@ def require_possible(structure: Structure, rows: Rows, n_draws: int, n_inner: in
     require_room_for_weights(min(len(rows), 256), n_inner)
 
 
-def _by_draw(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
-    """log p(row | global variables), by (draw, row), with the local variables integrated out."""
-    structure = fit.structure
-    n_inner = n_inner if structure.locals else 1
+def _by_importance(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
+    n_inner = n_inner if fit.structure.locals else 1
     kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_inner, shared_globals=True)
-    result = np.empty((n_draws if structure.globals else 1, len(rows)))
+    result = np.empty((n_draws, len(rows)))
     for chunk in chunks(fit, rows, kernel.n_rows, seed):
-        for number in range(len(result)):
-            # The same local noise for every draw, so that its error does not pass for variation
-            # of the likelihood, which az.loo would count as parameters.
+        for number in range(n_draws):
             draws = kernel.draws(fit, chunk, n_inner, seed, globals_of=number)
             result[number, chunk.rows] = log_mean_exp(all_of(draws)["weight"])
-    return np.broadcast_to(result, (n_draws, len(rows))).copy()
+    return result
+
+
+def _by_draw(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
+    """log p(row | global variables), by (draw, row), with the local variables integrated out.
+
+    Every draw has the same local noise, so that its error does not pass for variation of the
+    likelihood, which az.loo would count as parameters.
+    """
+    integrate = integrals.row_log_likelihoods if integrals.suits_a_lattice(fit) else _by_importance
+    found = integrate(fit, rows, n_draws if fit.structure.globals else 1, n_inner, seed)
+    return np.broadcast_to(found, (n_draws, len(rows))).copy()
 
 
 def _outcomes(structure: Structure) -> list[Input]:
