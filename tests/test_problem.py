@@ -25,7 +25,7 @@ def flax_decoder(z):
     linen = pytest.importorskip("flax.linen")
     import jax
 
-    network = linen.Sequential([linen.Dense(8), linen.tanh, linen.Dense(3)])
+    network = linen.Sequential([linen.Dense(512), linen.tanh, linen.Dense(3)])
     arrays, tree = jax.tree.flatten(network.init(jax.random.key(0), np.zeros((1, 1))))
     call = pytensor.wrap_jax(lambda x, *arrays: network.apply(jax.tree.unflatten(tree, arrays), x))
     return call(z, *(pv.param(f"flax.{i}", array) for i, array in enumerate(arrays)))
@@ -43,14 +43,15 @@ def decoded(decoder):
     ("decoder", "is_network"),
     [
         (lambda z: pv.nets.MLP([4, 3])(z), True),
-        (lambda z: pt.tanh(z @ weights("a", 1, 4) + weights("b", 4)) @ weights("c", 4, 3), True),
+        (lambda z: pt.tanh(z @ weights("a", 1, 600)) @ weights("c", 600, 3), True),
+        (lambda z: pt.tanh(z @ weights("a", 1, 4)) @ weights("c", 4, 3), False),
         (flax_decoder, True),
         (lambda z: pv.nets.MLP([3])(z), False),
         (lambda z: pt.exp(z @ weights("a", 1, 3)), False),
-        (lambda z: z @ weights("a", 1, 2) @ weights("c", 2, 3), False),
+        (lambda z: z @ weights("a", 1, 600) @ weights("c", 600, 3), False),
     ],
 )
-def test_a_network_is_whatever_has_a_hidden_layer(decoder, is_network):
+def test_a_network_has_a_hidden_layer_of_ours_or_a_large_one(decoder, is_network):
     assert read.read_structure(read.Source(decoded(decoder))).has_network == is_network
 
 
@@ -58,7 +59,27 @@ def test_a_network_is_whatever_has_a_hidden_layer(decoder, is_network):
 def test_a_flax_network_is_trained_and_then_held_by_sample():
     idata = pv.sample(model=decoded(flax_decoder), random_seed=1, progressbar=False)
     assert float(idata.posterior["sigma"].mean()) == pytest.approx(0.3, abs=0.04)
-    assert int(idata["calibration"]["fixed_weights"]) == 8 + 8 + 24 + 3
+    assert int(idata["calibration"]["fixed_weights"]) == 5 * 512 + 3
+
+
+@pytest.mark.slow
+def test_sample_tells_of_a_network_that_has_not_converged():
+    with pytest.warns(UserWarning, match="network had not converged after 50 steps"):
+        pv.sample(model=decoded(pv.nets.MLP([4, 3])), n=50, random_seed=1, progressbar=False)
+
+
+@pytest.mark.slow
+def test_a_factor_whose_sd_has_a_covariate_is_estimated_like_any_model(rng):
+    x = rng.normal(size=(500, 1))
+    y = rng.normal(size=(500, 1)) * np.exp(0.4 * x) * [10, 8, 6, 5] + rng.normal(50, 4, (500, 4))
+    with pm.Model():
+        sd = pt.exp(pm.Data("x", x) @ pv.param("slope", np.zeros((1, 1))))
+        mean = (sd * pm.Normal("z", shape=(500, 1))) @ pv.param("loadings", np.ones((1, 4)))
+        mean += pv.param("level", np.zeros(4))
+        pm.Normal("y", mean, pm.HalfNormal("noise", 10), observed=y)
+        idata = pv.sample(random_seed=1, progressbar=False)
+    assert float(idata.posterior["noise"].mean()) == pytest.approx(4, abs=0.25)
+    assert idata["calibration"]["slope_estimate"].item() == pytest.approx(0.4, abs=0.12)
 
 
 def test_sample_reads_the_model_once_and_draws_from_the_solutions_in_hand(monkeypatch):

@@ -23,6 +23,7 @@ from pm_vae._marginal.modes import STARTS
 from pm_vae._problem.layout import Layout
 from pm_vae._problem.problem import Problem
 from pm_vae._results import container, pointwise
+from pm_vae._results.diagnosis import findings
 from pm_vae._runners.interrupts import listening
 from pm_vae._variational.begin import Draft
 from pm_vae._variational.fit import Fit
@@ -95,6 +96,12 @@ def _start(
             interrupt = KeyboardInterrupt()
             vars(interrupt)["approx"] = approx
             raise interrupt
+    if trained.structure.has_network and not findings.has_converged(trained):
+        warn(
+            f"The network had not converged after {trained.state.step:,} steps, and its weights "
+            "are held as they were then, so the posterior may be wrong. Pass a larger n, or "
+            "standardize the data."
+        )
     return trained
 
 

@@ -1,9 +1,11 @@
 """Which of a model's point estimates are the weights of a network.
 
 A network has a hidden layer. It may come from `pm_vae.nets`, be written out with matrices, or lie
-inside a JAX function, where one matrix is taken as the sign of it.
+inside a JAX function, where one matrix is taken as the sign of it. An ordinary model can have such
+layers too, as in ``(z * exp(x @ a)) @ b``, so those that are not ours must also be large.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import pytensor.scalar as ps
@@ -16,6 +18,9 @@ from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder
 from pm_vae._model.parameters import Parameter
 
 _LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Identity, ps.Second)
+
+# Up to so many weights can be estimated like any parameters, with standard errors.
+_MOST_PLAIN_WEIGHTS = 2000
 
 ByVariable = Mapping[Variable, Parameter]
 
@@ -48,11 +53,11 @@ def _is_activation(var: Variable) -> bool:
     return var.owner and isinstance(var.owner.op, Elemwise) and not isinstance(op_of(var), _LINEAR)
 
 
-def network_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]) -> list[Parameter]:
-    """The weights and biases of all the layers in `graphs`, or none if no layer is hidden."""
+def _foreign_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]) -> set[Parameter]:
+    """The weights and biases of the layers that others have written, if they make a network."""
     by_variable = {p.variable: p for p in parameters}
-    found = {p for p in parameters if p.declaration.role != "value"}
-    has_hidden_layer = any(p.declaration.role == "bias" for p in parameters)
+    found: set[Parameter] = set()
+    has_hidden_layer = False
     layers: set[Variable] = set()
     # What depends on a layer's output, and what depends on an activation of that.
     after_layer: set[Variable] = set()
@@ -70,4 +75,15 @@ def network_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable])
             has_hidden_layer |= var in after_activation or _is_wrapped_jax(var)
             layers.add(var)
             after_layer.add(var)
-    return [p for p in parameters if p in found] if has_hidden_layer else []
+    found = {p for p in found if p.declaration.role == "value"}
+    is_large = sum(math.prod(p.shape) for p in found) > _MOST_PLAIN_WEIGHTS
+    return found if has_hidden_layer and is_large else set()
+
+
+def network_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]) -> list[Parameter]:
+    """The weights and biases of the network in `graphs`, if there is one."""
+    found = _foreign_weights(parameters, graphs)
+    # Of our own layers, only a hidden one has a bias of this role.
+    if found or any(p.declaration.role == "bias" for p in parameters):
+        found |= {p for p in parameters if p.declaration.role != "value"}
+    return [p for p in parameters if p in found]

@@ -61,7 +61,8 @@ def _n_steps(options: Options, structure: Structure, epoch: int, preferred: Pref
     if options.epochs is not None:
         return options.epochs * epoch
     count = DEFAULTS.steps
-    if structure.has_network:
+    # Our own layers start at the data's mean. Others may need all the steps to get there.
+    if structure.has_network and any(p.declaration.role == "bias" for p in structure.parameters):
         count = int(np.clip(preferred.epochs * epoch, DEFAULTS.fewest_steps_of_a_network, count))
     return max(count, DEFAULTS.fewest_epochs * epoch)
 

@@ -192,6 +192,12 @@ def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
     return False, f"Reliable evidence: {seen}."
 
 
+def has_converged(fit: Fit) -> bool:
+    """Whether the weights have settled, whatever the global variables' q has done."""
+    is_warning, _ = _convergence(fit, fit.rows(None), fit.settings.seed, has_globals_right=True)
+    return not is_warning
+
+
 def diagnose(fit: Fit, data: Any, seed: int) -> Report:
     held_out = fit.split.validation if fit.split else None
     held_out = held_out if data is None else fit.rows(data)
