@@ -23,17 +23,17 @@ def build(name: str) -> pm.Model:
     return model
 
 
-def _read(name: str) -> pd.DataFrame:
+def read(name: str) -> pd.DataFrame:
     return pd.read_csv(Path(os.environ["PM_VAE_DATA"]) / "mixed" / f"{name}.csv")
 
 
-def _index(labels: pd.Series, dim: str) -> pt.TensorVariable:
+def index(labels: pd.Series, dim: str) -> pt.TensorVariable:
     codes, names = pd.factorize(labels)
     pm.modelcontext(None).add_coord(dim, names)
     return pm.Data(f"{dim}_idx", codes)
 
 
-def _linear(sd: float, *columns: pd.Series) -> pt.TensorVariable:
+def linear(sd: float, *columns: pd.Series) -> pt.TensorVariable:
     x = np.column_stack([np.ones(len(columns[0])), *columns]).astype(float)
     return x @ pm.Normal("b", 0, sd, shape=x.shape[1])
 
@@ -47,44 +47,44 @@ def _correlated(dim: str, sd: float) -> pt.TensorVariable:
 
 @_listed
 def toenail() -> None:
-    d = _read("toenail")
-    idx, treated = _index(d.patientID, "patient"), d.treatment == "terbinafine"
+    d = read("toenail")
+    idx, treated = index(d.patientID, "patient"), d.treatment == "terbinafine"
     u = pm.Normal("u", 0, pm.HalfNormal("tau", 5), dims="patient")
-    logit = _linear(5, treated, d.time, treated * d.time) + u[idx]
+    logit = linear(5, treated, d.time, treated * d.time) + u[idx]
     pm.Bernoulli("y", logit_p=logit, observed=(d.outcome != "none or mild").to_numpy())
 
 
 @_listed
 def sleepstudy() -> None:
-    d = _read("sleepstudy")
-    idx = _index(d.Subject, "subject")
+    d = read("sleepstudy")
+    idx = index(d.Subject, "subject")
     u = _correlated("subject", 50)[idx]
-    mean = _linear(500, d.Days) + u[:, 0] + u[:, 1] * d.Days.to_numpy()
+    mean = linear(500, d.Days) + u[:, 0] + u[:, 1] * d.Days.to_numpy()
     pm.Normal("y", mean, pm.HalfNormal("sigma", 50), observed=d.Reaction)
 
 
 @_listed
 def pbcseq() -> None:
-    d = _read("pbcseq")
-    idx, years = _index(d.id, "patient"), d.day / 365.25
+    d = read("pbcseq")
+    idx, years = index(d.id, "patient"), d.day / 365.25
     u = _correlated("patient", 2)[idx]
-    mean = _linear(5, years) + u[:, 0] + u[:, 1] * years.to_numpy()
+    mean = linear(5, years) + u[:, 0] + u[:, 1] * years.to_numpy()
     pm.Normal("y", mean, pm.HalfNormal("sigma", 2), observed=np.log(d.bili))
 
 
 @_listed
 def epil() -> None:
-    d = _read("epil")
-    idx, treated = _index(d.subject, "subject"), d.trt == "progabide"
+    d = read("epil")
+    idx, treated = index(d.subject, "subject"), d.trt == "progabide"
     u = pm.HalfNormal("tau", 2) * pm.Normal("z", dims="subject")
-    rate = pm.math.exp(_linear(5, d.lbase, treated, d.lage, d.V4, d.lbase * treated) + u[idx])
+    rate = pm.math.exp(linear(5, d.lbase, treated, d.lage, d.V4, d.lbase * treated) + u[idx])
     pm.Poisson("y", rate, observed=d.y)
 
 
 @_listed
 def theoph() -> None:
-    d = _read("theoph")
-    idx, time = _index(d.Subject, "subject"), d.Time.to_numpy()
+    d = read("theoph")
+    idx, time = index(d.Subject, "subject"), d.Time.to_numpy()
     ke = pm.math.exp(pm.Normal("log_ke", -2.5, 0.5))
     ka, clearance = (
         pm.math.exp(
@@ -104,22 +104,32 @@ def theoph() -> None:
 
 @_listed
 def chem97() -> None:
-    d = _read("chem97")
-    idx = _index(d.school, "school")
-    of_school = _index(d.groupby("school", sort=False).lea.first(), "authority")
+    d = read("chem97")
+    idx = index(d.school, "school")
+    of_school = index(d.groupby("school", sort=False).lea.first(), "authority")
     area = pm.HalfNormal("sd_authority", 1) * pm.Normal("z_authority", dims="authority")
     u = area[of_school] + pm.HalfNormal("sd_school", 2) * pm.Normal("z", dims="school")
-    mean = _linear(10, d.gcsecnt, d.gender == "F") + u[idx]
+    mean = linear(10, d.gcsecnt, d.gender == "F") + u[idx]
     pm.Normal("y", mean, pm.HalfNormal("sigma", 5), observed=d.score)
+
+
+def grouseticks() -> None:
+    """An effect for each chick, brood and location."""
+    d = read("grouseticks")
+    eta = linear(3, d.YEAR == 96, d.YEAR == 97, d.cHEIGHT / d.cHEIGHT.std())
+    for dim, labels in {"chick": d.INDEX, "brood": d.BROOD, "location": d.LOCATION}.items():
+        idx = index(labels, dim)
+        eta += (pm.HalfNormal(f"sd_{dim}") * pm.Normal(f"z_{dim}", dims=dim))[idx]
+    pm.Poisson("y", pt.exp(eta), observed=d.TICKS)
 
 
 @_listed
 def retinopathy() -> None:
     """Weibull times to blindness, censored, with a frailty for each patient."""
-    d = _read("retinopathy")
-    idx, years, event = _index(d.id, "patient"), d.futime.to_numpy() / 12, d.status.to_numpy()
+    d = read("retinopathy")
+    idx, years, event = index(d.id, "patient"), d.futime.to_numpy() / 12, d.status.to_numpy()
     u = pm.HalfNormal("tau", 1) * pm.Normal("z", dims="patient")
-    log_rate, shape = _linear(3, d.trt, d.type == "adult") + u[idx], pm.LogNormal("shape", 0, 0.5)
+    log_rate, shape = linear(3, d.trt, d.type == "adult") + u[idx], pm.LogNormal("shape", 0, 0.5)
     log_hazard = log_rate + pm.math.log(shape) + (shape - 1) * np.log(years)
     pm.Potential("y", event * log_hazard - pm.math.exp(log_rate) * years**shape)
 
@@ -127,7 +137,7 @@ def retinopathy() -> None:
 @_listed
 def bfi() -> None:
     """Graded answers to the five items on neuroticism."""
-    answers = _read("bfi").filter(regex="^N").dropna().to_numpy(int) - 1
+    answers = read("bfi").filter(regex="^N").dropna().to_numpy(int) - 1
     trait = pm.Normal("trait", shape=len(answers))
     slope = pm.LogNormal("slope", 0, 1, shape=5)
     first = np.tile(np.linspace(-2, 2, 5), (5, 1))

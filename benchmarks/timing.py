@@ -1,9 +1,44 @@
 """Alternating runs, and their ratios."""
 
+import os
+import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from typing import TypeVar
+from unittest import mock
 
 import numpy as np
+import pymc as pm
+import xarray as xr
+
+T = TypeVar("T")
+
+
+def in_new_process(function: Callable[..., T], *arguments: object) -> T:
+    """The function's result, from a process that has compiled nothing yet."""
+    with tempfile.TemporaryDirectory() as empty:
+        caches = {"PYTENSOR_FLAGS": f"base_compiledir={empty}", "JAX_COMPILATION_CACHE_DIR": empty}
+        with (
+            mock.patch.dict(os.environ, caches),
+            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+        ):
+            return pool.submit(function, *arguments).result()
+
+
+def nutpie(model: pm.Model, adaptation: str, seed: int, draws: int = 1000) -> xr.DataTree:
+    """Two chains on two cores, with nutpie's own tuning. It needs PyMC 6."""
+    return pm.sample(
+        draws,
+        model=model,
+        chains=2,
+        cores=2,
+        nuts_sampler="nutpie",
+        nuts={"adaptation": adaptation},
+        random_seed=seed,
+        quiet=True,
+    )
 
 
 def alternate(runs: dict[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:

@@ -14,6 +14,7 @@ import xarray as xr
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
+from pm_vae._api import bambi
 from pm_vae._api.calibration import calibrated
 from pm_vae._base import limits
 from pm_vae._base.compat import double_precision
@@ -384,7 +385,7 @@ class AmortizedApproximation:
         draws: int = 500,
         data: DataLike | None = None,
         var_names: Sequence[str] | None = None,
-        log_likelihood: bool = False,
+        log_likelihood: bool | Literal["group", "observation"] = False,
         *,
         n_samples: int = pointwise.IMPORTANCE_DRAWS,
         random_seed: Seed = None,
@@ -399,17 +400,22 @@ class AmortizedApproximation:
             New rows, whose local variables go to the `predictions` group.
         var_names : list of str, optional
             By default, every free variable and deterministic.
-        log_likelihood : bool
+        log_likelihood : bool or {"group", "observation"}
             Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
             variables are integrated out with `n_samples` importance draws. A calibrated fit with
             up to six values in a row takes a lattice instead, which grows with `n_samples`. A row
-            of the fit with nothing observed is left out.
+            of the fit with nothing observed is left out. "observation" gives each observation's
+            instead, given all the variables.
         """
         count, seed = whole_number("draws", draws), self._fit.seed(random_seed)
-        n_inner = limits.draws("n_samples", n_samples) if log_likelihood else None
+        backend, asked = bambi.backend_of(self._fit.model), container.names_of(var_names)
+        names = backend.needed_for(asked) if backend and asked else asked
+        unit, n_inner = container.unit_of(log_likelihood), limits.draws("n_samples", n_samples)
         extra = {"elbo_trace": self.elbo_trace} if self._fit.state.step else {}
         fit, rows = questioned(self._fit, data, known)
-        return container.sample(fit, rows, count, var_names, n_inner, seed, extra)
+        groups = container.groups(fit, rows, container.Contents(count, names, unit, n_inner), seed)
+        idata = container.assembled(groups | extra)
+        return backend.finished(idata, asked) if backend else idata
 
     @double_precision()
     def sample_node(
@@ -480,8 +486,8 @@ class AmortizedApproximation:
 
         Its `sample` and `encode` draw the local variables from their posterior given each global
         draw. Each `param` moves to its maximum marginal likelihood, and network weights stay
-        fixed. `calibration` has the checks, and one that fails gives a warning. Ctrl-C returns the
-        best answer so far. This result stays as it is.
+        fixed. Where a check fails, it climbs the ladder of `sample`, and `calibration` names the
+        rung. Ctrl-C returns the best answer so far. This result stays as it is.
 
         Parameters
         ----------
@@ -491,10 +497,11 @@ class AmortizedApproximation:
         Raises
         ------
         ValueError
-            For over 2,000 global values, or over 64 continuous values or 1,024 outcomes in a row.
+            For over 64 continuous values or 1,024 outcomes in a row. For over 2,000 global values,
+            if the fit has point estimates or rows that are not the model's own.
         """
         wanted = max(limits.draws("draws", draws), 100)
-        fit, _ = calibrated(self._fit, wanted, self._fit.seed(random_seed), progressbar)
+        fit = calibrated(self._fit, wanted, self._fit.seed(random_seed), progressbar)
         if fit is None:
             warn("Calibration was interrupted before it had an answer. This is the fit as it was.")
             return self

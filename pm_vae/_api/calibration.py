@@ -1,16 +1,45 @@
-"""The marginal method on a draft or a trained fit, with its posterior as a fit again."""
+"""The ladder for a draft or a trained fit, with its posterior as a fit again."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from pm_vae._base.limits import require_memory
 from pm_vae._base.validate import warn
+from pm_vae._graph.interpret import Interpreter
+from pm_vae._integrate import lattice
 from pm_vae._integrate.protocol import Integral
 from pm_vae._integrate.solutions import Solutions
-from pm_vae._marginal.method import find_posterior, require_within_limits
+from pm_vae._marginal.method import Outcome, Posterior, find_posterior, require_within_limits
+from pm_vae._marginal.progress import Progress
+from pm_vae._marginal.run import Run
+from pm_vae._model.refusals import Mistake, Refusal
 from pm_vae._problem.layout import Layout
+from pm_vae._problem.problem import Problem
+from pm_vae._problem.unconstrained import unconstrained
 from pm_vae._results.integrals import integral_of, trained_covariance
+from pm_vae._runners.base import Uncompilable
 from pm_vae._runners.interrupts import listening
+from pm_vae._runners.numba_runner import NumbaRunner
 from pm_vae._variational.begin import Draft
 from pm_vae._variational.calibrated import posing_as_q
 from pm_vae._variational.conditions import require_valid
 from pm_vae._variational.fit import Fit
+from pm_vae._variational.snapshot import replaced_since
+from pm_vae._whole.groups import Sampled
+from pm_vae._whole.ladder import Whole, holds_its_data
+
+# The global values' covariance is held with its root, and with the copies that make that.
+_COPIES_OF_THE_COVARIANCE = 4
+
+
+class Answer(NamedTuple):
+    """What the rung that integrates out the rows has found. Without a fit, the next must try."""
+
+    fit: Fit | None
+    outcome: Outcome
 
 
 def _integral(start: Draft | Fit, seed: int) -> Integral:
@@ -22,28 +51,103 @@ def _integral(start: Draft | Fit, seed: int) -> Integral:
     return Integral(problem, rows, Layout.of(problem), start.runner, seed, unsolved)
 
 
-def calibrated(
-    start: Draft | Fit, wanted: int, seed: int, progressbar: bool
-) -> tuple[Fit | None, bool]:
-    """A new fit, unless Ctrl-C has come before any answer, and whether Ctrl-C has come at all."""
-    require_within_limits(start.problem, wanted)
+def _by_rows(
+    start: Draft | Fit, run: Run, progress: Callable[[], Progress], may_leave: bool
+) -> Answer:
+    require_within_limits(start.problem, run.wanted)
     try:
         with listening():
-            integral = _integral(start, seed)
+            integral = _integral(start, run.seed)
     except KeyboardInterrupt:
-        return None, True
+        return Answer(None, Outcome(None, is_interrupted=True))
     covariance = trained_covariance(start) if isinstance(start, Fit) else None
-    posterior, is_interrupted = find_posterior(integral, covariance, wanted, progressbar)
+    with progress() if start.runner.process_index == 0 else Progress(False) as shown:
+        outcome = find_posterior(integral, covariance, run, shown, may_leave)
+    posterior = outcome.posterior
     if posterior is None:
-        return None, True
+        return Answer(None, outcome)
     try:
         with listening():
             fit = posing_as_q(posterior, start)
             require_valid(fit, is_last=True)
     except KeyboardInterrupt:
         # The posterior took far longer than this step does.
-        fit, is_interrupted = posing_as_q(posterior, start), True
+        fit, outcome = posing_as_q(posterior, start), outcome._replace(is_interrupted=True)
     for message in posterior.calibration.warnings:
         warn(message)
     fit.update_model()
-    return fit, is_interrupted
+    return Answer(fit, outcome)
+
+
+def by_rows(
+    start: Draft | Fit, run: Run, progress: Callable[[], Progress], whole: Whole | None
+) -> Answer:
+    """The lowest rung. Where a check fails, it leaves a model that `whole` can take."""
+    can_climb = whole is not None and not whole.estimates
+    # NUTS with the discrete variables summed out is better than PyMC's moves of them.
+    may_leave = can_climb and whole is not None and whole.is_continuous
+    try:
+        return _by_rows(start, run, progress, may_leave)
+    except (Refusal, Uncompilable) as error:
+        if not can_climb or isinstance(error, Mistake):
+            raise
+        return Answer(None, Outcome(None))
+
+
+def with_warnings(sampled: Sampled, outcome: Outcome) -> Sampled:
+    """Other modes that a lower rung has seen may be missing from a higher one's draws too."""
+    warnings = [*outcome.warnings, *sampled.calibration.warnings]
+    return sampled._replace(calibration=replace(sampled.calibration, warnings=warnings))
+
+
+def as_fit(sampled: Sampled, start: Draft | Fit) -> Fit:
+    """A fit whose posterior is the global part of a whole model's draws."""
+    problem, posterior = start.problem, sampled.groups["posterior"]
+    layout, count = Layout.of(problem), posterior.sizes["chain"] * posterior.sizes["draw"]
+    shape = {"the global values' covariance": (layout.size, layout.size)}
+    require_memory(shape, "Use pv.sample.", "Calibration", _COPIES_OF_THE_COVARIANCE)
+    values = {
+        site.value: posterior[site.name].to_numpy().reshape(count, *site.shape)
+        for site in layout.variables
+    }
+    graphs, draws = (
+        [unconstrained(x, x.value) for x in layout.variables],
+        np.empty((count, layout.size)),
+    )
+    for number in range(count):
+        parts = Interpreter({var: x[number] for var, x in values.items()})(graphs)
+        draws[number] = np.concatenate([np.zeros(0), *map(np.ravel, parts)])
+    unsolved = Solutions.unsolved(problem.structure, problem.n_train)
+    return posing_as_q(Posterior(layout, draws, np.zeros(0), sampled.calibration, unsolved), start)
+
+
+def is_as_written(problem: Problem) -> bool:
+    """Whether the model by itself has the problem's posterior."""
+    split = problem.split
+    if split is None or not split.given.dataset.is_declared or len(split.train) < len(split.given):
+        return False
+    return holds_its_data(problem.model)
+
+
+def calibrated(fit: Fit, wanted: int, seed: int, progressbar: bool) -> Fit | None:
+    """A new fit, unless Ctrl-C has come before any answer."""
+    run, whole = Run(wanted, chains=2, wanted=wanted, seed=seed), None
+    # A fit draws its local variables with a lattice, whichever rung has found the global ones.
+    is_possible = fit.structure.globals and not lattice.obstacle(fit.structure)
+    if is_possible and is_as_written(fit.problem) and not replaced_since(fit.snapshot, fit.model):
+        names, others = [rv.name for rv in fit.model.free_RVs], {"progressbar": progressbar}
+        may_use_jax = not isinstance(fit.runner, NumbaRunner)
+        whole = Whole(fit.model, names, run, lambda: Progress(progressbar), others, may_use_jax)
+    answer = Answer(None, Outcome(None))
+    try:
+        with listening():
+            if whole is None or whole.estimates or not whole.goes_first(fit.problem):
+                answer = by_rows(fit, run, lambda: Progress(progressbar), whole)
+            if answer.fit or answer.outcome.is_interrupted or whole is None:
+                return answer.fit
+            sampled = with_warnings(whole.sample(), answer.outcome)
+    except KeyboardInterrupt:
+        return answer.fit
+    for message in sampled.calibration.warnings:
+        warn(message)
+    return as_fit(sampled, fit)

@@ -2,7 +2,7 @@
 
 import importlib.metadata
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -123,3 +123,28 @@ def psis(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def double_precision() -> Any:
     """Our graphs are float64 whatever the user's floatX. A runner chooses its own precision."""
     return pytensor.config.change_flags(floatX="float64")
+
+
+def nutpie_low_rank() -> dict[str, object]:
+    """The option by which nutpie adapts to correlations. PyMC 5 needs an older nutpie."""
+    import nutpie
+
+    if "adaptation" in inspect.signature(nutpie.sample).parameters:
+        return {"adaptation": "low_rank"}
+    return {"low_rank_modified_mass_matrix": True}
+
+
+def nutpie_arguments(nuts: Mapping[str, Any], cores: int) -> dict[str, Any]:
+    """The arguments of ``pm.sample`` that hand these options of NUTS to nutpie."""
+    if PYTENSOR_3:
+        return {"nuts": dict(nuts)}
+    others = {"maxdepth" if name == "max_treedepth" else name: x for name, x in nuts.items()}
+    accept = {"target_accept": others.pop("target_accept")} if "target_accept" in others else {}
+    return {"nuts_sampler_kwargs": others | {"cores": cores}, **accept}
+
+
+def groups_of(idata: Any) -> dict[str, xr.Dataset]:
+    """The groups of ArviZ's container."""
+    if _arviz_1():
+        return {name: group.to_dataset() for name, group in idata.children.items()}
+    return {name: idata[name] for name in idata.groups()}

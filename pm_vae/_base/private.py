@@ -5,9 +5,10 @@ Any release may change these. `tests/test_private_names.py` states what each mus
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from pymc import Model
 from pymc.distributions.distribution import _support_point
 from pymc.distributions.mixture import _BaseMixtureRV, _HurdleRV
 from pymc.distributions.moments.means import _mean
@@ -18,6 +19,7 @@ from pytensor.graph.op import Op
 from pytensor.tensor.elemwise import Elemwise
 from scipy.interpolate import UnivariateSpline
 
+T = TypeVar("T")
 OpClass = TypeVar("OpClass", bound=type[Op])
 
 # The Op of PyMC's continuous hurdle distributions, and the base that it shares with mixtures.
@@ -89,3 +91,17 @@ def spline_parts(spline: UnivariateSpline) -> tuple[np.ndarray, np.ndarray, int]
 def anndata_of_raw(raw: Any) -> Any:
     """The AnnData that a `raw` belongs to. The public `to_adata` would copy the whole matrix."""
     return raw._adata
+
+
+class BambiBackend(Protocol):
+    """The `backend` of a Bambi model that has been built, and that model."""
+
+    model: Model
+    spec: Any
+
+    def _clean_results(self, idata: T, omit_offsets: bool, include_response_params: bool) -> T: ...
+
+
+def bambi_results(backend: BambiBackend, idata: T, omits_offsets: bool) -> T:
+    """What Bambi makes of PyMC's draws: above all, the intercept of the uncentred predictors."""
+    return backend._clean_results(idata, omits_offsets, False)

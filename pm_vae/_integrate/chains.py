@@ -17,7 +17,6 @@ from pm_vae._base import hashed
 from pm_vae._integrate.integrand import Integrand
 from pm_vae._integrate.protocol import DrawsByChunk, Integral, LocalDraws
 from pm_vae._problem.chunks import Chunk, even_size
-from pm_vae._problem.outcomes import n_outcomes
 from pm_vae._problem.scope import Value
 from pm_vae._problem.unconstrained import size_of
 from pm_vae._runners.base import StepGraph
@@ -29,6 +28,8 @@ _NUMBERS_PER_MOVE = 2**16
 # Numbers for one draw of all rows. With more rows the global draws are close together, so a row's
 # last point stays good and fewer new ones are needed.
 _WORK_PER_DRAW = 2**17
+# A chunk for a few rows has this many, or a power of two times that, so that kernels serve again.
+_FEW_ROWS = 16
 
 
 def _n_fresh(size: int, work_per_point: int) -> int:
@@ -111,13 +112,23 @@ def draw(
     if first == len(integral.rows):
         return
     problem, structure = integral.problem, integral.problem.structure
-    width = problem.row_width * n_outcomes(structure.discrete_locals)
+    width = problem.row_width * integral.n_cases
     count = most_rows or problem.n_train
     n_fresh = _n_fresh(size_of(structure.continuous_locals), count * width)
     n_rows = even_size(count, _NUMBERS_PER_MOVE // (width * (n_fresh + 1)))
-    key = (_Kernel, integral.rows.missing, n_rows, n_fresh)
+    key = (_Kernel, integral.rows.missing, n_rows, n_fresh, integral.n_cases)
     kernel = integral.kernels(key, lambda: _Kernel(integral, n_rows, n_fresh))
     rest = integral.rows.select(np.arange(first, len(integral.rows))) if first else integral.rows
     for chunk in kernel.integrand.chunker(rest, integral.seed):
         chunk.rows = slice(first + chunk.rows.start, first + chunk.rows.stop)
         yield chunk.rows, kernel.run(integral, chunk, thetas)
+
+
+def draw_all(integral: Integral, thetas: np.ndarray) -> LocalDraws:
+    """All the draws of a few rows."""
+    most_rows = _FEW_ROWS << (len(integral.rows) // (4 * _FEW_ROWS)).bit_length()
+    chunks = [list(steps) for _, steps in draw(integral, thetas, 0, most_rows)]
+    return {
+        site: np.concatenate([np.concatenate([x[site] for x in steps], axis=1) for steps in chunks])
+        for site in integral.problem.structure.locals
+    }

@@ -7,6 +7,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae._graph.stable import logsumexp
 from pm_vae._integrate import newton
 from pm_vae._integrate.density import RowDensity
 from pm_vae._integrate.protocol import Integral
@@ -19,7 +20,7 @@ from pm_vae._problem.unconstrained import log_prior_at, size_of, unconstrained_s
 
 
 class Integrand:
-    """The graphs that all kernels share. Each row comes once for each of its outcomes, as a case.
+    """The graphs that all kernels share. A row comes once for each case: an outcome in a mode.
 
     It keeps no rows and no weights, so that a kernel on it serves any integral of its problem.
     """
@@ -36,9 +37,10 @@ class Integrand:
         self.theta = pt.tensor(shape=(layout.size,))
         self._global_priors: list[Variable] = []
         self._bind_globals(integral)
-        for site, value in every_outcome(structure.discrete_locals, n_rows).items():
+        self.n_cases = integral.n_cases
+        self._n_modes = self.n_cases // n_outcomes(structure.discrete_locals)
+        for site, value in every_outcome(structure.discrete_locals, n_rows, self._n_modes).items():
             self.scope.values[site.value] = value
-        self.n_outcomes = n_outcomes(structure.discrete_locals)
         sites = structure.continuous_locals
         self.size = size_of(sites)
         self.density = RowDensity(structure, sites, problem.scaling) if sites else None
@@ -92,9 +94,9 @@ class Integrand:
         """Each case's Gaussian. `skip` and `is_linear` are as for `newton.solve`."""
         density = self.density
         assert density is not None
-        usual = density.start(self.scope, self.n_outcomes)
+        usual = density.start(self.scope, self.n_cases)
         mean, chol = (pt.switch(pt.isnan(x), default, x) for x, default in zip(start, usual))
-        copies = self.n_outcomes * newton.n_points(self.size)
+        copies = self.n_cases * newton.n_points(self.size)
 
         def at(points: Variable) -> Variable:
             return density(self.scope, self.missing, Value(points, copies))
@@ -102,29 +104,43 @@ class Integrand:
         return newton.solve(at, mean, chol, skip, is_linear)
 
     def points(self, solution: newton.Solution, noise: Variable) -> Variable:
-        """Points by (row, outcome, point, value), from standardized ones by (row, point, value)."""
-        cases = (self.n_rows, self.n_outcomes, 1, self.size)
+        """Points by (row, case, point, value), from standardized ones by (row, point, value)."""
+        cases = (self.n_rows, self.n_cases, 1, self.size)
         mean, chol = solution.mean.reshape(cases), solution.chol.reshape((*cases, self.size))
         if self.size > newton.LARGEST_WRITTEN_OUT:
             return mean + noise[:, None] @ chol[:, :, 0].mT
         return mean + (chol * noise[:, None, :, None]).sum(axis=-1)
 
     def log_joint(self, solution: newton.Solution | None, points: Variable | None) -> Variable:
-        """The joint density by (row, outcome, point), as a density of the standardized points."""
-        structure, cases = self.structure, (self.n_rows, self.n_outcomes, -1)
+        """The joint density by (row, case, point), as a density of the standardized points."""
+        structure, cases = self.structure, (self.n_rows, self.n_cases, -1)
         terms = [*likelihood(structure, self.missing, per_row=True).values()]
         terms += [site.log_density for site in structure.discrete_locals]
         continuous = set(structure.continuous_locals)
         apart = [term for term in terms if continuous.isdisjoint(structure.sites_of([term]))]
-        total = pt.zeros((self.n_rows, self.n_outcomes, 1))
-        for term in self.scope.fill(apart, self.n_outcomes):
+        total = pt.zeros((self.n_rows, self.n_cases, 1))
+        for term in self.scope.fill(apart, self.n_cases):
             total = total + term.tensor.reshape(cases).sum(axis=2, keepdims=True)
         if self.density is None or solution is None or points is None:
             return total
-        flat = Value(points.reshape((-1, self.size)), self.n_outcomes * points.type.shape[2])
-        volume = newton.log_volume(solution.chol).reshape((self.n_rows, self.n_outcomes, 1))
+        flat = Value(points.reshape((-1, self.size)), self.n_cases * points.type.shape[2])
+        volume = newton.log_volume(solution.chol).reshape((self.n_rows, self.n_cases, 1))
         total = total + volume + self.density(self.scope, self.missing, flat).reshape(cases)
+        if self._n_modes > 1:
+            total = total + self._log_shares(solution, points)
         return pt.switch(pt.isnan(total), -np.inf, total)
+
+    def _log_shares(self, solution: newton.Solution, points: Variable) -> Variable:
+        """The share of the density at each point that its own mode counts. The shares sum to 1."""
+        n_modes, n_points = self._n_modes, points.type.shape[2]
+        shape = (self.n_rows, 1, n_modes, self.n_cases // n_modes, 1, self.size)
+        mean = solution.mean.reshape(shape)
+        sd = pt.sqrt((solution.chol**2).sum(axis=2)).reshape(shape)
+        own = points.reshape((self.n_rows, n_modes, 1, shape[3], n_points, self.size))
+        # By (row, the point's mode, any mode, outcome, point).
+        nearness = -(((own - mean) / sd) ** 2 / 2 + pt.log(sd)).sum(axis=-1)
+        of_own = pt.stack([nearness[:, i, i] for i in range(n_modes)], axis=1)
+        return (of_own - logsumexp(nearness, axis=2)).reshape((self.n_rows, self.n_cases, n_points))
 
     def proposed(self, solution: newton.Solution, uniform: Variable) -> tuple[Variable, Variable]:
         """Candidates for a draw, from uniform numbers by (row, point, value), and log weights."""

@@ -5,7 +5,7 @@ error barely does. The gradient is by Fisher's identity.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,17 +16,17 @@ import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 
 from pm_vae._base import hashed
-from pm_vae._base.cache import Cache
 from pm_vae._base.limits import require_memory
 from pm_vae._base.validate import quoted
 from pm_vae._graph.stable import logsumexp
-from pm_vae._integrate import chains, lines
+from pm_vae._integrate import chains, lines, row_modes
+from pm_vae._integrate.concavity import is_log_concave
 from pm_vae._integrate.density import MOST_VALUES_IN_A_ROW
 from pm_vae._integrate.integrand import Integrand
-from pm_vae._integrate.protocol import DrawsByChunk, Evaluation, Integral, Spread
-from pm_vae._integrate.row_modes import has_other_mode
+from pm_vae._integrate.modal import Modal
+from pm_vae._integrate.protocol import DrawsByChunk, Evaluation, Integral, Integrator, Spread
 from pm_vae._integrate.rules import Rule
-from pm_vae._integrate.solutions import Solutions
+from pm_vae._integrate.solutions import RowModes, Solutions
 from pm_vae._model.structure import Structure
 from pm_vae._problem.chunks import Chunk, even_size
 from pm_vae._problem.outcomes import n_outcomes
@@ -86,11 +86,11 @@ def require_room(structure: Structure, n_rows: int) -> None:
     require_memory({"each row's covariance": shape}, "Use fewer rows.", "Calibration", 2)
 
 
-def work_per_row(problem: Problem, rule: Rule | None = None) -> int:
-    """About how many numbers one row's evaluation computes, by default under the first rule."""
+def work_per_row(problem: Problem) -> int:
+    """About how many numbers one row's evaluation computes under the first rule."""
     structure = problem.structure
-    rule = rule or Rule.first(size_of(structure.continuous_locals))
-    return problem.row_width * n_outcomes(structure.discrete_locals) * rule.n_points
+    n_points = Rule.first(size_of(structure.continuous_locals)).n_points
+    return problem.row_width * n_outcomes(structure.discrete_locals) * n_points
 
 
 class _Part(NamedTuple):
@@ -123,16 +123,28 @@ class _Checked(NamedTuple):
 class Lattice:
     """An `Integrator`. Nothing is compiled before it is needed."""
 
-    def __init__(self, integral: Integral, rule: Rule | None = None) -> None:
+    def __init__(
+        self,
+        integral: Integral,
+        rule: Rule | None = None,
+        left_out: np.ndarray | None = None,
+        has_global_terms: bool = True,
+    ) -> None:
+        """Another lattice may count the rows in `left_out`, or the global terms."""
         self.integral, self.size = integral, size_of(integral.problem.structure.continuous_locals)
         self.rule = rule or Rule.first(self.size)
-        self._runner, self._kernels = integral.exact_runner, Cache()
+        self._left_out, self._has_global_terms = left_out, has_global_terms
+        self._runner = integral.exact_runner
         self._kept: list[_Part] = []
         self.restart()
 
     @property
     def work(self) -> int:
-        return len(self.integral.rows) * work_per_row(self.integral.problem, self.rule)
+        return len(self.integral.rows) * self._work_per_row
+
+    @property
+    def _work_per_row(self) -> int:
+        return self.integral.problem.row_width * self.integral.n_cases * self.n_points
 
     @property
     def n_points(self) -> int:
@@ -189,28 +201,38 @@ class Lattice:
         # The error falls about as the points to the power of 2/3.
         needed = math.ceil(1.5 * math.log2(excess))
         doublings = min(needed, LIMITS.doublings, affordable.bit_length() - 1)
-        return Lattice(self.integral, Rule(self.n_points << doublings))
+        rule = Rule(self.n_points << doublings)
+        return Lattice(self.integral, rule, self._left_out, self._has_global_terms)
+
+    def with_row_modes(self, theta: np.ndarray) -> Integrator:
+        if self.integral.modes is None:
+            self.integral = replace(self.integral, modes=self._find_row_modes(theta))
+        modes = self.integral.modes
+        if modes is None or not len(modes.rows):
+            return self
+        whole = replace(self.integral, start=self.solutions())
+        few = replace(whole, rows=whole.rows.select(modes.rows), start=modes.solutions)
+        rule = None if self.rule.is_on_axes else self.rule
+        return Modal(
+            Lattice(whole, self.rule, modes.rows), Lattice(few, rule, None, False), modes.rows
+        )
+
+    def row_modes(self) -> RowModes | None:
+        return self.integral.modes
 
     def doubts(self, theta: np.ndarray) -> list[str]:
-        found = []
-        if count := self._evaluate(theta).n_unsettled:
-            found.append(
-                f"In {count:,} rows or groups the search for the local variables did not "
-                "settle, so their part of the posterior may be wrong. Use pm.sample."
-            )
-        flags = np.zeros(0, bool) if self.is_exact else self._other_modes(theta)
-        if flags.any():
-            names = quoted([site.name for site in self._integrand.structure.continuous_locals])
-            found.append(
-                f"In {flags.sum():,} of {len(flags):,} rows or groups that were tried, the "
-                f"posterior of {names} has a second mode, which the result may leave out. "
-                "Constrain it, write a mixture with a Categorical variable, or use pm.sample_smc."
-            )
-        return found
+        count = self._evaluate(theta).n_unsettled
+        if not count:
+            return []
+        return [
+            f"In {count:,} rows or groups the search for the local variables did not settle, so "
+            "their part of the posterior may be wrong. Take any jump or hard bound out of their "
+            "density."
+        ]
 
     @cached_property
     def _integrand(self) -> Integrand:
-        most = LIMITS.numbers_per_call // work_per_row(self.integral.problem, self.rule)
+        most = LIMITS.numbers_per_call // self._work_per_row
         return Integrand(self.integral, even_size(len(self.integral.rows), most))
 
     @cached_property
@@ -248,7 +270,10 @@ class Lattice:
         factors: tuple[float, float] = (1, 1),
     ) -> _Found:
         """`factors` multiply the rows' terms, and the global terms."""
-        kernel = self._kernels(gradient, lambda: self._compile(gradient))
+        integral = self.integral
+        sizes = (self._integrand.n_rows, integral.n_cases, integral.layout.size)
+        key = (Lattice, self.rule, gradient, integral.rows.missing, sizes)
+        kernel = integral.kernels(key, lambda: self._compile(gradient))
         inputs = [theta, np.array(factors, "float64"), *self._weights, *start, *part.data]
         sums, by_row, *solution = kernel([*inputs, part.counted, part.noise, part.log_volume])
         return _Found(sums, by_row, solution)
@@ -257,6 +282,8 @@ class Lattice:
         model = self._integrand
         points = self.rule.points(hashed.key(chunk.keys, "points", variant), self.size)
         counted = np.arange(model.n_rows) < len(chunk)
+        if self._left_out is not None:
+            counted &= ~np.isin(chunk.rows.start + np.arange(model.n_rows), self._left_out)
         data = self._runner.place(model.data_of(chunk))
         return _Part(chunk.rows, data, *self._runner.place([counted, *points]))
 
@@ -288,7 +315,7 @@ class Lattice:
             if number % stride:
                 continue
             # The global terms count once, with the first chunk.
-            factors = (stride, 0 if results else 1)
+            factors = (stride, int(self._has_global_terms and not results))
             found = self._call(theta, part, self._start_of(part), gradient, factors)
             results.append((part.rows, found))
             if len(results) > 2:
@@ -304,15 +331,26 @@ class Lattice:
         evaluation = Evaluation(value, total[1:], np.concatenate(by_row))
         return _Checked(evaluation, bool(misfit < LIMITS.misfit), int(unsettled))
 
-    def _other_modes(self, theta: np.ndarray) -> np.ndarray:
-        """For each row of the first chunk, whether it has a mode beyond the reach of its points."""
-        part = next(self._parts(0))
+    def _find_row_modes(self, theta: np.ndarray) -> RowModes:
+        structure, found = self.integral.problem.structure, self.solutions()
+        if not self.size or is_log_concave(structure):
+            return RowModes(np.zeros(0, int), found.of_rows(slice(0)))
+        # A row can be Gaussian around each of its modes, which the axes would take on trust.
+        lattice = Lattice(replace(self.integral, start=found))
+        return row_modes.joined([lattice._modes_of(theta, part) for part in lattice._parts(0)])
 
-        def solve(start: list[ArrayLike], at: np.ndarray | None) -> list[np.ndarray]:
-            own = part
-            if at is not None:
-                own = part._replace(noise=np.broadcast_to(at[:, None], np.shape(part.noise)))
-            found = self._call(theta, own, start)
+    def _modes_of(self, theta: np.ndarray, part: _Part) -> RowModes:
+        structure = self.integral.problem.structure
+
+        def solve(start: Sequence[ArrayLike], observation: int | None) -> list[np.ndarray]:
+            data = part.data
+            if observation is not None:
+                data = [
+                    row_modes.only(np.asarray(x), observation) if item.is_index else x
+                    for item, x in zip(structure.model_inputs, data)
+                ]
+            found = self._call(theta, part._replace(data=data), list(start))
             return [np.asarray(x) for x in (found.by_row, *found.solution)]
 
-        return has_other_mode(solve, self._start_of(part))[: part.rows.stop]
+        sizes = [self.integral.rows.dataset.sizes(axis).max() for axis in structure.observations]
+        return row_modes.search(solve, self._start_of(part), part.rows, max(sizes, default=0))

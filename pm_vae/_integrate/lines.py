@@ -38,8 +38,6 @@ class Limits:
         also sees the product of two global values, which bends along neither.
     most_bent
         The share of a chunk's rows that may fail. With more, chains take all further rows.
-    bent_rows_per_call
-        Rows in a chunk of the chains for those that fail.
     points
         Candidates for each row in one call.
     least_pool
@@ -54,7 +52,6 @@ class Limits:
     probes: int = 4
     stray: float = 0.1
     most_bent: float = 0.05
-    bent_rows_per_call: int = 16
     points: int = 50
     least_pool: int = 500
     numbers_per_call: int = 2**18
@@ -151,16 +148,6 @@ def _along_lines(
     return moved[: len(chunk)], bent
 
 
-def _by_chains(integral: Integral, rows: np.ndarray, thetas: np.ndarray) -> LocalDraws:
-    """All the draws of a few rows."""
-    few = replace(integral, rows=integral.rows.select(rows), start=integral.start.of_rows(rows))
-    chunks = [list(steps) for _, steps in chains.draw(few, thetas, 0, LIMITS.bent_rows_per_call)]
-    return {
-        site: np.concatenate([np.concatenate([x[site] for x in steps], axis=1) for steps in chunks])
-        for site in integral.problem.structure.locals
-    }
-
-
 def _may_serve(integral: Integral) -> bool:
     problem = integral.problem
     is_plain = not any(x.discrete or x.transform or x.completes for x in problem.structure.locals)
@@ -192,6 +179,10 @@ def draw(
         parts = np.split(flat, np.cumsum([site.size for site in sites]), axis=2)
         draws = {site: x.reshape(*x.shape[:2], *site.shape) for site, x in zip(sites, parts)}
         if len(bent):
-            for site, x in _by_chains(integral, chunk.rows.start + bent, thetas).items():
+            rows = chunk.rows.start + bent
+            few = replace(
+                integral, rows=integral.rows.select(rows), start=integral.start.of_rows(rows)
+            )
+            for site, x in chains.draw_all(few, thetas).items():
                 draws[site][bent] = x
         yield chunk.rows, draws

@@ -10,7 +10,7 @@ import numpy as np
 from pm_vae._base.cache import Cache
 from pm_vae._data.rows import Rows
 from pm_vae._graph.precision import Precision
-from pm_vae._integrate.solutions import Solutions
+from pm_vae._integrate.solutions import RowModes, Solutions
 from pm_vae._model.structure import Site
 from pm_vae._problem.layout import Layout
 from pm_vae._problem.problem import Problem
@@ -35,6 +35,12 @@ class Integral:
     start: Solutions
     # Kernels that can serve again for other rows of the problem.
     kernels: Cache = field(default_factory=Cache)
+    # None until they have been searched for.
+    modes: RowModes | None = None
+
+    @property
+    def n_cases(self) -> int:
+        return self.start.mean.shape[1]
 
     @property
     def exact_runner(self) -> Runner:
@@ -89,6 +95,12 @@ class Integrator(Protocol):
 
     def finer(self, excess: float) -> "Integrator | None":
         """One whose error is smaller by about that factor, unless none is affordable."""
+
+    def with_row_modes(self, theta: np.ndarray) -> "Integrator":
+        """One that weighs all the modes that each row has at `theta`, which may be this one."""
+
+    def row_modes(self) -> RowModes | None:
+        """The rows with several modes, if they have been searched for."""
 
     def doubts(self, theta: np.ndarray) -> list[str]:
         """A warning for each check of the rows that fails at `theta`."""

@@ -1,40 +1,81 @@
-"""Looking for a second mode in each row's posterior, by Newton's method from other starts."""
+"""The modes of each row's posterior, by Newton's method from other starts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-# From a start, and perhaps one standardized point for each row in place of its lattice, to each
+from pm_vae._base import hashed
+from pm_vae._integrate.solutions import RowModes, Solutions
+
+# From a start, and perhaps the number of the only observation that each group is to read, to each
 # row's log mass, and each case's mean and Cholesky factor.
-Solver = Callable[[list[ArrayLike], np.ndarray | None], list[np.ndarray]]
+Solver = Callable[[Sequence[ArrayLike], int | None], list[np.ndarray]]
 
-# In a row's own standard deviations, about how far its points go.
-_REACH = 4.0
-# In nats. A mode with less mass than this below the first does not matter.
-_LEAST_MASS = 3.0
-# In nats. Two modes have a valley between them that is at least this deep.
-_LEAST_VALLEY = 1.0
-# Where the density is looked at, on the way from one mode to the other.
-_WAY = (0, 0.3, 0.5, 0.7, 1)
+# In a row's own standard deviations. Its points cover a mode that is nearer.
+_REACH = 3.0
+# In nats below the highest. A far mode adds to a row's sd even with little mass.
+_LEAST_MASS = 8.0
+_MOST_MODES = 4
+# Starts lie this far to each side of all the rows' centre, in their standard deviations.
+_OFFSETS = (0.7, 1.5, 3.0)
+# A group is also started from each of so many of its observations.
+_MOST_OBSERVATIONS = 8
 
 
-def has_other_mode(solve: Solver, start: list[ArrayLike]) -> np.ndarray:
-    """For each row, whether a search from afar ends at another mode of real mass."""
-    mass, mean, chol = solve(start, None)
-    n_rows, size = len(mass), mean.shape[1]
+def only(index: np.ndarray, number: int) -> np.ndarray:
+    """A chunk's index, under which each group counts only one of its observations."""
+    is_real = index >= 0
+    owners = np.where(is_real, index, -1).astype(int)
+    _, firsts, groups, sizes = np.unique(owners, True, True, True)
+    is_kept = np.arange(len(index)) - firsts[groups] == number % sizes[groups]
+    return np.where(is_real & ~is_kept, -1 - index, index)
+
+
+def _starts(
+    solve: Solver, mean: np.ndarray, chol: np.ndarray, n_observations: int
+) -> Iterator[Sequence[np.ndarray]]:
     centre = np.broadcast_to(mean.mean(axis=0), mean.shape)
-    reach = 2 * np.sqrt(mean.var(axis=0) + (chol**2).sum(axis=2).mean(axis=0))
-    found = np.zeros(n_rows, bool)
-    for other_start in (-mean, 2 * centre - mean, centre + reach, centre - reach):
-        other_mass, other_mean, _ = solve([other_start, chol], None)
-        moves = np.linalg.solve(chol, (other_mean - mean)[..., None]).reshape(n_rows, -1, size)
-        # Of a row's outcomes, the one that has moved least is judged.
-        move = moves[np.arange(n_rows), np.linalg.norm(moves, axis=2).argmin(axis=1)]
-        is_far = (np.linalg.norm(move, axis=1) > _REACH) & (other_mass > mass - _LEAST_MASS)
-        if is_far.any():
-            # A search can also stall in a long tail, but then no valley lies between.
-            heights = [solve([mean, chol], share * move)[0] for share in _WAY]
-            lower_end = np.minimum(heights[0], heights[-1])
-            found |= is_far & (np.min(heights[1:-1], axis=0) < lower_end - _LEAST_VALLEY)
-    return found
+    spread = np.sqrt(mean.var(axis=0) + (chol**2).sum(axis=2).mean(axis=0))
+    yield -mean, chol
+    yield 2 * centre - mean, chol
+    for number, offset in enumerate(_OFFSETS):
+        move = offset * spread * hashed.generator("signs", number).choice([-1, 1], len(spread))
+        yield centre + move, chol
+        yield centre - move, chol
+    if n_observations > 1:
+        count = min(n_observations, _MOST_OBSERVATIONS)
+        for number in np.linspace(0, n_observations - 1, count).astype(int).tolist():
+            yield solve([mean, chol], number)[1], chol
+
+
+def search(solve: Solver, start: Sequence[ArrayLike], rows: slice, n_observations: int) -> RowModes:
+    """The modes of a chunk's rows, whose groups have up to `n_observations`."""
+    highest, mean, chol = solve(start, None)
+    n_rows, size = len(highest), mean.shape[1]
+    # By (row, mode, outcome, ...). A row with fewer modes repeats its first.
+    means = np.repeat(mean.reshape(n_rows, 1, -1, size), _MOST_MODES, axis=1)
+    chols = np.repeat(chol.reshape(n_rows, 1, -1, size, size), _MOST_MODES, axis=1)
+    counts = np.ones(n_rows, int)
+    for other_start in _starts(solve, mean, chol, n_observations):
+        mass, other_mean, other_chol = solve(other_start, None)
+        other_mean = other_mean.reshape(means[:, 0].shape)
+        moves = np.linalg.solve(chols, (other_mean[:, None] - means)[..., None])[..., 0]
+        is_far = (np.linalg.norm(moves, axis=-1).max(axis=2) > _REACH).all(axis=1)
+        new = np.flatnonzero(is_far & (mass > highest - _LEAST_MASS) & (counts < _MOST_MODES))
+        means[new, counts[new]] = other_mean[new]
+        chols[new, counts[new]] = other_chol.reshape(chols[:, 0].shape)[new]
+        counts[new], highest = counts[new] + 1, np.fmax(highest, mass)
+    found = np.flatnonzero(counts[: rows.stop - rows.start] > 1)
+    return RowModes(rows.start + found, Solutions(means[found], chols[found]))
+
+
+def joined(chunks: Sequence[RowModes]) -> RowModes:
+    """The results of `search`, with no more modes than some row has."""
+    means, chols = (np.concatenate(x) for x in zip(*(chunk.solutions for chunk in chunks)))
+    n_modes = 1 + (means != means[:, :1]).any(axis=(0, 2, 3)).sum()
+    shape = (len(means), n_modes * means.shape[2], means.shape[3])
+    solutions = Solutions(
+        means[:, :n_modes].reshape(shape), chols[:, :n_modes].reshape(*shape, shape[2])
+    )
+    return RowModes(np.concatenate([chunk.rows for chunk in chunks]), solutions)

@@ -10,11 +10,14 @@ from pm_vae._problem.unconstrained import size_of
 
 
 class Solutions(NamedTuple):
-    """A row has one for each outcome of its discrete variables. NaN stands for the usual start."""
+    """A row has one for each case: each outcome of its discrete variables, in each of its modes.
 
-    # By (row, outcome, value).
+    NaN stands for the usual start.
+    """
+
+    # By (row, case, value).
     mean: np.ndarray
-    # By (row, outcome, value, value).
+    # By (row, case, value, value).
     chol: np.ndarray
 
     @classmethod
@@ -42,3 +45,10 @@ class Solutions(NamedTuple):
         if not size:
             return []
         return [self.mean[again].reshape(-1, size), self.chol[again].reshape(-1, size, size)]
+
+
+class RowModes(NamedTuple):
+    """The rows whose posterior has several modes, in order, with a solution in each of those."""
+
+    rows: np.ndarray
+    solutions: Solutions

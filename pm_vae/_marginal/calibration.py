@@ -2,6 +2,7 @@
 
 import math
 import textwrap
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, final
 
@@ -12,6 +13,10 @@ _METHODS = {
     "gaussian": "by a Gaussian, which the importance weights confirm",
     "reweighted": "by Pareto-smoothed reweighting",
     "nuts": "by NUTS on the global variables",
+    "sparse": "by one sparse Gaussian, which is exact given the reweighted scales",
+    "moves": "by Markov moves around one sparse Gaussian",
+    "nutpie": "by nutpie, on the model as it is written",
+    "pymc": "by PyMC's own samplers, on the model as it is written",
 }
 
 
@@ -24,7 +29,8 @@ class Calibration:
 
     Attributes
     ----------
-    method : {"mode", "gaussian", "reweighted", "nuts"}
+    method : {"mode", "gaussian", "reweighted", "nuts", "sparse", "moves", "nutpie", "pymc"}
+        The rung of the ladder that gave the answer.
     warnings : list of str
         The checks that failed, each with what to do.
     log_marginal_likelihood, log_marginal_likelihood_error : float
@@ -38,9 +44,9 @@ class Calibration:
     pareto_k : float
         Of the importance weights of the global variables.
     effective_size : float
-        Of the global draws. For NUTS, the least bulk effective size.
+        Of the global draws. For chains, the least effective size in the bulk or the tails.
     r_hat : float
-        The largest, for NUTS.
+        The largest, for chains.
     divergences : int
     fixed_weights : int
         How many network weights stayed as they were fitted, with no uncertainty.
@@ -68,12 +74,14 @@ class GlobalDraws(NamedTuple):
 
     draws: np.ndarray
     checks: Calibration
+    # If they are chains, laid end to end: the sampler's statistics, each by (chain, draw).
+    statistics: Mapping[str, np.ndarray] = {}
 
 
 def lines(found: Calibration) -> list[str]:
     checks = {"Pareto k": found.pareto_k, "R-hat": found.r_hat}
     parts = [f"{name} {x:.2f}" for name, x in checks.items() if math.isfinite(x)]
-    if found.method == "nuts":
+    if math.isfinite(found.r_hat):
         parts.append(f"{found.divergences} divergences")
     if math.isfinite(found.effective_size):
         parts.append(f"effective size {found.effective_size:,.0f}")

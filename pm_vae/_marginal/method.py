@@ -4,7 +4,7 @@ It finds the mode, and then takes the first of a Gaussian, reweighting and NUTS 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,14 +14,16 @@ from pm_vae._base.limits import require_memory
 from pm_vae._base.validate import quoted
 from pm_vae._integrate import lattice
 from pm_vae._integrate.protocol import Integral
-from pm_vae._integrate.solutions import Solutions
+from pm_vae._integrate.solutions import RowModes, Solutions
 from pm_vae._marginal import nuts, reweighting
 from pm_vae._marginal.calibration import Calibration, GlobalDraws
 from pm_vae._marginal.errors import standard_errors, warnings_about
 from pm_vae._marginal.maximum import Maximum
 from pm_vae._marginal.peak import Peak
 from pm_vae._marginal.progress import Progress
+from pm_vae._marginal.run import Run
 from pm_vae._marginal.search import Search
+from pm_vae._model.refusals import Refusal
 from pm_vae._problem.layout import Layout
 from pm_vae._problem.problem import Problem
 from pm_vae._runners.interrupts import listening
@@ -40,12 +42,23 @@ class Posterior(NamedTuple):
     """What the method finds."""
 
     layout: Layout
-    # The variables by (draw, value), unconstrained and in random order, and the point estimates.
+    # The variables by (draw, value), unconstrained and in the order drawn, and the point estimates.
     draws: np.ndarray
     estimates: np.ndarray
     calibration: Calibration
     # Of the training rows, near the mode.
     solutions: Solutions
+    modes: RowModes | None = None
+    # Of any chains, each by (chain, draw).
+    statistics: Mapping[str, np.ndarray] = {}
+
+
+class Outcome(NamedTuple):
+    # The best answer so far, if there is any.
+    posterior: Posterior | None
+    is_interrupted: bool = False
+    # Where the model has been left to another rung: the warnings about other modes, which hold.
+    warnings: Sequence[str] = ()
 
 
 class Stage(NamedTuple):
@@ -69,9 +82,9 @@ def obstacle(problem: Problem, layout: Layout) -> str | None:
 def require_within_limits(problem: Problem, wanted: int) -> None:
     layout = Layout.of(problem)
     if why := obstacle(problem, layout):
-        raise ValueError(
-            f"This fit cannot be calibrated: {why}. Pass group= if those are the effects of "
-            "groups; otherwise use pv.fit alone, or pm.sample."
+        raise Refusal(
+            f"This fit cannot be calibrated: {why}. Give any point estimates priors, declare the "
+            "model on all its rows, and call pv.sample without data or validation."
         )
     table = {"the global draws": (_KEPT_PER_DRAW * wanted, layout.n_variables)}
     require_memory(table, "Ask for fewer draws.", "Calibration", _COPIES_OF_THE_DRAWS)
@@ -86,8 +99,8 @@ def _require_finite(search: Search, peak: Peak) -> None:
         "Check model.point_logps(), or give those variables an initval."
     )
     if local := [site.name for site in search.integral.problem.structure.continuous_locals]:
-        message += f" If the data puts hard bounds on {quoted(local)}, use pm.sample."
-    raise ValueError(message)
+        message += f" If the data puts hard bounds on {quoted(local)}, write those as transforms."
+    raise Refusal(message)
 
 
 def _start_of_chains(search: Search, peak: Peak, covariance: np.ndarray | None) -> Peak:
@@ -109,17 +122,18 @@ def _start_of_chains(search: Search, peak: Peak, covariance: np.ndarray | None) 
 def stages(
     search: Search,
     covariance: np.ndarray | None,
-    wanted: int,
+    run: Run,
     progress: Progress,
-    may_sample: bool = True,
+    may_leave: bool,
 ) -> Iterator[Stage]:
-    """Answers that get better, with about `wanted` effective draws.
+    """Answers that get better.
 
-    `covariance` is that of a trained q whose mean is the start. Without `may_sample` there is no
-    NUTS, and the last answer may be an unchecked one, with the method "mode".
+    `covariance` is that of a trained q whose mean is the start. If another rung is at hand, the
+    method `may_leave` the model to it where a check fails. Its last answer is then an unchecked
+    one, with the method "mode".
     """
-    layout, rng, count = search.layout, search.rng, _KEPT_PER_DRAW * wanted
-    progress.stage("finding the mode")
+    layout, rng, count = search.layout, search.rng, _KEPT_PER_DRAW * run.wanted
+    progress.stage("rows integrated out: finding the mode")
     peak, estimates = search.mode(is_trained=covariance is not None), None
     _require_finite(search, peak)
     if not layout.n_variables:
@@ -130,24 +144,26 @@ def stages(
     if peak.is_mode:
         peak = search.refined(peak)
     if layout.estimates:
-        progress.stage("finding the point estimates")
+        progress.stage("rows integrated out: finding the point estimates")
         estimates, peak = search.estimates_beside(peak)
     search.integrator.settle()
     density = search.of_variables()
     if peak.is_mode:
         unchecked = Calibration("mode", [], peak.log_mass)
         yield Stage(GlobalDraws(reweighting.gaussian(peak, count, rng), unchecked), estimates)
-        progress.stage("reweighting")
+        if may_leave and search.has_doubts and not search.has_row_modes:
+            return
+        progress.stage("rows integrated out: reweighting")
         work = search.integrator.work
-        found, peak = reweighting.around(density, search.value, peak, work, wanted, count, rng)
+        found, peak = reweighting.around(density, search.values, peak, work, run.wanted, count, rng)
         if found:
             yield Stage(found, estimates)
             return
-    if may_sample:
-        progress.stage("sampling the global variables with NUTS")
+    # No chain on the whole model would cross between a row's modes.
+    if search.has_row_modes or not may_leave:
+        progress.stage("rows integrated out: NUTS on the global variables")
         start = _start_of_chains(search, peak, covariance)
-        sampled = nuts.sampled(density, start.point, start.factor, wanted, layout.names, rng)
-        yield Stage(sampled, estimates)
+        yield Stage(nuts.sampled(density, start, run, layout.names, rng), estimates)
 
 
 def _calibration(search: Search, stage: Stage, is_interrupted: bool) -> Calibration:
@@ -178,23 +194,30 @@ def _calibration(search: Search, stage: Stage, is_interrupted: bool) -> Calibrat
 def _posterior(search: Search, stage: Stage, is_interrupted: bool) -> Posterior:
     return Posterior(
         search.layout,
-        search.rng.permutation(stage.variables.draws),
+        stage.variables.draws,
         stage.estimates.peak.point if stage.estimates else np.zeros(0),
         _calibration(search, stage, is_interrupted),
         search.integrator.solutions(),
+        search.integrator.row_modes(),
+        stage.variables.statistics,
     )
 
 
 def find_posterior(
-    integral: Integral, covariance: np.ndarray | None, wanted: int, progressbar: bool
-) -> tuple[Posterior | None, bool]:
-    """The best answer so far, if there is any, and whether Ctrl-C has ended the work."""
-    latest, is_shown = None, progressbar and integral.runner.process_index == 0
+    integral: Integral, covariance: np.ndarray | None, run: Run, progress: Progress, may_leave: bool
+) -> Outcome:
+    """The arguments are as for `stages`."""
+    latest = None
     try:
-        with listening(), Progress(is_shown) as progress:
+        with listening():
             search = Search(integral, progress.tick)
-            for stage in stages(search, covariance, wanted, progress):
+            for stage in stages(search, covariance, run, progress, may_leave):
                 latest = stage
-            return latest and _posterior(search, latest, is_interrupted=False), False
+            if latest is None or (
+                latest.variables.checks.method == "mode" and search.layout.n_variables
+            ):
+                about_modes = [text for text, apart in search.warnings.items() if apart is not None]
+                return Outcome(None, warnings=about_modes)
+            return Outcome(_posterior(search, latest, is_interrupted=False))
     except KeyboardInterrupt:
-        return latest and _posterior(search, latest, is_interrupted=True), True
+        return Outcome(latest and _posterior(search, latest, is_interrupted=True), True)

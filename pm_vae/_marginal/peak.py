@@ -14,6 +14,8 @@ import numpy as np
 
 # From a point to its value, which is -inf where it has none, and its gradient.
 Target = Callable[[np.ndarray], tuple[float, np.ndarray]]
+# From points by (point, entry) to their values alone, which may be computed side by side.
+Values = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -6,18 +6,19 @@ from types import TracebackType
 from pymc.progress_bar import CustomProgress, default_progress_theme
 from rich.console import Console
 from rich.progress import TextColumn, TimeElapsedColumn
+from rich.theme import Theme
 
 
 class Progress:
-    def __init__(self, show: bool) -> None:
+    def __init__(self, show: bool, theme: Theme | None = None) -> None:
         self._count, self._shown_at, self._bar = 0, 0.0, None
         if show:
-            text = TextColumn("Calibrating: {task.description}, {task.completed:,.0f} evaluations")
-            console = Console(theme=default_progress_theme)
+            text = TextColumn("Sampling: {task.description}{task.fields[count]}")
+            console = Console(theme=theme or default_progress_theme)
             self._bar = CustomProgress(
                 text, TimeElapsedColumn(), console=console, auto_refresh=False
             )
-            self._task = self._bar.add_task("compiling", total=None)
+            self._task = self._bar.add_task("compiling", total=None, count="")
 
     def __enter__(self) -> "Progress":
         if self._bar:
@@ -26,7 +27,7 @@ class Progress:
 
     def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
         if self._bar:
-            self._bar.update(self._task, completed=self._count)
+            self._show_count()
             self._bar.stop()
 
     def stage(self, name: str) -> None:
@@ -37,4 +38,8 @@ class Progress:
         self._count += 1
         if self._bar and time.monotonic() - self._shown_at > 0.25:
             self._shown_at = time.monotonic()
-            self._bar.update(self._task, completed=self._count, refresh=True)
+            self._show_count()
+
+    def _show_count(self) -> None:
+        if self._bar and self._count:
+            self._bar.update(self._task, count=f", {self._count:,} evaluations", refresh=True)

@@ -1,16 +1,16 @@
 """Draws of the global variables by importance sampling, from around their mode."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from pm_vae._base import compat
 from pm_vae._marginal.calibration import Calibration, GlobalDraws
-from pm_vae._marginal.peak import Peak, Target
+from pm_vae._marginal.peak import Peak, Target, Values
+from pm_vae._marginal.proposal import Proposal, mirrored
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,10 @@ class Checks:
     Attributes
     ----------
     pareto_k
-        Weights are trusted with a lighter tail than the usual 0.7.
+        Weights are trusted with a lighter tail than the usual 0.7, near which they can lose one.
+    tail, tail_share
+        The quantiles this far from each end of every value must be as well known as from this
+        share of the wanted draws, were those independent.
     good_efficiency, least_efficiency, hopeless_efficiency
         Shares of the draws that are effective. Below the first the proposal is matched to the
         weights, as long as a round is left. Below the last that would not help.
@@ -37,7 +40,9 @@ class Checks:
         Numbers in all evaluations. Within it, more effective draws are made than were asked for.
     """
 
-    pareto_k: float = 0.6
+    pareto_k: float = 0.5
+    tail: float = 0.025
+    tail_share: float = 0.5
     good_efficiency: float = 0.5
     least_efficiency: float = 0.2
     hopeless_efficiency: float = 0.02
@@ -54,8 +59,6 @@ class Checks:
 
 
 CHECKS = Checks()
-# The proposal is a Student-t with as many degrees of freedom as values, but no fewer than these.
-_LEAST_FREEDOM = 6
 
 
 class _Weighted(NamedTuple):
@@ -84,14 +87,8 @@ class _Weighted(NamedTuple):
         )
 
 
-def _mirrored(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
-    """Standard normal draws, each of which is followed by its negative."""
-    half = rng.normal(size=(count // 2, size))
-    return np.stack([half, -half], axis=1).reshape(2 * len(half), size)
-
-
 def gaussian(peak: Peak, count: int, rng: np.random.Generator) -> np.ndarray:
-    return peak.point + _mirrored(rng, count, len(peak.point)) @ peak.factor.T
+    return peak.point + mirrored(rng, count, len(peak.point)) @ peak.factor.T
 
 
 class Pilot(NamedTuple):
@@ -108,7 +105,7 @@ class Pilot(NamedTuple):
 
 
 def pilot(target: Target, peak: Peak, count: int, rng: np.random.Generator) -> Pilot:
-    noise = _mirrored(rng, count, len(peak.point))
+    noise = mirrored(rng, count, len(peak.point))
     draws = peak.point + noise @ peak.factor.T
     values, gradients = map(np.array, zip(*map(target, draws)))
     log_weights = values + peak.log_volume + (noise**2).sum(axis=1) / 2
@@ -141,63 +138,60 @@ def if_gaussian(
 
 
 def _weighted(
-    value: Callable[[np.ndarray], float], peak: Peak, count: int, rng: np.random.Generator
+    values: Values, proposal: Proposal, count: int, rng: np.random.Generator
 ) -> _Weighted:
-    size = len(peak.point)
-    freedom = max(_LEAST_FREEDOM, size)
-    stretch = np.sqrt(freedom / np.repeat(rng.chisquare(freedom, count // 2), 2))
-    noise = _mirrored(rng, count, size) * stretch[:, None]
-    density = stats.multivariate_t(np.zeros(size), df=freedom).logpdf(noise)
-    draws = peak.point + noise @ peak.factor.T
-    values = np.array([value(draw) for draw in draws])
-    return _Weighted(draws, values - density + np.linalg.slogdet(peak.factor)[1])
+    draws = proposal.draw(rng, count)
+    return _Weighted(draws, values(draws) - proposal.log_density(draws))
 
 
-def _matched(peak: Peak, draws: np.ndarray, weights: np.ndarray) -> Peak:
-    """The peak moved towards the weighted moments, as far as so many draws can tell them."""
-    size, effective = len(peak.point), 1 / (weights @ weights)
-    noise = np.linalg.solve(peak.factor, (draws - peak.point).T).T
-    trust, mean = effective / (effective + 2 * size), weights @ noise
-    spread = trust * ((noise - mean).T * weights) @ (noise - mean) + (1 - trust) * np.eye(size)
-    point = peak.point + peak.factor @ (trust * mean)
-    return peak._replace(point=point, factor=peak.factor @ np.linalg.cholesky(spread))
+def _worth_in_tails(draws: np.ndarray, weights: np.ndarray) -> float:
+    """How many independent draws would tell the worst tail quantile as well as these do."""
+    ordered = weights[np.argsort(draws, axis=0)]
+    variances = []
+    for from_end in (ordered, ordered[::-1]):
+        is_beyond = np.cumsum(from_end, axis=0) - from_end < CHECKS.tail
+        variances.append((from_end**2 * (is_beyond - CHECKS.tail) ** 2).sum(axis=0))
+    return CHECKS.tail * (1 - CHECKS.tail) / np.max(variances)
 
 
 def reweighted(
-    value: Callable[[np.ndarray], float],
-    peak: Peak,
-    wanted: int,
-    count: int,
-    rng: np.random.Generator,
+    values: Values, peak: Peak, wanted: int, count: int, rng: np.random.Generator
 ) -> GlobalDraws | None:
-    """`count` draws with an effective size of about `wanted`, or None if the weights fail."""
+    """`count` draws with an effective size of about `wanted`, or None if the weights fail.
+
+    They stay in the order drawn, so that ArviZ sees where one repeats.
+    """
+    proposal = Proposal.plain(peak.point, peak.factor)
     for attempt in range(CHECKS.rounds):
-        found = _weighted(value, peak, CHECKS.draws_per_round, rng)
+        found = _weighted(values, proposal, CHECKS.draws_per_round, rng)
         if not np.isfinite(found.log_weights).any():
             return None
         weights, k = found.smoothed()
         efficiency = 1 / (weights @ weights) / len(weights)
         least = CHECKS.good_efficiency if attempt < CHECKS.rounds - 1 else CHECKS.least_efficiency
+        if attempt == 0 and k > CHECKS.pareto_k:
+            least = 1
         while efficiency > least and efficiency * len(weights) < wanted:
             lacking = 2 * math.ceil((wanted / efficiency - len(weights)) / 2 + 25)
-            more = _weighted(value, peak, lacking, rng)
+            more = _weighted(values, proposal, lacking, rng)
             found = _Weighted(*map(np.concatenate, zip(found, more)))
             weights, k = found.smoothed()
             efficiency, least = 1 / (weights @ weights) / len(weights), CHECKS.least_efficiency
-        if efficiency > least and k < CHECKS.pareto_k:
+        has_tails = _worth_in_tails(found.draws, weights) > CHECKS.tail_share * wanted
+        if efficiency > least and k < CHECKS.pareto_k and has_tails:
             edges = (np.arange(count) + rng.random()) / count
             chosen = np.searchsorted(np.cumsum(weights), edges).clip(max=len(weights) - 1)
             summary = found.summary("reweighted", k, efficiency * len(weights))
             return GlobalDraws(found.draws[chosen], summary)
         if efficiency < CHECKS.hopeless_efficiency:
             return None
-        peak = _matched(peak, found.draws, weights)
+        proposal = proposal.matched(found.draws, weights, efficiency * len(weights))
     return None
 
 
 def around(
     target: Target,
-    value: Callable[[np.ndarray], float],
+    values: Values,
     peak: Peak,
     work: int,
     wanted: int,
@@ -206,7 +200,7 @@ def around(
 ) -> tuple[GlobalDraws | None, Peak]:
     """`count` draws, unless the checks fail, and the peak as the pilot has centred it.
 
-    `value` is the target without its gradient, and `work` the numbers in one evaluation.
+    `values` is the target without its gradient, and `work` the numbers in one evaluation.
     """
     first = pilot(target, peak, CHECKS.pilot, rng)
     if work > CHECKS.always_reweight_below:
@@ -214,4 +208,4 @@ def around(
         if found := if_gaussian(target, first, is_costly, count, rng):
             return found, first.peak
     effective = int(np.clip(CHECKS.budget // work, wanted, count))
-    return reweighted(value, first.peak, effective, count, rng), first.peak
+    return reweighted(values, first.peak, effective, count, rng), first.peak

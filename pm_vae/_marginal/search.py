@@ -42,6 +42,16 @@ class Search:
         # Each warning, and for one about other modes the entries in which those differ.
         self.warnings: dict[str, np.ndarray | None] = {}
 
+    @property
+    def has_doubts(self) -> bool:
+        """Whether a check of the rows' integrals has failed."""
+        return any(apart is None for apart in self.warnings.values())
+
+    @property
+    def has_row_modes(self) -> bool:
+        found = self.integrator.row_modes()
+        return found is not None and len(found.rows) > 0
+
     def _evaluate(
         self,
         theta: np.ndarray,
@@ -66,10 +76,10 @@ class Search:
         """The log density and gradient, with the point estimates held fixed."""
         return self.joint().given(self.estimates)
 
-    def value(self, variables: np.ndarray) -> float:
-        """The same log density, without its gradient."""
+    def values(self, points: np.ndarray) -> np.ndarray:
+        """The same log density at several points, without its gradient."""
         gradient = self.integrator.work < _GRADIENT_IS_FREE_BELOW
-        return self._evaluate(np.r_[variables, self.estimates], gradient).value
+        return np.array([self._evaluate(np.r_[x, self.estimates], gradient).value for x in points])
 
     def _held(self, first: np.ndarray) -> np.ndarray:
         """The entries of the vector that come after `first`, which may be none."""
@@ -83,7 +93,7 @@ class Search:
             text = (
                 f"{found.n_starts} starts found {len(found.distinct)} modes of the posterior, and "
                 "only one found the highest, so there may be a higher one. Give the variables an "
-                "initval or a narrower prior, or use pm.sample_smc."
+                "initval or a narrower prior."
             )
             first, *others = found.distinct
             self.warnings[text] = np.any([modes.differing(x, first) for x in others], axis=0)
@@ -92,8 +102,8 @@ class Search:
             text = (
                 "The posterior has another mode of about the same mass, in "
                 f"{self.layout.named(apart)}, which the result may leave out. If the modes differ "
-                "only in labels or signs, order or constrain those variables. Otherwise use "
-                "pm.sample_smc."
+                "only in labels or signs, order or constrain those variables. Otherwise give "
+                "them an initval in each mode, and compare the results."
             )
             self.warnings[text] = apart
         return found.highest
@@ -123,7 +133,10 @@ class Search:
 
     def refined(self, peak: Peak, finds_mode_again: bool = True) -> Peak:
         """Make the integrator finer until its error is small, and check the rows there."""
-        held = self._held(peak.point)
+        held, before = self._held(peak.point), self.integrator
+        self.integrator = before.with_row_modes(np.r_[peak.point, held])
+        if finds_mode_again and self.integrator is not before:
+            peak = self.joint().given(held).peak_from(peak.point, peak.factor)
         while not self.integrator.is_exact and peak.factor.any():
             theta = np.r_[peak.point, held]
             found = [self._evaluate(theta, variant=i) for i in range(_VARIANTS)]
@@ -140,7 +153,8 @@ class Search:
             text = (
                 f"With {self.integrator.n_points:,} points for each row, integrating the local "
                 f"variables out still moves the global ones by {self.accuracy.error:.2g} standard "
-                "deviations. Their posterior is far from a Gaussian in some rows. Use pm.sample."
+                "deviations. Their posterior is far from a Gaussian in some rows. Write those "
+                "variables on a scale on which it is less skewed."
             )
             self.warnings[text] = None
         return peak

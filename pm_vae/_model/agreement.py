@@ -77,5 +77,5 @@ def require_agreement(structure: Structure, values: Mapping[Variable, object]) -
             raise Refusal(
                 f"{name!r} was read with a log-density of {ours[differs][0]:.6g} where PyMC has "
                 f"{theirs[differs][0]:.6g}, so a fit would be of another model. Write it with "
-                "simpler functions and with the rows first, or use pm.sample."
+                "simpler functions and with the rows first, or use pv.sample."
             )

@@ -7,7 +7,7 @@ from pm_vae._graph import random
 from pm_vae._graph.axes import data_inputs
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import op_of, postorder
-from pm_vae._model.refusals import Refusal
+from pm_vae._model.refusals import Mistake
 
 _FIX = "Give both the same shape, for example with ravel()."
 
@@ -21,7 +21,7 @@ def check_likelihood(name: str, rv: Variable, observed: Variable, reader: ShapeR
         own = reader.shape(var)[: var.ndim - core_ndim]
         padded = (1,) * (len(own) - len(shape)) + shape
         if shape[0] > 1 and (shape[0], 1) in zip(own[::-1], padded[::-1]):
-            raise Refusal(
+            raise Mistake(
                 f"{name!r} has observations of shape {shape} and a parameter of shape {own}, so "
                 f"PyMC compares each row with the parameters of all rows. {_FIX}"
             )

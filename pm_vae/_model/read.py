@@ -27,7 +27,7 @@ from pm_vae._model.labelled import Lowered, is_labelled
 from pm_vae._model.parameters import Parameters
 from pm_vae._model.placeholders import Placeholders
 from pm_vae._model.potentials import scale_by_hand, summands
-from pm_vae._model.refusals import CoupledRows, Refusal, blaming, coupled_rows
+from pm_vae._model.refusals import CoupledRows, Mistake, Refusal, blaming, coupled_rows
 from pm_vae._model.rows import find_rows, local_names
 from pm_vae._model.structure import Deterministic, Factor, Observations, Quantity, Site, Structure
 from pm_vae._model.support import with_floor
@@ -172,7 +172,7 @@ class _Reader:
             inner = next((op_of(x) for x in nested if random.is_random(op_of(x))), None)
             if inner and not (random.is_random(op) or getattr(op, "is_transpose", False)):
                 user = next((v for v in postorder([template]) if _is_dropout(v)), part)
-                raise Refusal(
+                raise Mistake(
                     f"{name!r} depends on random numbers (used by {_short_name(user)}) that are "
                     "not a variable of the model, so it has no density. Remove random layers "
                     "such as Dropout, or declare the noise as a named variable."

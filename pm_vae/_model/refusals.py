@@ -5,7 +5,11 @@ from contextlib import contextmanager
 
 
 class Refusal(ValueError):
-    """An error that is already written for the user."""
+    """An error that is already written for the user. Another rung may still take the model."""
+
+
+class Mistake(Refusal):
+    """A fault in the model itself, which no rung should pass over."""
 
 
 class CoupledRows(Refusal):
@@ -30,7 +34,7 @@ def coupled_rows(name: str, cause: str) -> CoupledRows:
         f"{name!r} cannot be minibatched: {_dependence(name, cause)}, so a "
         "minibatch would give a wrong answer. Make each row depend only on its own data and "
         "latent variables and on global variables; compute statistics of the data beforehand "
-        "with NumPy, or use pm.sample."
+        "with NumPy, or use pv.sample."
     )
     error.name = name
     error.cause = cause
@@ -58,5 +62,5 @@ def blaming(name: str | None) -> Iterator[None]:
         raise Refusal(
             f"{name!r} could not be evaluated ({cause}). Check that model.point_logps() works. If "
             "it does, take the number of rows from the data, as in x.shape[0], write this "
-            "variable with simpler functions, or use pm.sample."
+            "variable with simpler functions, or use pv.sample."
         ) from error

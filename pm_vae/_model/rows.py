@@ -11,7 +11,7 @@ from pm_vae._graph.axes import Axes, Axis
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.resize import Resizer
 from pm_vae._model.declared import Declared
-from pm_vae._model.refusals import Refusal, blaming
+from pm_vae._model.refusals import Mistake, blaming
 
 
 def find_rows(declared: Declared, whole: bool) -> tuple[Resizer, str | None]:
@@ -105,7 +105,7 @@ def _trace(
     reader = declared.reader
     n_rows = reader.shape(anchor)[0]
     if n_rows == 0:
-        raise Refusal(f"{name!r} has no rows. Declare the model on at least one row of data.")
+        raise Mistake(f"{name!r} has no rows. Declare the model on at least one row of data.")
     axes = linked(declared, n_rows, fixed)
     row = (anchor, 0)
     dim = next(iter(declared.dims(name)), None)

@@ -64,7 +64,8 @@ def require_independent_rows(
     for chosen in (last, others_reversed):
         apart = on(chosen)
         for name, graph in graphs:
-            expected, found = together.value(graph), apart.value(graph)
+            with blaming(name):
+                expected, found = together.value(graph), apart.value(graph)
             if len(expected) != FEW_ROWS or len(found) != len(chosen):
                 raise coupled_rows(name, "")
             if not np.allclose(expected[chosen], found, rtol=1e-4, atol=1e-6, equal_nan=True):

@@ -14,9 +14,11 @@ from pm_vae._data.dataset import Dataset
 from pm_vae._data.extent import warn_of_empty_columns
 from pm_vae._data.rows import Split
 from pm_vae._data.sample import sample
+from pm_vae._model.counts import list_counts
 from pm_vae._model.declared import Declared
 from pm_vae._model.grouping import read_model
 from pm_vae._model.parameters import Parameters, first_weights
+from pm_vae._model.refusals import Refusal
 from pm_vae._model.rejoin import rejoined
 from pm_vae._model.structure import Factor, Structure
 from pm_vae._model.support import support_of
@@ -50,6 +52,8 @@ class Source:
     local_names: Collection[str] = ()
     # The variables for which the model itself has chosen a q.
     with_own_q: Collection[str] = ()
+    # Whether bounded counts are read as categories, which only the marginal method can use.
+    lists_counts: bool = False
 
     def shape_of_data(self, names: Sequence[str]) -> tuple[int, ...] | None:
         """The shape of what `data` holds under any of these names."""
@@ -70,13 +74,13 @@ def _require_supported_latents(structure: Structure, local_names: Collection[str
             )
         is_simple = site.per_row and support_of(site.rv).kind in ("binary", "categories")
         if site.discrete and not is_simple:
-            raise ValueError(
+            raise Refusal(
                 f"{site.name!r} is a discrete {'local' if site.per_row else 'global'} variable "
                 f"({site.distribution}). Only local Bernoulli and Categorical variables can be "
-                "fitted; marginalize it, for example with pm.Mixture, or use pm.sample."
+                "fitted; marginalize it, for example with pm.Mixture, or use pv.sample."
             )
         if getattr(site.transform, "name", None) == "circular":
-            raise ValueError(
+            raise Refusal(
                 f"{site.name!r} is circular, and a Gaussian q has no density on the circle. Use "
                 "default_transform=pm.distributions.transforms.Interval(-np.pi, np.pi)."
             )
@@ -93,6 +97,8 @@ def read_structure(source: Source, advises_groups: bool = True) -> Structure:
         source.shape_of_data,
     )
     structure = read_model(declared, parameters, source.group, source.local_names, advises_groups)
+    if source.lists_counts:
+        list_counts(structure, declared)
     _require_supported_latents(structure, source.local_names)
     return structure
 

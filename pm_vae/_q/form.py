@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from pm_vae._base import hashed
 from pm_vae._model.structure import Structure
 
 
@@ -43,14 +44,33 @@ class PosteriorAsNoise:
     """Draws of the global variables' posterior, which pose as the noise of a Gaussian q.
 
     A draw is q's mean plus `chol` times a row of `noise`. So whatever reads q reads the posterior.
+    The rows are shuffled, so that any few of them are nearly independent.
     """
 
     chol: np.ndarray
     noise: np.ndarray
 
+    @staticmethod
+    def _places(count: int) -> np.ndarray:
+        """The row of each draw, in the order drawn."""
+        return np.argsort(hashed.key("order", np.arange(count)))
+
     @classmethod
     def of(cls, draws: np.ndarray) -> "PosteriorAsNoise":
         sd = draws.std(axis=0) + 1e-300
         scaled = (draws - draws.mean(axis=0)) / sd
-        chol = np.linalg.cholesky(scaled.T @ scaled / len(draws) + 1e-12 * np.eye(len(sd)))
-        return cls(sd[:, None] * chol, np.linalg.solve(chol, scaled.T).T)
+        # Few draws of many values have a singular covariance.
+        ridge = 1e-12 if len(draws) > 2 * len(sd) else 1e-3
+        chol = np.linalg.cholesky(scaled.T @ scaled / len(draws) + ridge * np.eye(len(sd)))
+        noise = np.empty_like(scaled)
+        noise[cls._places(len(draws))] = np.linalg.solve(chol, scaled.T).T
+        return cls(sd[:, None] * chol, noise)
+
+    def spaced(self, count: int, seed: int) -> np.ndarray:
+        """The positions of so many draws, evenly spaced in the order drawn."""
+        total = len(self.noise)
+        return (np.arange(count) * total + seed % total) // count
+
+    def in_order(self, count: int, seed: int) -> np.ndarray:
+        """The rows of those draws. ArviZ can tell their worth only in this order."""
+        return self._places(len(self.noise))[self.spaced(count, seed)]

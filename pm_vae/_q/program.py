@@ -199,6 +199,13 @@ class Program:
             return hashed.key(seed, "global", numbers)
         return (np.atleast_1d(numbers) + seed % len(self.posterior.noise)).astype("uint64")
 
+    def global_numbers(self, seed: int, count: int) -> np.ndarray:
+        """The numbers of the global draws that make a chain, for `global_keys`."""
+        if self.posterior is None:
+            return np.arange(count)
+        total = len(self.posterior.noise)
+        return (self.posterior.in_order(count, seed) - seed % total) % total
+
     def table(self, site: Site) -> np.ndarray | None:
         """A calibrated global variable's part of the draws."""
         if self.posterior is None or site.per_row:

@@ -6,7 +6,7 @@ depends on one that differs.
 
 import datetime
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
@@ -15,7 +15,8 @@ from pymc.backends.arviz import find_constants
 from pm_vae._base import compat
 from pm_vae._base.containers import InferenceData
 from pm_vae._base.limits import require_memory
-from pm_vae._base.validate import quoted, warn
+from pm_vae._base.types import Named
+from pm_vae._base.validate import one_of, quoted, warn
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.labels import has_labels, plain_labels
@@ -30,6 +31,37 @@ from pm_vae._variational.fit import Fit
 from pm_vae._version import __version__
 
 Variables = dict[str, tuple[Sequence[str], np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a container is to hold."""
+
+    # For each chain.
+    n_draws: int
+    names: Sequence[str] | None
+    # What the log-likelihood is of, if it is wanted: "group" or "observation".
+    unit: str | None
+    # The importance draws with which a group's local variables are integrated out.
+    n_inner: int = pointwise.IMPORTANCE_DRAWS
+    n_chains: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.n_chains * self.n_draws
+
+
+def names_of(var_names: Sequence[Named] | str | None) -> list[str] | None:
+    if var_names is None:
+        return None
+    listed = [var_names] if isinstance(var_names, str) else var_names
+    return [str(getattr(name, "name", name)) for name in listed]
+
+
+def unit_of(log_likelihood: bool | str) -> str | None:
+    if isinstance(log_likelihood, str):
+        return one_of("log_likelihood", log_likelihood, ("group", "observation"))
+    return "group" if log_likelihood else None
 
 
 def _observed(fit: Fit, dataset: Dataset, inputs: Batch, seed: int) -> xr.Dataset:
@@ -133,98 +165,106 @@ def _as_declared(fit: Fit, dataset: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables) if variables else dataset
 
 
-def _checks(fit: Fit, found: Calibration) -> xr.Dataset:
-    variables: dict[str, Any] = {k: x for k, x in vars(found).items() if isinstance(x, int | float)}
+def checks(found: Calibration) -> xr.Dataset:
+    numbers = {name: x for name, x in vars(found).items() if isinstance(x, int | float)}
+    return xr.Dataset(
+        numbers, attrs={"method": found.method, "warnings": "\n".join(found.warnings)}
+    )
+
+
+def _estimates(fit: Fit, found: Calibration) -> Variables:
+    variables = Variables()
     for p in (p for p in fit.structure.plain_parameters if p.name in found.standard_errors):
         value = p.constrained(fit.weights[p.name])
         dims = [f"{p.name}_dim_{axis}" for axis in range(value.ndim)]
         variables[f"{p.name}_estimate"] = (dims, value)
         variables[f"{p.name}_standard_error"] = (dims, found.standard_errors[p.name])
-    return xr.Dataset(
-        variables, attrs={"method": found.method, "warnings": "\n".join(found.warnings)}
-    )
+    return variables
 
 
-def _chain(fit: Fit, dataset: Dataset, draws: posterior.Draws, n_draws: int) -> xr.Dataset:
-    structure = fit.structure
+def _chains(fit: Fit, dataset: Dataset, draws: posterior.Draws, contents: Contents) -> xr.Dataset:
+    structure, leading = fit.structure, (contents.n_chains, contents.n_draws)
     variables = {
-        q.label: (("chain", "draw", *dims_of(structure, q)), x[None]) for q, x in draws.items()
+        q.label: (("chain", "draw", *dims_of(structure, q)), x.reshape(*leading, *x.shape[1:]))
+        for q, x in draws.items()
     }
     found = _in_user_order(label(structure, variables, dataset), list(draws))
-    return found.assign_coords(chain=[0], draw=np.arange(n_draws))
+    return found.assign_coords(chain=np.arange(leading[0]), draw=np.arange(leading[1]))
 
 
 def require_drawable(
-    structure: Structure,
-    rows: Rows,
-    n_draws: int,
-    names: Sequence[str] | None,
-    n_inner: int | None,
-    is_new: bool = False,
+    structure: Structure, rows: Rows, contents: Contents, is_new: bool = False
 ) -> None:
-    """Raise now what `sample` would raise after its work."""
+    """Raise now what `groups` would raise after its work."""
     copies = {item.name: (2, *shape_of(rows.dataset, item)) for item in rows.dataset.tables}
     require_memory(copies, "Pass fewer rows as data.")
-    if n_inner:
-        pointwise.require_possible(structure, rows, n_draws, n_inner)
-    wanted = posterior.chosen(structure, rows, names, is_new)
-    posterior.shapes_of(structure, rows, wanted, n_draws)
+    wanted = posterior.chosen(structure, rows, contents.names, is_new)
+    if contents.unit == "group" and pointwise.has_rows(structure):
+        pointwise.require_room(rows, contents.total, contents.n_inner)
+    elif contents.unit:
+        wanted += pointwise.observations(structure)
+    posterior.shapes_of(structure, rows, wanted, contents.total)
 
 
-def sample(
-    fit: Fit,
-    rows: Rows,
-    n_draws: int,
-    names: Sequence[str] | None,
-    n_inner: int | None,
-    seed: int,
-    extra_groups: Mapping[str, xr.Dataset],
-) -> InferenceData:
-    """`n_inner` is the number of importance draws for the log-likelihood, if that is wanted."""
+def _log_likelihood(
+    fit: Fit, rows: Rows, terms: posterior.Draws, contents: Contents, seed: int, is_new: bool
+) -> xr.Dataset:
+    """That of each observation if there are `terms`, and else of each row or group."""
+    if not is_new and fit.structure.used_parameters:
+        warn(
+            "The model has point estimates, which az.loo cannot leave a row out of, so its "
+            "result is too optimistic. Compare such fits on held-out rows, with pv.compare."
+        )
+    if terms:
+        found = _chains(fit, rows.dataset, terms, contents)
+        return found if is_new else pointwise.without_holes(_as_declared(fit, found))
+    shape = (contents.n_chains, contents.n_draws)
+    found = pointwise.log_likelihood(fit, rows, shape, contents.n_inner, seed, is_new=is_new)
+    return found if is_new or fit.structure.observations else _as_declared(fit, found)
+
+
+def groups(fit: Fit, rows: Rows, contents: Contents, seed: int) -> dict[str, xr.Dataset]:
     structure, dataset = fit.structure, rows.dataset
     is_new = fit.split is None or rows is not fit.split.given
-    require_drawable(structure, rows, n_draws, names, n_inner, is_new)
-    wanted = posterior.chosen(structure, rows, names, is_new)
-    draws = posterior.draw(fit, rows, wanted, n_draws, seed)
+    require_drawable(structure, rows, contents, is_new)
+    wanted, of_observations = posterior.chosen(structure, rows, contents.names, is_new), []
+    if contents.unit and not (contents.unit == "group" and pointwise.has_rows(structure)):
+        of_observations = pointwise.observations(structure)
+    draws = posterior.draw(fit, rows, wanted + of_observations, contents.total, seed)
+    terms = {quantity: draws.pop(quantity) for quantity in of_observations}
     inputs = dataset.whole()
     observed = _observed(fit, dataset, inputs, seed)
     if is_new:
         local = {q: x for q, x in draws.items() if q.per_row}
         shared = {q: x for q, x in draws.items() if not q.per_row}
         covariates = label(structure, _covariates(fit, inputs), dataset)
-        groups = {
-            "posterior": _as_declared(fit, _chain(fit, dataset, shared, n_draws)),
-            "predictions": _chain(fit, dataset, local, n_draws),
+        found = {
+            "posterior": _as_declared(fit, _chains(fit, dataset, shared, contents)),
+            "predictions": _chains(fit, dataset, local, contents),
             "predictions_constant_data": xr.merge([observed, covariates]),
         }
     else:
         constants = _constants(fit, dataset, inputs)
         _warn_of_holes(fit, constants)
-        groups = {
-            "posterior": _as_declared(fit, _chain(fit, dataset, draws, n_draws)),
+        found = {
+            "posterior": _as_declared(fit, _chains(fit, dataset, draws, contents)),
             "observed_data": _as_declared(fit, observed),
             "constant_data": _as_declared(fit, label(structure, constants, dataset)),
         }
-    if n_inner:
-        found = pointwise.log_likelihood(fit, rows, n_draws, n_inner, seed, is_new=is_new)
-        if is_new:
-            groups["predictions_log_likelihood"] = found
-        else:
-            groups["log_likelihood"] = found if structure.observations else _as_declared(fit, found)
-        if not is_new and structure.used_parameters:
-            warn(
-                "The model has point estimates, which az.loo cannot leave a row out of, so its "
-                "result is too optimistic. Compare such fits on held-out rows, with pv.compare."
-            )
+    if contents.unit:
+        name = "predictions_log_likelihood" if is_new else "log_likelihood"
+        found[name] = _log_likelihood(fit, rows, terms, contents, seed, is_new)
+    if fit.calibration:
+        found["calibration"] = checks(fit.calibration).assign(_estimates(fit, fit.calibration))
+    return found
 
+
+def assembled(groups: Mapping[str, xr.Dataset]) -> InferenceData:
     attrs = {
         "created_at": datetime.datetime.now(datetime.UTC).isoformat(),
         "arviz_version": compat.arviz_version(),
         "inference_library": "pm_vae",
         "inference_library_version": __version__,
     }
-    groups.update(extra_groups)
-    if fit.calibration:
-        groups["calibration"] = _checks(fit, fit.calibration)
     kept = {name: x for name, x in groups.items() if x.data_vars or name == "posterior"}
     return compat.inference_data({name: x.assign_attrs(attrs) for name, x in kept.items()})

@@ -47,7 +47,10 @@ def integral_of(fit: Fit, rows: Rows, seed: int, *, with_estimates: bool) -> Int
     """Without estimates among its global values, it holds them where the fit has them."""
     problem = fit.problem
     layout, start = Layout.of(problem, with_estimates), _start(fit, rows, seed)
-    return Integral(problem, rows, layout, fit.runner, seed, start, fit.compiled)
+    # Rows that were held out have not been searched for modes.
+    is_trained_on = fit.split and rows is fit.split.given and len(rows) == fit.n_train
+    modes = fit.row_modes if is_trained_on else None
+    return Integral(problem, rows, layout, fit.runner, seed, start, fit.compiled, modes)
 
 
 def trained_covariance(fit: Fit) -> np.ndarray | None:
@@ -58,9 +61,10 @@ def trained_covariance(fit: Fit) -> np.ndarray | None:
 def local_draws(fit: Fit, rows: Rows, n_draws: int, seed: int) -> DrawsByChunk:
     """Draws of the local variables from their posterior, given each global draw."""
     assert fit.program.posterior is not None
-    thetas = Forward(fit, seed).calibrated(np.arange(n_draws))
-    integrator = Lattice(integral_of(fit, rows, seed, with_estimates=False))
-    return integrator.draw(thetas, Spread(symbolic.mean(fit), fit.program.posterior.chol))
+    thetas = Forward(fit, seed).calibrated(fit.program.global_numbers(seed, n_draws))
+    lattice = Lattice(integral_of(fit, rows, seed, with_estimates=False))
+    spread = Spread(symbolic.mean(fit), fit.program.posterior.chol)
+    return lattice.with_row_modes(spread.mean).draw(thetas, spread)
 
 
 def suits_a_lattice(fit: Fit) -> bool:
@@ -72,9 +76,9 @@ def suits_a_lattice(fit: Fit) -> bool:
 
 def row_log_likelihoods(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
     """log p(row | global draw) by (draw, row), from a lattice that grows with `n_inner`."""
-    thetas = Forward(fit, seed).calibrated(np.arange(n_draws))
+    thetas = Forward(fit, seed).calibrated(fit.program.global_numbers(seed, n_draws))
     first = Rule.first(size_of(fit.structure.continuous_locals))
     rule = Rule(first.n_points << (n_inner // _DRAWS_FOR_A_DOUBLING).bit_length())
-    integrator = Lattice(integral_of(fit, rows, seed, with_estimates=False), rule)
-    integrator = integrator.suited_to(thetas[0])
+    lattice = Lattice(integral_of(fit, rows, seed, with_estimates=False), rule)
+    integrator = lattice.suited_to(thetas[0]).with_row_modes(symbolic.mean(fit))
     return np.array([integrator.log_marginal(theta, gradient=False).rows for theta in thetas])

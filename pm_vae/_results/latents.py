@@ -79,7 +79,9 @@ def _calibrated(
 ) -> Iterator[tuple[slice, Iterator[Outputs]]]:
     """What `_Moments` gives, from draws of the posterior itself."""
     forward, qs = Forward(fit, seed), fit.program.local_qs
-    shared = [forward.global_values(number) for number in range(n_draws if derived else 0)]
+    shared = [
+        forward.global_values(x) for x in fit.program.global_numbers(seed, n_draws) if derived
+    ]
 
     def each(part: slice, batches: Iterator[Outputs]) -> Iterator[Outputs]:
         inputs, numbers = rows.dataset.read(part), iter(shared)

@@ -1,12 +1,13 @@
-"""The log-likelihood of each row given each draw of the global variables, for ``az.loo``."""
+"""The log-likelihood of each row or of each observation, for ``az.loo``."""
 
 import numpy as np
+import pytensor.tensor as pt
 import xarray as xr
 
 from pm_vae._base.limits import require_memory
 from pm_vae._data.batch import rows_with
 from pm_vae._data.rows import Rows
-from pm_vae._model.structure import Input, Structure
+from pm_vae._model.structure import Deterministic, Input, Quantity, Structure
 from pm_vae._results import integrals, kernels
 from pm_vae._results.bounds import (
     WEIGHTS,
@@ -28,13 +29,49 @@ def _name(structure: Structure) -> str:
     return "_".join(observed or [term.name for term in structure.potentials if term.per_row])
 
 
-def require_possible(structure: Structure, rows: Rows, n_draws: int, n_inner: int) -> None:
-    if not _name(structure):
-        because = structure.whole_because or "nothing in it is observed row by row"
+def has_rows(structure: Structure) -> bool:
+    """Whether anything is observed row by row."""
+    return bool(_name(structure))
+
+
+def observations(structure: Structure) -> list[Quantity]:
+    """Each observed variable's log density given all the free ones, as PyMC's would be."""
+    if not structure.observed:
         raise ValueError(
-            f"log_likelihood=True leaves one row out, but the model has no rows, since {because}. "
-            "Leave it out, and call pm.compute_log_likelihood on the result."
+            "The log-likelihood of an observation needs an observed variable, and the model has "
+            "only potentials. Leave it out, or write the likelihood with pm.CustomDist."
         )
+    found: list[Quantity] = []
+    for site in structure.observed:
+        assert site.observed is not None
+        # A joint distribution has one density for its last axes together.
+        n_kept = site.log_density.ndim - site.per_row
+        shape, dims, joint = site.shape[:n_kept], site.dims[:n_kept], site.dims[n_kept:]
+        holes = pt.isnan(site.observed).any(
+            axis=list(range(site.log_density.ndim, site.observed.ndim))
+        )
+        value = pt.switch(holes, np.nan, site.log_density)
+        user_dims = tuple(dim for dim in site.user_dims if dim not in joint)
+        described = (site.name, value, site.per_row, shape, dims, user_dims)
+        found.append(Deterministic(*described, couples_rows=False, within=site.within))
+    return found
+
+
+def without_holes(terms: xr.Dataset) -> xr.Dataset:
+    """A variable with missing cells is flattened to those that were observed, as in PyMC."""
+    variables = {}
+    for name, array in terms.items():
+        is_seen = ~np.isnan(array.to_numpy()[0, 0])
+        if is_seen.all():
+            variables[name] = array
+        else:
+            dim, coords = f"{name}_observed_dim_0", {x: terms[x] for x in ("chain", "draw")}
+            values = array.to_numpy()[:, :, is_seen]
+            variables[name] = xr.DataArray(values, coords | {dim: np.arange(is_seen.sum())})
+    return xr.Dataset(variables)
+
+
+def require_room(rows: Rows, n_draws: int, n_inner: int) -> None:
     shapes = {"log_likelihood": (n_draws, len(rows))}
     require_memory(shapes, "Pass fewer rows as data, or ask for fewer draws.")
     require_room_for_weights(min(len(rows), 256), n_inner)
@@ -45,8 +82,8 @@ def _by_importance(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) 
     kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_inner, shared_globals=True)
     result = np.empty((n_draws, len(rows)))
     for chunk in chunks(fit, rows, kernel.n_rows, seed):
-        for number in range(n_draws):
-            draws = kernel.draws(fit, chunk, n_inner, seed, globals_of=number)
+        for number, shared in enumerate(fit.program.global_numbers(seed, n_draws)):
+            draws = kernel.draws(fit, chunk, n_inner, seed, globals_of=shared)
             result[number, chunk.rows] = log_mean_exp(all_of(draws)["weight"])
     return result
 
@@ -79,10 +116,10 @@ def _has_data(structure: Structure, rows: Rows) -> np.ndarray:
 
 
 def log_likelihood(
-    fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int, *, is_new: bool
+    fit: Fit, rows: Rows, shape: tuple[int, int], n_inner: int, seed: int, *, is_new: bool
 ) -> xr.Dataset:
-    """Of the fit's own rows, those with nothing observed have nothing to leave out."""
-    structure = fit.structure
+    """By (chain, draw, row). A row of the fit with nothing observed has nothing to leave out."""
+    structure, n_draws = fit.structure, shape[0] * shape[1]
     warn_if_unnormalized(fit)
     values = _by_draw(fit, rows, n_draws, n_inner, seed)
     if rows.dataset.joined:
@@ -90,6 +127,8 @@ def log_likelihood(
         for past in rows.dataset.joined.pasts:
             history = Rows(past.rows, past.missing)
             values[:, past.groups] -= _by_draw(fit, history, n_draws, n_inner, seed)
-    variables = {_name(structure): (("chain", "draw", structure.row_dim), values[None])}
+    variables = {
+        _name(structure): (("chain", "draw", structure.row_dim), values.reshape(*shape, -1))
+    }
     found = label(structure, variables, rows.dataset)
     return found if is_new else found.isel({structure.row_dim: _has_data(structure, rows)})

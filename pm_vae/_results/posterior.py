@@ -41,7 +41,6 @@ def chosen(
             available[derived.name] = derived
     if names is None:
         return list(available.values())
-    names = [getattr(name, "name", name) for name in ([names] if isinstance(names, str) else names)]
     if unknown := [name for name in names if name not in available]:
         raise ValueError(
             f"var_names has {quoted(unknown)}, which cannot be drawn for these rows. Choose from "
@@ -94,8 +93,11 @@ def draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) 
     observed = [site for site in structure.sites_of(graphs) if site.observed is not None]
     reads_rows = structure.inputs_of([*graphs, *(site.observed for site in observed)])
     inputs = rows.dataset.whole() if reads_rows else {}
+    shared = fit.program.global_numbers(seed, n_draws)
     for number in range(n_draws if derived or len(local) < len(latents) else 0):
-        values = forward.global_values(number) | {site.value: draws[site][number] for site in local}
+        values = forward.global_values(shared[number]) | {
+            site.value: draws[site][number] for site in local
+        }
         interpreter = forward.interpreter(len(rows), inputs, values)
         interpreter.values.update((s.value, interpreter.value(s.observed)) for s in observed)
         for quantity in (quantity for quantity in draws if quantity not in local):

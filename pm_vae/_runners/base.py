@@ -15,6 +15,10 @@ from pm_vae._graph.precision import Precision
 Function = Callable[[Sequence[object]], list[Any]]
 
 
+class Uncompilable(ValueError):
+    """A runner has no translation for a graph."""
+
+
 @dataclass
 class StepGraph:
     state: list[Variable]

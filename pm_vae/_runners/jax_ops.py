@@ -21,6 +21,7 @@ from pytensor.scalar.math import Softplus
 from pytensor.scan.op import Scan
 from pytensor.tensor.basic import Alloc, Split
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import CAReduce
 from pytensor.tensor.math import Dot, Sum
 from pytensor.tensor.shape import Reshape, Shape, Shape_i
 from scipy.interpolate import PPoly
@@ -33,6 +34,7 @@ from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
 from pm_vae._graph.looping import Until
 from pm_vae._graph.mapping import Map
 from pm_vae._graph.walk import op_of
+from pm_vae._runners.base import Uncompilable
 from pm_vae._runners.jax_convolution import convolve
 from pm_vae._runners.jax_translations import translations
 
@@ -190,7 +192,7 @@ class Tracer(Interpreter):
             outputs = self._translate(node, inputs)
         except Untranslatable as error:
             cause = str(error).partition("\n")[0]
-            raise ValueError(
+            raise Uncompilable(
                 f"JAX cannot compile the Op {op} ({cause}). Pass "
                 'backend="numba", which runs any Op, or write that part with other functions.'
             ) from error
@@ -206,6 +208,9 @@ class Tracer(Interpreter):
         if isinstance(op, SplineWrapper):
             return [_spline(op, inputs[0])]
         if isinstance(op, Cast) or (isinstance(op, Add | Mul) and len(inputs) == 1):
+            return inputs
+        if isinstance(op, CAReduce) and not node.inputs[0].ndim:
+            # PyTensor's own translation fails on the last axis of a scalar.
             return inputs
         if isinstance(op, Softplus):
             return [jnp.maximum(inputs[0], 0) + jnp.log1p(jnp.exp(-jnp.abs(inputs[0])))]

@@ -85,6 +85,7 @@ def posing_as_q(posterior: Posterior, start: Draft | Fit) -> Fit:
         program = _program(start.problem, start.choices, start.guiding, posterior)
         fit = start.with_program(program, _global_weights(program, posterior))
     fit.calibration, fit.solutions = posterior.calibration, posterior.solutions
+    fit.row_modes = posterior.modes
     return fit
 
 
@@ -92,5 +93,5 @@ def forget_posterior(fit: Fit) -> None:
     """The fit's q stays, as the Gaussian with the posterior's moments."""
     preconditioner = Preconditioner(basis=fit.program.basis)
     fit.program = replace(fit.program, posterior=None, preconditioner=preconditioner)
-    fit.calibration = fit.solutions = None
+    fit.calibration = fit.solutions = fit.row_modes = None
     fit.compiled, fit.compiled_for_training = Cache(), Cache()

@@ -13,6 +13,7 @@ from pm_vae._base.validate import warn
 from pm_vae._data.batch import take
 from pm_vae._data.rows import Rows, Split
 from pm_vae._graph.interpret import Interpreter
+from pm_vae._model.refusals import Refusal
 from pm_vae._model.validity import invalid_parameters
 from pm_vae._q.check import values_at
 from pm_vae._q.draws import Plan, draw
@@ -77,7 +78,7 @@ def broken_condition(
 
 def require_valid(fit: Fit, is_last: bool = False) -> None:
     if broken := broken_condition(fit, at_centre=True, thorough=is_last, hidden=True):
-        raise ValueError(f"{broken} at step {fit.state.step:,}, so the fit would be wrong. {_FIX}")
+        raise Refusal(f"{broken} at step {fit.state.step:,}, so the fit would be wrong. {_FIX}")
     is_random = is_last and fit.structure.latents and fit.state.step
     if not is_random:
         return

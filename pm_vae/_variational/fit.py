@@ -15,7 +15,7 @@ from pm_vae._base.cache import Cache
 from pm_vae._base.types import Seed
 from pm_vae._data.rows import Rows, Split
 from pm_vae._graph.precision import Precision
-from pm_vae._integrate.solutions import Solutions
+from pm_vae._integrate.solutions import RowModes, Solutions
 from pm_vae._marginal.calibration import Calibration
 from pm_vae._model.structure import Input, Structure
 from pm_vae._problem.new_rows import new_rows, require_twins
@@ -50,6 +50,7 @@ class Fit:
     # A calibrated fit has its checks, and until it is saved its training rows' Gaussians.
     calibration: Calibration | None = None
     solutions: Solutions | None = None
+    row_modes: RowModes | None = None
 
     snapshot: Snapshot = field(default_factory=dict)
     # Shared variables that users hold, each under the function that gives its value.

@@ -7,6 +7,7 @@ import numpy as np
 from pm_vae._integrate.lattice import work_per_row
 from pm_vae._marginal.method import obstacle, stages
 from pm_vae._marginal.progress import Progress
+from pm_vae._marginal.run import Run
 from pm_vae._marginal.search import Search
 from pm_vae._problem.layout import Layout
 from pm_vae._results import symbolic
@@ -48,12 +49,11 @@ def _reference(fit: Fit, layout: Layout, seed: int) -> np.ndarray | str:
     work, n_evaluations = fit.n_train * work_per_row(problem), 100 + 3 * layout.size
     if work * n_evaluations > LIMITS.work:
         return "that would take long for so many rows"
-    rows, may_sample = problem.train_rows("be checked"), work <= LIMITS.work_for_nuts
+    rows, skips_nuts = problem.train_rows("be checked"), work > LIMITS.work_for_nuts
+    run = Run(LIMITS.draws, chains=2, wanted=LIMITS.draws, seed=seed)
     search = Search(integral_of(fit, rows, seed, with_estimates=False))
     try:
-        found = [
-            *stages(search, trained_covariance(fit), LIMITS.draws, Progress(False), may_sample)
-        ]
+        found = [*stages(search, trained_covariance(fit), run, Progress(False), skips_nuts)]
     except ValueError:
         return "their marginal posterior is not finite"
     if not found or found[-1].variables.checks.method == "mode":
@@ -73,7 +73,7 @@ def check(fit: Fit, seed: int) -> tuple[bool | None, str]:
     if isinstance(draws, str):
         return None, (
             f"The global variables could not be checked, since {draws}. Their sds may be far too "
-            "small. Use approx.calibrate(), or compare with pm.sample on a subset of the rows."
+            "small. Use approx.calibrate()."
         )
     shifts = np.abs(symbolic.mean(fit) - draws.mean(axis=0)) / draws.std(axis=0)
     ratios = symbolic.std(fit) / draws.std(axis=0)

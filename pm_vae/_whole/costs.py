@@ -1,0 +1,42 @@
+"""What the sparse rung's steps cost, told from counts so that a seed always takes one path."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pm_vae._graph.linear import descendants
+from pm_vae._whole.cholesky import Cholesky
+from pm_vae._whole.joint import Joint
+from pm_vae._whole.pattern import HessianPattern
+
+# Seconds on a processor of 2025: for a call from Python, for a number of the graph with its
+# gradient, for an entry that is added to the Hessian, and for an operation of QDLDL.
+_CALL = 6e-5
+_NUMBER = 4e-10
+_ENTRY = 3e-9
+_OPERATION = 3.5e-10
+# About the gradients that NUTS takes on a model with effects, and the seconds that are always
+# granted, since it would also compile and may fail on a funnel.
+_GRADIENTS_OF_NUTS = 300_000
+_ALWAYS_GRANTED = 30.0
+
+
+class Costs(NamedTuple):
+    """Rough seconds."""
+
+    # A gradient with both products of a root, and a Hessian with its factorization.
+    kick: float
+    factorization: float
+    # What the rung may spend on two chains of a thousand draws.
+    budget: float
+
+    @classmethod
+    def of(cls, joint: Joint, pattern: HessianPattern, cholesky: Cholesky) -> "Costs":
+        varying = descendants([joint.log_density], joint.start)
+        gradient = _NUMBER * sum(np.size(joint.at_start.values.get(x, 0)) for x in varying)
+        products = 2 * _OPERATION * cholesky.operations_of_product
+        hessian = gradient * (len(pattern.pairs) + len(pattern.dense)) / 2
+        hessian += _ENTRY * len(pattern.sources)
+        factorization = 4 * _CALL + hessian + _OPERATION * cholesky.operations + 8 * products
+        budget = _ALWAYS_GRANTED + _GRADIENTS_OF_NUTS * gradient
+        return cls(2 * _CALL + gradient + products, factorization, budget)

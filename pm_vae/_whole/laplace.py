@@ -1,0 +1,211 @@
+"""The Gaussian of the field given the scales: found anew, or scaled from one that is in hand."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from pm_vae._base import hashed
+from pm_vae._marginal.peak import Peak
+from pm_vae._whole.cholesky import Cholesky, Root
+
+if TYPE_CHECKING:
+    from pm_vae._whole.compiled import FieldDensity
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    """When Newton's method ends.
+
+    Attributes
+    ----------
+    exact, rough
+        The squared length of its last step, in standard deviations: for the marginal density of
+        the scales, and for a Gaussian that Metropolis will correct.
+    quadratic
+        In nats. A density that is this near to its Gaussian at random points is that Gaussian.
+    most_steps, most_trials
+        Factorizations, and trials of each step.
+    dampings
+        Shares of the diagonal that are added in turn to a Hessian that is not negative definite.
+    farthest_guess
+        In standard deviations of the scales. The mode is not extrapolated beyond.
+    """
+
+    exact: float = 1e-5
+    rough: float = 5.0
+    quadratic: float = 1e-4
+    most_steps: int = 60
+    most_trials: int = 20
+    dampings: tuple[float, ...] = (1e-8, 1e-4, 1e-2, 0.1, 1, 10, 1e3)
+    farthest_guess: float = 3.0
+
+
+TOLERANCES = Tolerances()
+
+
+class Gaussian(NamedTuple):
+    mean: np.ndarray
+    root: Root
+    # Laplace's approximation of the log density of the scales, and the precision's diagonal.
+    log_mass: float = math.nan
+    diagonal: np.ndarray | None = None
+
+    @property
+    def log_volume(self) -> float:
+        return self.root.log_det + len(self.mean) * math.log(2 * math.pi) / 2
+
+
+# From the scales to the field's Gaussian, if it has one. It must not depend on earlier calls.
+Conditional = Callable[[np.ndarray], Gaussian | None]
+
+
+class _Stretched(NamedTuple):
+    """A root whose noise is first stretched along a few orthonormal axes."""
+
+    inner: Root
+    axes: np.ndarray
+    factors: np.ndarray
+
+    @property
+    def log_det(self) -> float:
+        return self.inner.log_det + float(np.log(self.factors).sum())
+
+    def _stretched(self, x: np.ndarray) -> np.ndarray:
+        return x + self.axes @ ((self.factors - 1) * (x @ self.axes))
+
+    def times(self, noise: np.ndarray) -> np.ndarray:
+        return self.inner.times(self._stretched(noise))
+
+    def transposed_times(self, gradient: np.ndarray) -> np.ndarray:
+        return self._stretched(self.inner.transposed_times(gradient))
+
+
+class _Scaled(NamedTuple):
+    """A root each of whose values is scaled."""
+
+    inner: Root
+    factors: np.ndarray
+    log_det: float
+
+    def times(self, noise: np.ndarray) -> np.ndarray:
+        return self.factors * self.inner.times(noise)
+
+    def transposed_times(self, gradient: np.ndarray) -> np.ndarray:
+        return self.inner.transposed_times(self.factors * gradient)
+
+
+class Laplace:
+    """Newton's method for the field."""
+
+    def __init__(self, density: "FieldDensity", cholesky: Cholesky) -> None:
+        self.density, self.cholesky = density, cholesky
+        # Whether the density is known to be a Gaussian, so that one step reaches its mode.
+        self.is_quadratic = False
+        shape = (2 * density.pattern.n_totals, density.size)
+        self._probes = hashed.generator("totals").normal(size=shape)
+
+    def _damped_root(self, entries: np.ndarray) -> Root | None:
+        diagonal = np.abs(entries[self.cholesky.diagonal])
+        diagonal[diagonal == 0] = 1
+        for damping in TOLERANCES.dampings:
+            damped = entries.copy()
+            damped[self.cholesky.diagonal] = (1 + damping) * diagonal
+            if root := self.cholesky.root(damped):
+                return root
+        return None
+
+    def _with_totals(self, root: Root, scales: np.ndarray, field: np.ndarray) -> Root | None:
+        """The totals add a matrix of low rank, whose range a few products reveal."""
+
+        def whitened_products(vectors: np.ndarray) -> np.ndarray:
+            products = self.density.times_rest(scales, field, vectors)
+            return np.array([root.transposed_times(x) for x in products]).T
+
+        axes, _ = np.linalg.qr(whitened_products(self._probes))
+        rest = axes.T @ whitened_products(np.array([root.times(x) for x in axes.T]))
+        if not np.isfinite(rest).all():
+            return None
+        added, turn = np.linalg.eigh((rest + rest.T) / 2)
+        return _Stretched(root, axes @ turn, np.maximum(np.abs(1 + added), 1e-12) ** -0.5)
+
+    def _root(self, scales: np.ndarray, field: np.ndarray, entries: np.ndarray) -> Root | None:
+        root = self.cholesky.root(entries) or self._damped_root(entries)
+        return self._with_totals(root, scales, field) if root and len(self._probes) else root
+
+    def _line_search(
+        self, scales: np.ndarray, field: np.ndarray, value: float, move: np.ndarray
+    ) -> tuple[np.ndarray, float, np.ndarray] | None:
+        for _ in range(TOLERANCES.most_trials):
+            found, gradient = self.density.gradient(scales, field + move)
+            if found >= value:
+                return field + move, found, gradient
+            move = move / 3
+        return None
+
+    def solve(self, scales: np.ndarray, start: np.ndarray, tolerance: float) -> Gaussian | None:
+        field = start
+        for _ in range(TOLERANCES.most_steps):
+            value, gradient, entries = self.density.precision(scales, field)
+            root = self._root(scales, field, entries) if math.isfinite(value) else None
+            if root is None:
+                return None
+            diagonal = np.abs(entries[self.cholesky.diagonal])
+            step = root.transposed_times(gradient)
+            length = float(step @ step)
+            found = Gaussian(field + root.times(step), root, diagonal=diagonal)
+            if length < tolerance or self.is_quadratic:
+                return found._replace(log_mass=value + length / 2 + found.log_volume)
+            better = self._line_search(scales, field, value, found.mean - field)
+            if better is None:
+                # The mode lies at a kink or on a bound.
+                return found._replace(mean=field, log_mass=value + found.log_volume)
+            field, value, gradient = better
+            # Steps with the root in hand cost far less than a new one, and serve while they shrink.
+            while (step := root.transposed_times(gradient)) @ step < length / 10:
+                length = float(step @ step)
+                if length < tolerance / 10:
+                    break
+                better = self._line_search(scales, field, value, root.times(step))
+                field, value, gradient = better or (field, value, gradient)
+        return None
+
+    def is_exact_at(self, scales: np.ndarray, gaussian: Gaussian, noise: np.ndarray) -> bool:
+        """Whether the density is the Gaussian's at one of its draws."""
+        value, _ = self.density.gradient(scales, gaussian.mean + gaussian.root.times(noise))
+        error = value + noise @ noise / 2 + gaussian.log_volume - gaussian.log_mass
+        return bool(abs(error) < TOLERANCES.quadratic + 1e-10 * abs(gaussian.log_mass))
+
+
+class Anchor:
+    """The field's Gaussian at the scales' peak, and how it changes along each of their axes."""
+
+    def __init__(self, peak: Peak, middle: Gaussian, arms: list[Gaussian]) -> None:
+        """`arms` are one standard deviation up each axis, and then one down each."""
+        self.peak, self.middle = peak, middle
+        self._standardizing = np.linalg.inv(peak.factor)
+        shape = (2, len(peak.point), len(middle.mean))
+        up, down = np.reshape([x.mean for x in arms], shape)
+        self._slopes, self._bends = (up - down) / 2, (up + down) / 2 - middle.mean
+        up, down = np.log(np.reshape([x.diagonal for x in arms], shape) + 1e-300)
+        self._widenings = (down - up) / 4
+
+    def standardized(self, scales: np.ndarray) -> np.ndarray:
+        return self._standardizing @ (scales - self.peak.point)
+
+    def guess(self, scales: np.ndarray) -> np.ndarray:
+        """About where the field's mode lies."""
+        at = self.standardized(scales).clip(-TOLERANCES.farthest_guess, TOLERANCES.farthest_guess)
+        return self.middle.mean + at @ self._slopes + at**2 @ self._bends
+
+    def scaled(self, scales: np.ndarray) -> Gaussian:
+        """A `Conditional` without a factorization. It serves where the scales are well known."""
+        at = self.standardized(scales)
+        mean, logs = (
+            self.middle.mean + at @ self._slopes + at**2 @ self._bends,
+            at @ self._widenings,
+        )
+        root = self.middle.root
+        return Gaussian(mean, _Scaled(root, np.exp(logs), root.log_det + float(logs.sum())))

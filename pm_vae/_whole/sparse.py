@@ -1,0 +1,56 @@
+"""The sparse rung: one Gaussian over all the effects, which follows the few scales."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from pm_vae._base import hashed
+from pm_vae._base.limits import require_memory
+from pm_vae._marginal.calibration import GlobalDraws
+from pm_vae._marginal.progress import Progress
+from pm_vae._marginal.run import Run
+from pm_vae._whole import exact
+from pm_vae._whole.chains import TUNING, Chains
+from pm_vae._whole.field import Field
+from pm_vae._whole.groups import Sampled, constrainer, labelled
+from pm_vae._whole.joint import Joint
+from pm_vae._whole.scales import parts_of
+
+
+def _draw(field: Field, run: Run, progress: Progress) -> GlobalDraws:
+    rng = hashed.generator(run.seed, "sparse")
+    progress.stage("one sparse Gaussian: finding the scales")
+    anchor = field.find_anchor(rng)
+    is_cheap = field.costs.factorization < TUNING.refits_below or not field.parts.scales
+    if field.laplace.is_quadratic and is_cheap:
+        progress.stage("one sparse Gaussian: exact draws")
+        if found := exact.draw(field, anchor, run, rng):
+            return found
+    progress.stage("one sparse Gaussian: warming up")
+    chains = Chains(field, anchor, run, rng)
+    chains.warm_up()
+    progress.stage("one sparse Gaussian: Markov moves")
+    return chains.draw()
+
+
+def sample(joint: Joint, names: Sequence[str], run: Run, progress: Progress) -> Sampled:
+    """Draws of the named variables. A `Refusal` says why the next rung must take the model."""
+    parts = parts_of(joint)
+    variables = [*parts.scales, *parts.field]
+    shape = (run.n_chains, run.length, joint.size_of(variables))
+    require_memory({"the draws": shape}, "Ask for fewer draws.", "Sampling", 2)
+    constrain = constrainer(joint, variables, names, run.n_chains * run.length)
+    pool = ThreadPoolExecutor(run.n_cores)
+    try:
+        with threadpool_limits(run.blas_cores), np.errstate(all="ignore"):
+            progress.stage("one sparse Gaussian: compiling")
+            found = _draw(Field(joint, parts, pool.map, progress.tick), run, progress)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    n_chains = run.n_chains if found.statistics else run.chains
+    draws = {
+        name: x.reshape(n_chains, -1, *x.shape[1:]) for name, x in constrain(found.draws).items()
+    }
+    return Sampled(labelled(joint.model, draws, found.statistics), found.checks)
