@@ -14,14 +14,16 @@ import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
+import xarray as xr
 
 import pm_vae as pv
 from benchmarks import mixed_models
 from benchmarks.mixed_models import index, linear, read
-from benchmarks.timing import in_new_process, nutpie
+from benchmarks.timing import by_nutpie, in_new_process
 
 _WANTED = 400
-_DRAWS = 1000
+# Times the diagonal run's time, after which the low-rank one is stopped.
+_PATIENCE = 2.5
 
 
 def _crossed(d: pd.DataFrame, factors: list[str], is_binary: bool) -> None:
@@ -62,42 +64,43 @@ MODELS = BESIDE_NUTPIE | {
 }
 
 
-def run(name: str, sampler: str, seed: int) -> str:
-    with pm.Model() as model:
-        MODELS[name]()
-    start, drawing = time.perf_counter(), 0.0
-    if sampler == "pm_vae":
-        idata = pv.sample(model=model, random_seed=seed, progressbar=False)
-        sampler = f"pm_vae, {idata['calibration'].attrs['method']}"
-    else:
-        idata = nutpie(model, sampler, seed, _DRAWS)
-    seconds = time.perf_counter() - start
-    posterior = idata["posterior"].to_dataset()
-    if "pm_vae" not in sampler:
-        tuned = posterior.attrs["tuning_steps"] or 400
-        # Tuning takes longer steps than drawing, so this share is an upper bound.
-        drawing = posterior.attrs["sampling_time"] * _DRAWS / (_DRAWS + tuned)
-    shared = posterior[[x for x in posterior if not str(x).startswith("z")]]
+def _described(title: str, posterior: xr.Dataset | None, seconds: float, drawing: float) -> str:
+    if posterior is None:
+        return f"{title}: stopped after {seconds:.0f} s"
+    shared = posterior[[x for x in posterior if not str(x).startswith("z") and x[-2:] != "__"]]
     size = min(float(x.min()) for x in az.ess(shared).data_vars.values())
-    needed = seconds + (drawing or seconds) * max(0, _WANTED / size - 1)
+    needed = seconds + drawing * max(0, _WANTED / size - 1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     scales = [x for x in shared if str(x).startswith("s")]
     means = ", ".join(f"{x} {shared[x].mean():.4f} ± {shared[x].std():.4f}" for x in scales)
     return (
-        f"{name}, {sampler}: {seconds:.1f} s, {peak:.1f} GB, effective size {size:.0f}, "
+        f"{title}: {seconds:.1f} s, {peak:.1f} GB, effective size {size:.0f}, "
         f"{needed:.1f} s to {_WANTED}\n  {means}"
     )
+
+
+def run(name: str, sampler: str, seed: int) -> None:
+    with pm.Model() as model:
+        MODELS[name]()
+    if sampler == "nutpie":
+        for adaptation, seconds, drawing, posterior in by_nutpie(model, seed, _PATIENCE):
+            print(_described(f"{name}, {adaptation}", posterior, seconds, drawing), flush=True)
+        return
+    start = time.perf_counter()
+    idata = pv.sample(model=model, random_seed=seed, progressbar=False)
+    seconds, title = time.perf_counter() - start, f"{name}, {idata['calibration'].attrs['method']}"
+    print(_described(title, idata["posterior"].to_dataset(), seconds, seconds), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(MODELS))
-    parser.add_argument("--samplers", nargs="*", default=["pm_vae", "diag", "low_rank"])
+    parser.add_argument("--samplers", nargs="*", default=["pm_vae", "nutpie"])
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     for name in options.names:
         for sampler in options.samplers if name in BESIDE_NUTPIE else ["pm_vae"]:
-            print(in_new_process(run, name, sampler, options.seed), flush=True)
+            in_new_process(run, name, sampler, options.seed)
 
 
 if __name__ == "__main__":

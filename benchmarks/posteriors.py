@@ -55,7 +55,7 @@ def errors(name: str, draws: object) -> tuple[float, float]:
     """The worst mean, in sds, and the worst sd, as a fraction, beyond two of NUTS's own errors."""
     means, sds = [], []
     for variable, known in json.loads(REFERENCES.read_text())[name].items():
-        x = draws[variable].to_numpy()[0].reshape(-1, len(known["sd"]))
+        x = draws[variable].to_numpy().reshape(-1, len(known["sd"]))
         for found, own, key in ((means, x.mean(axis=0), "mean"), (sds, x.std(axis=0), "sd")):
             beyond = np.abs(own - known[key]) - 2 * np.array(known[f"{key}_error"])
             found.append(np.max(beyond / known["sd"]))

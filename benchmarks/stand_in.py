@@ -15,7 +15,7 @@ import xarray as xr
 
 import pm_vae as pv
 from benchmarks import gallery
-from benchmarks.timing import in_new_process, nutpie
+from benchmarks.timing import by_nutpie, in_new_process
 
 REFERENCES = Path(__file__).with_name("gallery_references")
 # The parts of a long run, whose spread tells its own error.
@@ -57,35 +57,37 @@ def errors(name: str, draws: xr.Dataset) -> np.ndarray:
     return np.array([worst[0], worst[1], worst[2:].max()])
 
 
-def run(name: str, sampler: str, seed: int) -> tuple[float, np.ndarray, str]:
-    """Seconds, errors, and the rung."""
+def _described(how: str, seconds: float, found: np.ndarray) -> str:
+    return f"{how:<10} {seconds:5.1f} s  {found[0]:.2f} {found[1]:.2f} {found[2]:.2f}"
+
+
+def run(name: str, sampler: str, seed: int) -> str:
+    """The method, its seconds and its errors. For nutpie, those of the faster adaptation."""
     with warnings.catch_warnings(action="ignore"):
         model, start = gallery.build(name), time.perf_counter()
-        if sampler == "pm_vae":
-            idata = pv.sample(model=model, random_seed=seed, progressbar=False)
-            checks = idata["calibration"].attrs
-            how = checks["method"] + (", with a warning" if checks["warnings"] else "")
-        else:
-            idata, how = nutpie(model, sampler, seed), sampler
-    return time.perf_counter() - start, errors(name, idata.posterior), how
+        if sampler == "nutpie":
+            runs = [x for x in by_nutpie(model, seed, patience=1) if x.posterior is not None]
+            best = min(runs, key=lambda x: x.seconds)
+            return _described(best.adaptation, best.seconds, errors(name, best.posterior))
+        idata = pv.sample(model=model, random_seed=seed, progressbar=False)
+    seconds, checks = time.perf_counter() - start, idata["calibration"].attrs
+    how = checks["method"] + (", with a warning" if checks["warnings"] else "")
+    return _described(how, seconds, errors(name, idata.posterior))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(gallery.MODELS))
     parser.add_argument("--nuts", action="store_true")
-    parser.add_argument("--peers", nargs="*", default=["diag", "low_rank"])
+    parser.add_argument("--samplers", nargs="*", default=["pm_vae", "nutpie"])
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     for name in options.names:
         if options.nuts:
             write_reference(name)
-            continue
-        line = f"{name:<22}"
-        for sampler in ("pm_vae", *options.peers):
-            seconds, found, how = in_new_process(run, name, sampler, options.seed)
-            line += f"| {how:<10} {seconds:5.1f} s  {found[0]:.2f} {found[1]:.2f} {found[2]:.2f} "
-        print(line, flush=True)
+        else:
+            parts = [in_new_process(run, name, x, options.seed) for x in options.samplers]
+            print(f"{name:<22}", " | ".join(parts), flush=True)
 
 
 if __name__ == "__main__":

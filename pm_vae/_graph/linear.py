@@ -16,9 +16,19 @@ from pm_vae._base import compat
 from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder
 
 # Each element of their output is one element of their first input.
-COPYING = (DimShuffle, Reshape, SpecifyShape, Alloc, Split, ExtractDiag, Repeat, *compat.GET_ITEM)
+COPYING = (
+    ViewOp,
+    DimShuffle,
+    Reshape,
+    SpecifyShape,
+    Alloc,
+    Split,
+    ExtractDiag,
+    Repeat,
+    *compat.GET_ITEM,
+)
 JOINING = (Join, MakeVector)
-_ADDING = (ps.Add, ps.Sub, ps.Neg, ps.Identity, ps.Second, ViewOp, Sum, *compat.SET_ITEM)
+_ADDING = (ps.Add, ps.Sub, ps.Neg, ps.Identity, ps.Second, Sum, *compat.SET_ITEM)
 
 
 def is_dot(var: Variable) -> bool:

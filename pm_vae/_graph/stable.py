@@ -35,7 +35,7 @@ def _rearrange_like(x: Variable, inner: Variable | None) -> Variable | None:
 
 
 def _is_link(x: Variable) -> bool:
-    if isinstance(op_of(x), ps.Sub) and _equals(x.owner.inputs[0], 1):
+    if isinstance(op_of(x), ps.Sub) and equals(x.owner.inputs[0], 1):
         return isinstance(op_of(x.owner.inputs[1]), ps.Sigmoid)
     return isinstance(op_of(x), _LINKS) or _as_erfc(x) is not None or _as_half_erfc(x) is not None
 
@@ -52,7 +52,7 @@ def _is_positive(x: Variable) -> bool:
     return all(np.all(end.data > 0) if isinstance(end, Constant) else _is_link(end) for end in ends)
 
 
-def _equals(x: Variable, number: float) -> bool:
+def equals(x: Variable, number: float) -> bool:
     while isinstance(op_of(x), DimShuffle):
         x = x.owner.inputs[0]
     return isinstance(x, Constant) and x.data.size == 1 and bool(x.data == number)
@@ -62,7 +62,7 @@ def _other(x: Variable, op: type, number: float) -> Variable | None:
     """y, where x is the sum or the product of y and a number."""
     if isinstance(op_of(x), op) and len(x.owner.inputs) == 2:
         for constant, other in (x.owner.inputs, x.owner.inputs[::-1]):
-            if _equals(constant, number):
+            if equals(constant, number):
                 return other
     return None
 
@@ -89,7 +89,7 @@ def _log_of_sum(x: Variable) -> Variable | None:
     op = op_of(x)
     parts = x.owner.inputs
     powers = [part.owner.inputs[0] for part in parts if isinstance(op_of(part), ps.Exp)]
-    ones = [pt.constant(0.0) for part in parts if _equals(part, 1)]
+    ones = [pt.constant(0.0) for part in parts if equals(part, 1)]
     if not powers or len(powers) + len(ones) < len(parts):
         return None
     if isinstance(op, Sum):
@@ -114,7 +114,7 @@ def _log_half_erfc(x: Variable) -> Variable:
 def _as_half_erfc(x: Variable) -> Variable | None:
     """u, where x is erfc(u) / 2, as in the probit link."""
     double = _other(x, ps.Mul, 0.5)
-    if isinstance(op_of(x), ps.TrueDiv) and _equals(x.owner.inputs[1], 2):
+    if isinstance(op_of(x), ps.TrueDiv) and equals(x.owner.inputs[1], 2):
         double = x.owner.inputs[0]
     half = _other(x, ps.Add, 0.5)
     if half is not None:
@@ -148,7 +148,7 @@ def _log_complement(p: Variable) -> Variable | None:
         return -pt.softplus(inputs[0])
     if isinstance(op, ps.Exp):
         return _log_one_minus_exp(inputs[0])
-    if isinstance(op, ps.Sub) and _equals(inputs[0], 1):
+    if isinstance(op, ps.Sub) and equals(inputs[0], 1):
         return known_log(inputs[1])
     if isinstance(op, INCOMPLETE):
         return _log_tail(*tails(op, inputs)[::-1])
@@ -190,14 +190,14 @@ def _log_of_part(x: Variable) -> Variable | None:
     if all(found is None for found in logs):
         return None
     for i, piece in enumerate(pieces):
-        if _equals(_filling(piece), 0) or _equals(_filling(piece), 1):
+        if equals(_filling(piece), 0) or equals(_filling(piece), 1):
             logs[i] = pt.log(disconnected_grad(piece).astype("float64"))
     return None if any(found is None for found in logs) else pt.concatenate(logs, axis)
 
 
 def _log_of_difference(a: Variable, b: Variable) -> Variable | None:
     """log(a - b). Ordinal likelihoods subtract two probabilities, which may both be near 1."""
-    if _equals(a, 1):
+    if equals(a, 1):
         return _log_complement(b)
     log_a = _log_of_part(a)
     if log_a is None:

@@ -48,7 +48,7 @@ class Solutions(NamedTuple):
 
 
 class RowModes(NamedTuple):
-    """The rows whose posterior has several modes, in order, with a solution in each of those."""
+    """The rows whose posterior has several modes, with a solution in each of those."""
 
     rows: np.ndarray
     solutions: Solutions

@@ -21,9 +21,9 @@ class Checks:
     ----------
     pareto_k
         Weights are trusted with a lighter tail than the usual 0.7, near which they can lose one.
-    tail, tail_share
+    tail, tail_share, enough_in_tails
         The quantiles this far from each end of every value must be as well known as from this
-        share of the wanted draws, were those independent.
+        share of the wanted draws, or of so many, were those independent.
     good_efficiency, least_efficiency, hopeless_efficiency
         Shares of the draws that are effective. Below the first the proposal is matched to the
         weights, as long as a round is left. Below the last that would not help.
@@ -43,6 +43,7 @@ class Checks:
     pareto_k: float = 0.5
     tail: float = 0.025
     tail_share: float = 0.5
+    enough_in_tails: int = 1400
     good_efficiency: float = 0.5
     least_efficiency: float = 0.2
     hopeless_efficiency: float = 0.02
@@ -55,7 +56,7 @@ class Checks:
     rounds: int = 3
     always_reweight_below: int = 2**16
     long_pilot_above: int = 2**19
-    budget: int = 2**26
+    budget: int = 2**25
 
 
 CHECKS = Checks()
@@ -72,6 +73,18 @@ class _Weighted(NamedTuple):
             return special.softmax(raw), -math.inf
         smooth, k = compat.psis(raw[None])
         return special.softmax(smooth[0]), float(k[0]) if np.isfinite(k[0]) else math.inf
+
+    @property
+    def worth(self) -> float:
+        """The effective number of draws."""
+        weights, _ = self.smoothed()
+        return float(1 / (weights @ weights))
+
+    def resampled(self, count: int, rng: np.random.Generator) -> GlobalDraws:
+        weights, k = self.smoothed()
+        edges = (np.arange(count) + rng.random()) / count
+        chosen = np.searchsorted(np.cumsum(weights), edges).clip(max=len(weights) - 1)
+        return GlobalDraws(self.draws[chosen], self.summary("reweighted", k, self.worth))
 
     def summary(self, method: str, k: float, size: float) -> Calibration:
         total = special.logsumexp(self.log_weights) - math.log(len(self.draws))
@@ -154,6 +167,13 @@ def _worth_in_tails(draws: np.ndarray, weights: np.ndarray) -> float:
     return CHECKS.tail * (1 - CHECKS.tail) / np.max(variances)
 
 
+def _is_sound(found: _Weighted, least_efficiency: float, least_in_tails: float) -> bool:
+    weights, k = found.smoothed()
+    is_efficient = 1 / (weights @ weights) > least_efficiency * len(weights)
+    has_tails = _worth_in_tails(found.draws, weights) > least_in_tails
+    return is_efficient and has_tails and k < CHECKS.pareto_k
+
+
 def reweighted(
     values: Values, peak: Peak, wanted: int, count: int, rng: np.random.Generator
 ) -> GlobalDraws | None:
@@ -161,31 +181,26 @@ def reweighted(
 
     They stay in the order drawn, so that ArviZ sees where one repeats.
     """
-    proposal = Proposal.plain(peak.point, peak.factor)
+    proposal, n_failed = Proposal.plain(peak.point, peak.factor), 0
     for attempt in range(CHECKS.rounds):
         found = _weighted(values, proposal, CHECKS.draws_per_round, rng)
         if not np.isfinite(found.log_weights).any():
             return None
-        weights, k = found.smoothed()
-        efficiency = 1 / (weights @ weights) / len(weights)
-        least = CHECKS.good_efficiency if attempt < CHECKS.rounds - 1 else CHECKS.least_efficiency
-        if attempt == 0 and k > CHECKS.pareto_k:
-            least = 1
-        while efficiency > least and efficiency * len(weights) < wanted:
-            lacking = 2 * math.ceil((wanted / efficiency - len(weights)) / 2 + 25)
-            more = _weighted(values, proposal, lacking, rng)
-            found = _Weighted(*map(np.concatenate, zip(found, more)))
-            weights, k = found.smoothed()
-            efficiency, least = 1 / (weights @ weights) / len(weights), CHECKS.least_efficiency
-        has_tails = _worth_in_tails(found.draws, weights) > CHECKS.tail_share * wanted
-        if efficiency > least and k < CHECKS.pareto_k and has_tails:
-            edges = (np.arange(count) + rng.random()) / count
-            chosen = np.searchsorted(np.cumsum(weights), edges).clip(max=len(weights) - 1)
-            summary = found.summary("reweighted", k, efficiency * len(weights))
-            return GlobalDraws(found.draws[chosen], summary)
-        if efficiency < CHECKS.hopeless_efficiency:
+        is_last = attempt == CHECKS.rounds - 1
+        least = CHECKS.least_efficiency if is_last else CHECKS.good_efficiency
+        # The Gaussian at the mode is a poor proposal wherever it is thin in a tail.
+        if _is_sound(found, least, CHECKS.tail_share * found.worth if attempt == 0 else 0):
+            while CHECKS.least_efficiency * len(found.draws) < found.worth < wanted:
+                lacking = len(found.draws) * (wanted / found.worth - 1)
+                more = _weighted(values, proposal, 2 * math.ceil(lacking / 2 + 25), rng)
+                found = _Weighted(*map(np.concatenate, zip(found, more)))
+            in_tails = CHECKS.tail_share * min(wanted, CHECKS.enough_in_tails)
+            if _is_sound(found, CHECKS.least_efficiency, in_tails):
+                return found.resampled(count, rng)
+            n_failed += 1
+        if found.worth < CHECKS.hopeless_efficiency * len(found.draws) or n_failed > 1:
             return None
-        proposal = proposal.matched(found.draws, weights, efficiency * len(weights))
+        proposal = proposal.matched(found.draws, found.smoothed()[0], found.worth)
     return None
 
 

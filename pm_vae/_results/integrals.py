@@ -8,7 +8,7 @@ from pm_vae._data.rows import Rows
 from pm_vae._integrate.lattice import Lattice
 from pm_vae._integrate.protocol import DrawsByChunk, Integral, Spread
 from pm_vae._integrate.rules import Rule
-from pm_vae._integrate.solutions import Solutions
+from pm_vae._integrate.solutions import RowModes, Solutions
 from pm_vae._problem.layout import Layout
 from pm_vae._problem.unconstrained import size_of, unconstrained
 from pm_vae._q.terms import Terms
@@ -43,13 +43,19 @@ def _start(fit: Fit, rows: Rows, seed: int) -> Solutions:
     return start
 
 
+def _row_modes(fit: Fit, rows: Rows) -> RowModes | None:
+    """The modes in hand. Rows that were held out have not been searched for any."""
+    if not (fit.row_modes and fit.split and rows is fit.split.given and len(rows) == fit.n_train):
+        return None
+    places = fit.split.train.dataset.origins(None)[fit.row_modes.rows]
+    return fit.row_modes._replace(rows=places)
+
+
 def integral_of(fit: Fit, rows: Rows, seed: int, *, with_estimates: bool) -> Integral:
     """Without estimates among its global values, it holds them where the fit has them."""
     problem = fit.problem
     layout, start = Layout.of(problem, with_estimates), _start(fit, rows, seed)
-    # Rows that were held out have not been searched for modes.
-    is_trained_on = fit.split and rows is fit.split.given and len(rows) == fit.n_train
-    modes = fit.row_modes if is_trained_on else None
+    modes = _row_modes(fit, rows)
     return Integral(problem, rows, layout, fit.runner, seed, start, fit.compiled, modes)
 
 

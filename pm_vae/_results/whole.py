@@ -1,6 +1,5 @@
 """ArviZ's container for draws of a whole model."""
 
-
 import numpy as np
 import pymc as pm
 import xarray as xr

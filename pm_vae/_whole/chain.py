@@ -13,7 +13,8 @@ import numpy as np
 
 from pm_vae._marginal.moves import Position, moved
 from pm_vae._marginal.proposal import Proposal
-from pm_vae._whole.laplace import Conditional, Gaussian
+from pm_vae._whole.conditionals import Conditional
+from pm_vae._whole.laplace import Gaussian
 
 Gradient = Callable[[np.ndarray, np.ndarray], tuple[float, np.ndarray]]
 

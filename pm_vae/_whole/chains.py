@@ -13,8 +13,9 @@ from pm_vae._marginal.proposal import Proposal
 from pm_vae._marginal.run import Run
 from pm_vae._model.refusals import Refusal
 from pm_vae._whole.chain import Chain, Kernel
+from pm_vae._whole.conditionals import Anchor, Conditional, by_cells, refitted
+from pm_vae._whole.costs import Overrun
 from pm_vae._whole.field import Field
-from pm_vae._whole.laplace import Anchor
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Tuning:
         What the moves of the noise aim at, and the most kicks that they may take for it.
     walks_below, least_acceptance
         Of the scales' proposals. Below the first, a random walk helps out. Below the second, a
-        Gaussian that is only scaled must be factorized anew.
+        Gaussian that is scaled from its cell must be factorized anew.
     refits_below
-        In seconds. A cheaper factorization is made at each step.
+        In kicks. A cheaper factorization is made at each step.
     most_lengthening, most_thinning
         By how much a run grows at once, since a new proposal may mend it; and steps for each draw.
     proposals
@@ -50,7 +51,7 @@ class Tuning:
     most_kicks: int = 48
     walks_below: float = 0.25
     least_acceptance: float = 0.4
-    refits_below: float = 4e-3
+    refits_below: float = float(__import__("os").environ.get("R", 3))
     most_lengthening: float = 2.5
     most_thinning: int = 12
     proposals: int = 150
@@ -73,17 +74,20 @@ class Chains:
     def __init__(self, field: Field, anchor: Anchor, run: Run, rng: np.random.Generator) -> None:
         self._field, self._anchor, self._run, self._rng = field, anchor, run, rng
         self._n_scales = len(anchor.peak.point)
-        self._refits = field.costs.factorization < TUNING.refits_below
-        self._budget = field.costs.budget * run.n_chains * run.length / 2000
+        self._refits = field.costs.factorization < TUNING.refits_below * field.costs.kick
+        self._budget = field.costs.budget * max(1, run.n_chains * run.length / 2000)
         proposal = Proposal.plain(anchor.peak.point, anchor.peak.factor)
         shift = np.zeros(field.density.size)
-        self._kernel = Kernel(field.density.gradient, anchor.scaled, proposal, shift)
+        self._kernel = Kernel(field.density.gradient, self._conditional(), proposal, shift)
         self._chains = [Chain(self._kernel, anchor.peak.point, x) for x in rng.spawn(run.n_chains)]
-        self._use(self._kernel)
+
+    def _conditional(self) -> Conditional:
+        if self._refits:
+            return refitted(self._field.laplace, self._anchor)
+        return by_cells(self._field.laplace, self._anchor, self._field.is_bounded)
 
     def _use(self, kernel: Kernel) -> None:
-        conditional = self._field.refitted(self._anchor) if self._refits else self._anchor.scaled
-        self._kernel = replace(kernel, conditional=conditional)
+        self._kernel = kernel
         for chain in self._chains:
             chain.use(self._kernel)
 
@@ -91,14 +95,17 @@ class Chains:
     def _seconds_per_step(self) -> float:
         costs = self._field.costs
         seconds = (self._kernel.n_kicks + 1) * costs.kick
-        return seconds + costs.factorization if self._refits and self._n_scales else seconds
+        if not self._n_scales:
+            return seconds
+        return seconds + (costs.factorization if self._refits else costs.kick)
 
     def _require_time_for(self, n_steps: float) -> None:
         if len(self._chains) * n_steps * self._seconds_per_step > self._budget:
-            raise Refusal("The chains would take longer than NUTS.")
+            raise Overrun("The chains would take longer than NUTS.")
 
     def _advance(self, length: int, thinning: float = 1) -> _Trace:
         self._require_time_for(length * thinning)
+        self._budget -= len(self._chains) * length * thinning * self._seconds_per_step
         shape, size = (len(self._chains), length), self._field.density.size
         draws, forces = np.empty((*shape, self._n_scales + size)), np.zeros((shape[0], size))
         numbers = np.empty((6, *shape))
@@ -150,6 +157,7 @@ class Chains:
         if np.abs(self._anchor.standardized(proposal.mean)).max(initial=0) > TUNING.anchor_within:
             peak = self._anchor.peak._replace(point=proposal.mean, factor=proposal.spread)
             self._anchor = self._field.anchor_at(peak, self._anchor.guess(peak.point))
+            old = replace(old, conditional=self._conditional())
         scale_acceptance = float(np.nanmean(trace.statistics["scale_acceptance"]))
         walks = scale_acceptance < TUNING.walks_below
         n_kicks = min(n_kicks, TUNING.most_kicks)
@@ -168,7 +176,7 @@ class Chains:
         is_affordable = len(self._chains) * self._run.length * with_refits < self._budget / 2
         if acceptance < TUNING.least_acceptance and not self._refits and is_affordable:
             self._refits = True
-            self._use(self._kernel)
+            self._use(replace(self._kernel, conditional=self._conditional()))
             self.warm_up()
 
     def _judged(self, trace: _Trace) -> Convergence:
@@ -216,6 +224,8 @@ class Chains:
                 self._use(replace(self._kernel, proposal=proposal, n_kicks=n_kicks))
                 trace = self._advance(self._run.length, thinning)
                 continue
+            # A proposal that has seen the whole run about halves the need.
+            self._require_time_for(self._run.length * thinning * (checks.shortfall - 1) / 2)
             factor = min(checks.thinning, TUNING.most_lengthening)
             if thinning * factor > TUNING.most_thinning:
                 raise Refusal("The chains mix too slowly.")

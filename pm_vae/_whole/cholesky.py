@@ -95,7 +95,8 @@ def _count_operations(ends: np.ndarray, rows: np.ndarray, limit: float) -> float
     for column in range(size):
         for row in rows[ends[column] : ends[column + 1]]:
             while visits[row] != column:
-                visits[row], total = column, total + 2 * counts[row] + 1
+                visits[row] = column
+                total += 2 * float(counts[row]) + 1
                 counts[row] += 1
                 if parents[row] < 0:
                     parents[row] = column

@@ -25,6 +25,12 @@ from pm_vae._whole.scales import Parts
 _NUMBERS_AT_ONCE = 2**22
 
 
+def _softplus(x: Array) -> Array:
+    """With one exponential for all derivatives, which hold at 0 too, where most models start."""
+    is_positive = x > 0
+    return jnp.where(is_positive, x, 0) + jnp.log1p(jnp.exp(jnp.where(is_positive, -x, x)))
+
+
 class _Tracer(SpecialTracer):
     """JAX differentiates what this traces. No derivative passes through the variables in `held`."""
 
@@ -34,8 +40,7 @@ class _Tracer(SpecialTracer):
 
     def _translate(self, node: Apply, inputs: list[Array]) -> Sequence[Array]:
         if isinstance(op_of(node.outputs[0]), Softplus):
-            # The form with a maximum has the wrong derivatives at 0, where most models start.
-            return [jnp.logaddexp(inputs[0], 0.0)]
+            return [_softplus(inputs[0])]
         outputs = super()._translate(node, inputs)
         return jax.lax.stop_gradient(outputs) if node.outputs[0] in self._held else outputs
 

@@ -8,27 +8,37 @@ import numpy as np
 from pm_vae._marginal import reweighting
 from pm_vae._marginal.calibration import Calibration, GlobalDraws
 from pm_vae._marginal.run import Run
+from pm_vae._whole.conditionals import Anchor, refitted
 from pm_vae._whole.field import Field
-from pm_vae._whole.laplace import Anchor
 
 # One draw in so many is held against the density, which a hard bound could make differ.
 _CHECKED_EVERY = 4
+# In seconds for a factorization. Below it, the scales get an effective draw for each of the field.
+_IS_CHEAP_BELOW = 1e-3
+# In standard deviations. Farther out a factorization may lose its digits, which a weight forgives.
+_TRUSTED_WITHIN = 5.0
 
 
 def draw(field: Field, anchor: Anchor, run: Run, rng: np.random.Generator) -> GlobalDraws | None:
     """The scales and then the field, by (draw, value), or None if a check fails."""
-    conditional, seconds = field.refitted(anchor), field.costs.factorization
+    conditional, seconds = refitted(field.laplace, anchor), field.costs.factorization
     count, n_scales = run.chains * run.draws, len(anchor.peak.point)
+    probe = rng.normal(size=field.density.size)
 
     def value(scales: np.ndarray) -> float:
         gaussian = conditional(scales)
-        return gaussian.log_mass if gaussian else -math.inf
+        if gaussian is None:
+            return -math.inf
+        if np.abs(anchor.standardized(scales)).max() > _TRUSTED_WITHIN:
+            return field.laplace.log_weight(scales, gaussian, probe)
+        return gaussian.log_mass
 
     def values(points: np.ndarray) -> np.ndarray:
         return np.array(field.each(value, points, seconds))
 
     if n_scales:
-        found = reweighting.reweighted(values, anchor.peak, max(count, run.wanted), count, rng)
+        wanted = max(count, run.wanted) if seconds < _IS_CHEAP_BELOW else run.wanted
+        found = reweighting.reweighted(values, anchor.peak, wanted, count, rng)
     else:
         checks = Calibration("sparse", [], anchor.middle.log_mass, 0.0, effective_size=count)
         found = GlobalDraws(np.zeros((count, 0)), checks)

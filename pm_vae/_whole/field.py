@@ -10,9 +10,10 @@ from pm_vae._marginal import stencil
 from pm_vae._marginal.peak import Peak
 from pm_vae._model.refusals import Refusal
 from pm_vae._whole.cholesky import Cholesky
-from pm_vae._whole.costs import Costs
+from pm_vae._whole.conditionals import Anchor
+from pm_vae._whole.costs import Costs, Overrun
 from pm_vae._whole.joint import Joint
-from pm_vae._whole.laplace import TOLERANCES, Anchor, Gaussian, Laplace
+from pm_vae._whole.laplace import TOLERANCES, Gaussian, Laplace
 from pm_vae._whole.pattern import pattern_of
 from pm_vae._whole.scales import Parts
 
@@ -29,10 +30,15 @@ _PROBES = 3
 
 
 class Field:
-    """`in_threads` is like `map`, and `tick` is called after each piece of work."""
+    """`patience` multiplies the budget, `in_threads` is like `map`, and `tick` counts the work."""
 
     def __init__(
-        self, joint: Joint, parts: Parts, in_threads: Mapper, tick: Callable[[], None]
+        self,
+        joint: Joint,
+        parts: Parts,
+        patience: float,
+        in_threads: Mapper,
+        tick: Callable[[], None],
     ) -> None:
         # JAX takes a while to import.
         from pm_vae._whole.compiled import FieldDensity
@@ -40,12 +46,14 @@ class Field:
         self.joint, self.parts, self._in_threads, self._tick = joint, parts, in_threads, tick
         pattern = pattern_of(joint, parts.field)
         cholesky = Cholesky(pattern.upper)
-        self.costs = Costs.of(joint, pattern, cholesky)
+        self.costs = Costs.of(joint, pattern, cholesky, patience)
         n_points = (joint.size_of(parts.scales) + 1) ** 2
         if _ROUNDS_OF_A_SEARCH * n_points * self.costs.factorization > self.costs.budget:
-            raise Refusal("The search for the scales would take longer than NUTS.")
+            raise Overrun("The search for the scales would take longer than NUTS.")
         self.density = FieldDensity(joint, parts, pattern)
         self.laplace = Laplace(self.density, cholesky)
+        sizes = [joint.size_of([x]) for x in parts.scales]
+        self.is_bounded = np.repeat([joint.is_bounded(x) for x in parts.scales], sizes).astype(bool)
 
     def each(self, function: Callable[[A], B], items: Iterable[A], seconds: float) -> list[B]:
         """The results in order, from several threads if each step takes about so long."""
@@ -84,13 +92,7 @@ class Field:
             best = max([best, *filter(None, found)], key=lambda x: x.log_mass)
             return np.array([x.log_mass if x else -math.inf for x in found])
 
-        sizes = [self.joint.size_of([x]) for x in self.parts.scales]
-        is_bounded = np.repeat([self.joint.is_bounded(x) for x in self.parts.scales], sizes)
-        peak = stencil.find_peak(values, start, is_bounded.astype(bool))
+        peak = stencil.find_peak(values, start, self.is_bounded)
         if not peak.is_mode:
             raise Refusal("The scales have no peak.")
         return self.anchor_at(peak, best.mean)
-
-    def refitted(self, anchor: Anchor) -> Callable[[np.ndarray], Gaussian | None]:
-        """A `Conditional` that factorizes at each call."""
-        return lambda scales: self.laplace.solve(scales, anchor.guess(scales), TOLERANCES.rough)

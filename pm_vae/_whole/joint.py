@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.initial_point import make_initial_point_expression
 from pymc.logprob.utils import CheckParameterValue
@@ -14,7 +15,7 @@ from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Apply, Variable
 from pytensor.tensor.random.type import RandomType
 
-from pm_vae._graph import random
+from pm_vae._graph import random, stable
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.linear import descendants
 from pm_vae._graph.walk import inline, inputs_of, op_of, postorder, reapply, substitute
@@ -29,6 +30,34 @@ def _inlined(outputs: Sequence[Variable]) -> list[Variable]:
         return reapply(node, inputs)
 
     return substitute(outputs, {}, build)
+
+
+def _chosen_first(choice: Variable, one: Variable, other: Variable) -> Variable:
+    """A switch between two values of one function, as that function of a switch."""
+    op = op_of(one)
+    if isinstance(op, ps.Neg | ps.Softplus) and op == op_of(other):
+        return one.owner.op(_chosen_first(choice, one.owner.inputs[0], other.owner.inputs[0]))
+    return pt.switch(choice, one, other)
+
+
+def _is_in_range(node: Apply, inputs: list[Variable]) -> bool:
+    """Whether a node only asks if a sigmoid is at least 0, or at most 1."""
+    op = op_of(node.outputs[0])
+    if not isinstance(op, ps.GE | ps.LE):
+        return False
+    low, high = inputs if isinstance(op, ps.LE) else inputs[::-1]
+    if isinstance(op_of(high), ps.Sigmoid):
+        return stable.equals(low, 0)
+    return isinstance(op_of(low), ps.Sigmoid) and stable.equals(high, 1)
+
+
+def _cheaper(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
+    """PyMC's density of a binary outcome takes three exponentials, where one is enough."""
+    if isinstance(op_of(node.outputs[0]), ps.Switch):
+        return [_chosen_first(*inputs)]
+    if _is_in_range(node, inputs):
+        return [pt.ones_like(inputs[0], "bool")]
+    return reapply(node, inputs)
 
 
 def _start(model: pm.Model, seed: int) -> dict[Variable, np.ndarray]:
@@ -68,6 +97,7 @@ class Joint:
             conditions = [condition for x in checks for condition in x.owner.inputs[1:]]
             is_valid = deterministic(pt.all([np.array(True), *conditions]))
             (log_density,) = _inlined([robust(deterministic(declared))])
+            log_density, is_valid = substitute([log_density, is_valid], {}, _cheaper)
             joint = cls(model, _start(model, seed), log_density, is_valid)
             if not np.isfinite(joint.at_start.value(log_density)):
                 raise Refusal("The model's log density is not finite at its start.")

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import pymc as pm
+from pymc.data import MinibatchOp
+from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph.basic import Variable
-from pytensor.tensor.random.type import RandomType
 
 from pm_vae._graph.interpret import ShapeReader
-from pm_vae._graph.walk import leaves
+from pm_vae._graph.walk import leaves, op_of, postorder
 from pm_vae._marginal.method import obstacle
 from pm_vae._marginal.progress import Progress
 from pm_vae._marginal.run import Run
@@ -19,7 +20,9 @@ from pm_vae._model.parameters import Parameter, Parameters
 from pm_vae._model.refusals import Refusal, blaming
 from pm_vae._problem.layout import Layout
 from pm_vae._problem.problem import Problem
+from pm_vae._problem.unconstrained import size_of
 from pm_vae._whole import samplers
+from pm_vae._whole.costs import Overrun
 from pm_vae._whole.groups import Sampled
 from pm_vae._whole.joint import Joint
 
@@ -32,13 +35,19 @@ class Limits:
     ----------
     many_values
         More global values than this are mostly effects, which the sparse rung takes faster.
+    large_rows
+        With more values than this in a row, a lattice takes more than the sparse rung does.
     few_values, observations_per_value
         Beyond the first, the posterior is near a Gaussian only with so many observations for each.
+    patience
+        Where NUTS has failed too, the sparse rung gets so many times the budget that it overran.
     """
 
     many_values: int = 30
+    large_rows: int = 3
     few_values: int = 8
     observations_per_value: int = 20
+    patience: float = 10
 
 
 LIMITS = Limits()
@@ -46,9 +55,9 @@ LIMITS = Limits()
 
 def holds_its_data(model: pm.Model) -> bool:
     """Whether the model has all its observations, and no minibatch of them."""
-    observed = leaves(model.rvs_to_values[rv] for rv in model.observed_RVs)
-    has_minibatch = any(isinstance(x.type, RandomType) for x in observed)
-    return not has_minibatch and not any(x is not None for x in model.rvs_to_total_sizes.values())
+    graphs = [*model.basic_RVs, *model.potentials, *model.rvs_to_values.values()]
+    ops = map(op_of, postorder(graphs))
+    return not any(isinstance(op, MinibatchOp | MinibatchRandomVariable) for op in ops)
 
 
 def _n_beside_the_largest_factor(variables: Sequence[Variable]) -> int:
@@ -82,20 +91,22 @@ class Whole:
     def is_continuous(self) -> bool:
         return not self.model.discrete_value_vars
 
-    @cached_property
-    def _sparse(self) -> Sampled | None:
+    def _by_sparse_gaussian(self, patience: float) -> Sampled | Refusal:
         if not (self.is_continuous and self.may_use_jax):
-            return None
+            return Refusal("The sparse rung needs JAX, and continuous variables.")
         # Numba and JAX take a while to import.
         from pm_vae._whole import sparse
 
         try:
             with self.progress() as progress:
-                return sparse.sample(
-                    Joint.of(self.model, self.run.seed), self.names, self.run, progress
-                )
-        except Refusal:
-            return None
+                joint = Joint.of(self.model, self.run.seed)
+                return sparse.sample(joint, self.names, self.run, progress, patience)
+        except Refusal as reason:
+            return reason.with_traceback(None)
+
+    @cached_property
+    def _sparse(self) -> Sampled | Refusal:
+        return self._by_sparse_gaussian(patience=1)
 
     def answers_unread(self) -> bool:
         """Whether the sparse rung has taken a model that no rows would leave few global values."""
@@ -104,7 +115,7 @@ class Whole:
                 count = _n_beside_the_largest_factor(self.model.free_RVs)
         except Refusal:
             return False
-        return count > LIMITS.many_values and self._sparse is not None
+        return count > LIMITS.many_values and isinstance(self._sparse, Sampled)
 
     def goes_first(self, problem: Problem) -> bool:
         """Whether integrating out the problem's rows is impossible, or not worth a try."""
@@ -116,12 +127,20 @@ class Whole:
         n_observations = problem.n_train * problem.row_width
         if layout.size > max(LIMITS.few_values, n_observations / LIMITS.observations_per_value):
             return True
-        return layout.size > LIMITS.many_values and self._sparse is not None
+        has_large_rows = size_of(problem.structure.continuous_locals) > LIMITS.large_rows
+        return (layout.size > LIMITS.many_values or has_large_rows) and isinstance(
+            self._sparse, Sampled
+        )
 
     def sample(self) -> Sampled:
-        if self._sparse is not None:
+        if isinstance(self._sparse, Sampled):
             return self._sparse
         with self.progress() as progress:
             sampler = "NUTS" if self.is_continuous else "PyMC's samplers"
             progress.stage(f"{sampler}, on the model as it is written")
-        return samplers.sample(self.model, self.names, self.run, self.others)
+        found = samplers.sample(self.model, self.names, self.run, self.others)
+        has_failed = found.calibration.warnings and math.isfinite(found.calibration.effective_size)
+        if has_failed and isinstance(self._sparse, Overrun):
+            again = self._by_sparse_gaussian(LIMITS.patience)
+            return again if isinstance(again, Sampled) else found
+        return found

@@ -1,14 +1,12 @@
-"""The Gaussian of the field given the scales: found anew, or scaled from one that is in hand."""
+"""The Gaussian of the field given the scales, by Newton's method."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from pm_vae._base import hashed
-from pm_vae._marginal.peak import Peak
 from pm_vae._whole.cholesky import Cholesky, Root
 
 if TYPE_CHECKING:
@@ -26,21 +24,21 @@ class Tolerances:
         the scales, and for a Gaussian that Metropolis will correct.
     quadratic
         In nats. A density that is this near to its Gaussian at random points is that Gaussian.
+    longest_exact
+        The squared length of a step that is trusted for such a density. A longer one loses digits.
     most_steps, most_trials
         Factorizations, and trials of each step.
     dampings
         Shares of the diagonal that are added in turn to a Hessian that is not negative definite.
-    farthest_guess
-        In standard deviations of the scales. The mode is not extrapolated beyond.
     """
 
     exact: float = 1e-5
     rough: float = 5.0
-    quadratic: float = 1e-4
+    quadratic: float = 1e-3
+    longest_exact: float = 1e6
     most_steps: int = 60
     most_trials: int = 20
     dampings: tuple[float, ...] = (1e-8, 1e-4, 1e-2, 0.1, 1, 10, 1e3)
-    farthest_guess: float = 3.0
 
 
 TOLERANCES = Tolerances()
@@ -56,10 +54,6 @@ class Gaussian(NamedTuple):
     @property
     def log_volume(self) -> float:
         return self.root.log_det + len(self.mean) * math.log(2 * math.pi) / 2
-
-
-# From the scales to the field's Gaussian, if it has one. It must not depend on earlier calls.
-Conditional = Callable[[np.ndarray], Gaussian | None]
 
 
 class _Stretched(NamedTuple):
@@ -81,20 +75,6 @@ class _Stretched(NamedTuple):
 
     def transposed_times(self, gradient: np.ndarray) -> np.ndarray:
         return self._stretched(self.inner.transposed_times(gradient))
-
-
-class _Scaled(NamedTuple):
-    """A root each of whose values is scaled."""
-
-    inner: Root
-    factors: np.ndarray
-    log_det: float
-
-    def times(self, noise: np.ndarray) -> np.ndarray:
-        return self.factors * self.inner.times(noise)
-
-    def transposed_times(self, gradient: np.ndarray) -> np.ndarray:
-        return self.inner.transposed_times(self.factors * gradient)
 
 
 class Laplace:
@@ -156,7 +136,7 @@ class Laplace:
             step = root.transposed_times(gradient)
             length = float(step @ step)
             found = Gaussian(field + root.times(step), root, diagonal=diagonal)
-            if length < tolerance or self.is_quadratic:
+            if length < (TOLERANCES.longest_exact if self.is_quadratic else tolerance):
                 return found._replace(log_mass=value + length / 2 + found.log_volume)
             better = self._line_search(scales, field, value, found.mean - field)
             if better is None:
@@ -172,40 +152,11 @@ class Laplace:
                 field, value, gradient = better or (field, value, gradient)
         return None
 
-    def is_exact_at(self, scales: np.ndarray, gaussian: Gaussian, noise: np.ndarray) -> bool:
-        """Whether the density is the Gaussian's at one of its draws."""
+    def log_weight(self, scales: np.ndarray, gaussian: Gaussian, noise: np.ndarray) -> float:
+        """The density over the Gaussian's, at one of its draws."""
         value, _ = self.density.gradient(scales, gaussian.mean + gaussian.root.times(noise))
-        error = value + noise @ noise / 2 + gaussian.log_volume - gaussian.log_mass
-        return bool(abs(error) < TOLERANCES.quadratic + 1e-10 * abs(gaussian.log_mass))
+        return value + float(noise @ noise) / 2 + gaussian.log_volume
 
-
-class Anchor:
-    """The field's Gaussian at the scales' peak, and how it changes along each of their axes."""
-
-    def __init__(self, peak: Peak, middle: Gaussian, arms: list[Gaussian]) -> None:
-        """`arms` are one standard deviation up each axis, and then one down each."""
-        self.peak, self.middle = peak, middle
-        self._standardizing = np.linalg.inv(peak.factor)
-        shape = (2, len(peak.point), len(middle.mean))
-        up, down = np.reshape([x.mean for x in arms], shape)
-        self._slopes, self._bends = (up - down) / 2, (up + down) / 2 - middle.mean
-        up, down = np.log(np.reshape([x.diagonal for x in arms], shape) + 1e-300)
-        self._widenings = (down - up) / 4
-
-    def standardized(self, scales: np.ndarray) -> np.ndarray:
-        return self._standardizing @ (scales - self.peak.point)
-
-    def guess(self, scales: np.ndarray) -> np.ndarray:
-        """About where the field's mode lies."""
-        at = self.standardized(scales).clip(-TOLERANCES.farthest_guess, TOLERANCES.farthest_guess)
-        return self.middle.mean + at @ self._slopes + at**2 @ self._bends
-
-    def scaled(self, scales: np.ndarray) -> Gaussian:
-        """A `Conditional` without a factorization. It serves where the scales are well known."""
-        at = self.standardized(scales)
-        mean, logs = (
-            self.middle.mean + at @ self._slopes + at**2 @ self._bends,
-            at @ self._widenings,
-        )
-        root = self.middle.root
-        return Gaussian(mean, _Scaled(root, np.exp(logs), root.log_det + float(logs.sum())))
+    def is_exact_at(self, scales: np.ndarray, gaussian: Gaussian, noise: np.ndarray) -> bool:
+        error = self.log_weight(scales, gaussian, noise) - gaussian.log_mass
+        return abs(error) < TOLERANCES.quadratic + 1e-10 * abs(gaussian.log_mass)

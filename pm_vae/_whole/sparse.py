@@ -12,18 +12,21 @@ from pm_vae._marginal.calibration import GlobalDraws
 from pm_vae._marginal.progress import Progress
 from pm_vae._marginal.run import Run
 from pm_vae._whole import exact
-from pm_vae._whole.chains import TUNING, Chains
+from pm_vae._whole.chains import Chains
 from pm_vae._whole.field import Field
 from pm_vae._whole.groups import Sampled, constrainer, labelled
 from pm_vae._whole.joint import Joint
 from pm_vae._whole.scales import parts_of
+
+# In seconds for a factorization. Exact draws take one each, so above it chains are the faster.
+_EXACT_BELOW = 4e-3
 
 
 def _draw(field: Field, run: Run, progress: Progress) -> GlobalDraws:
     rng = hashed.generator(run.seed, "sparse")
     progress.stage("one sparse Gaussian: finding the scales")
     anchor = field.find_anchor(rng)
-    is_cheap = field.costs.factorization < TUNING.refits_below or not field.parts.scales
+    is_cheap = field.costs.factorization < _EXACT_BELOW or not field.parts.scales
     if field.laplace.is_quadratic and is_cheap:
         progress.stage("one sparse Gaussian: exact draws")
         if found := exact.draw(field, anchor, run, rng):
@@ -35,7 +38,9 @@ def _draw(field: Field, run: Run, progress: Progress) -> GlobalDraws:
     return chains.draw()
 
 
-def sample(joint: Joint, names: Sequence[str], run: Run, progress: Progress) -> Sampled:
+def sample(
+    joint: Joint, names: Sequence[str], run: Run, progress: Progress, patience: float
+) -> Sampled:
     """Draws of the named variables. A `Refusal` says why the next rung must take the model."""
     parts = parts_of(joint)
     variables = [*parts.scales, *parts.field]
@@ -46,7 +51,7 @@ def sample(joint: Joint, names: Sequence[str], run: Run, progress: Progress) -> 
     try:
         with threadpool_limits(run.blas_cores), np.errstate(all="ignore"):
             progress.stage("one sparse Gaussian: compiling")
-            found = _draw(Field(joint, parts, pool.map, progress.tick), run, progress)
+            found = _draw(Field(joint, parts, patience, pool.map, progress.tick), run, progress)
     finally:
         pool.shutdown(cancel_futures=True)
     n_chains = run.n_chains if found.statistics else run.chains
