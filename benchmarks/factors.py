@@ -42,13 +42,12 @@ def _insteval(is_binary: bool) -> None:
     _crossed(read("insteval"), ["s", "d", "dept"], is_binary)
 
 
-def _ratings(n_people: int, n_items: int, is_binary: bool) -> None:
-    """Each person rates about 50 items."""
-    rng, count = np.random.default_rng(0), 50 * n_people
+def _ratings(count: int, n_people: int, n_items: int) -> None:
+    rng = np.random.default_rng(0)
     d = pd.DataFrame({"person": rng.integers(n_people, size=count)})
     d["item"], d["service"] = rng.integers(n_items, size=count), rng.integers(2, size=count)
     mean = rng.normal(3, 0.3, n_people)[d.person] + rng.normal(0, 0.5, n_items)[d.item]
-    _crossed(d.assign(y=rng.normal(mean - 0.1 * d.service)), ["person", "item"], is_binary)
+    _crossed(d.assign(y=rng.normal(mean - 0.1 * d.service)), ["person", "item"], False)
 
 
 BESIDE_NUTPIE: dict[str, Callable[[], None]] = {
@@ -58,9 +57,9 @@ BESIDE_NUTPIE: dict[str, Callable[[], None]] = {
     "grouseticks": mixed_models.grouseticks,
 }
 MODELS = BESIDE_NUTPIE | {
-    "hundred_thousand": partial(_ratings, 2000, 200, is_binary=False),
-    "million": partial(_ratings, 20_000, 2000, is_binary=False),
-    "million_binary": partial(_ratings, 20_000, 2000, is_binary=True),
+    "million": partial(_ratings, 1_000_000, 20_000, 2000),
+    "tenth_of_the_ratings": partial(_ratings, 100_000, 20_000, 2000),
+    "tenth_of_everything": partial(_ratings, 100_000, 2000, 200),
 }
 
 

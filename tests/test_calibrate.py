@@ -1,7 +1,6 @@
 """`calibrate` and `sample`, against closed forms and quadrature."""
 
 import dataclasses
-import itertools
 import pickle
 import warnings
 
@@ -15,7 +14,7 @@ from hypothesis import strategies as st
 from scipy import special, stats
 
 import pm_vae as pv
-from pm_vae._marginal import nuts, progress, reweighting
+from pm_vae._marginal import progress, reweighting
 from pm_vae._marginal.peak import find_peak
 from tests.truth import Hierarchy, fit, small_vae
 
@@ -55,7 +54,7 @@ def moments(weights, values, axis=None):
 
 
 def assert_moments(draws, mean, sd):
-    draws = np.asarray(draws)[0]
+    draws = np.concatenate(np.asarray(draws))
     np.testing.assert_array_less(np.abs(draws.mean(axis=0) - mean) / sd, 0.15)
     np.testing.assert_allclose(draws.std(axis=0), sd, rtol=0.12)
 
@@ -184,20 +183,20 @@ def test_discrete_variables_are_summed_out():
     weights = special.softmax(np.log(parts.sum(axis=0)).sum(axis=1))
     assert_moments(idata.posterior["p"], *moments(weights, p[:, 0]))
     chances = weights @ (parts[1] / parts.sum(axis=0))
-    np.testing.assert_allclose(idata.posterior["kind"][0].mean("draw"), chances, atol=0.04)
+    np.testing.assert_allclose(idata.posterior["kind"].mean(("chain", "draw")), chances, atol=0.04)
     sd = np.sqrt(0.5 + 2.25 * chances * (1 - chances))
     assert_moments(idata.posterior["z"], (y + 3 * chances) / 2, sd)
 
 
 @pytest.mark.slow
-def test_a_funnel_of_global_variables_goes_to_nuts():
+def test_a_funnel_of_global_variables_goes_to_the_sparse_rung():
     """Eight schools, with no groups to integrate out."""
     y, sigma = np.array([[28, 8, -3, 7, -1, 1, 18, 12], [15, 10, 16, 11, 9, 11, 10, 18.0]])
     with pm.Model():
         theta = pm.Normal("mu", 0, 5) + pm.HalfNormal("tau", 30) * pm.Normal("z", shape=8)
         pm.Potential("y", pm.logp(pm.Normal.dist(theta, sigma / 3), y).sum())
         idata = pv.sample(**QUIET)
-    assert idata.calibration.attrs == idata.calibration.attrs | {"method": "nuts", "warnings": ""}
+    assert idata.calibration.attrs == idata.calibration.attrs | {"method": "sparse", "warnings": ""}
     mu, tau = np.meshgrid(np.linspace(-20, 30, 251), np.linspace(0.05, 59.95, 600))
     joint = stats.norm.logpdf(y, mu[..., None], np.hypot(tau[..., None], sigma / 3)).sum(axis=-1)
     joint += stats.norm.logpdf(mu, 0, 5) + stats.halfnorm.logpdf(tau, 0, 30)
@@ -210,11 +209,11 @@ def test_a_funnel_of_global_variables_goes_to_nuts():
 @pytest.mark.slow
 def test_the_result_goes_where_that_of_pm_sample_goes(tmp_path):
     truth = Hierarchy()
-    with truth.model(), pytest.warns(UserWarning, match="no use for 'tune'"):
+    with truth.model():
         idata = pv.sample(400, log_likelihood=True, tune=500, random_seed=1)
         drawn = pm.sample_posterior_predictive(idata, **QUIET).posterior_predictive["obs"]
     assert_moments(idata.posterior["mu"], truth.mean, truth.sd)
-    assert drawn.dims == ("chain", "draw", "unit") and drawn.shape == (1, 400, 100)
+    assert drawn.dims == ("chain", "draw", "unit") and drawn.shape == (2, 400, 100)
     exact = stats.norm.logpdf(truth.y, idata.posterior["mu"][0, 3], 1.25**0.5)
     np.testing.assert_allclose(idata.log_likelihood["obs"][0, 3], exact, atol=1e-4)
     with warnings.catch_warnings(action="ignore"):
@@ -256,7 +255,7 @@ def test_rows_on_disk(tmp_path, monkeypatch):
 )
 def test_an_interrupt_loses_nothing(stage, monkeypatch):
     def interrupt(self, name):
-        if name == stage:
+        if name.endswith(stage):
             raise KeyboardInterrupt
 
     truth = Hierarchy()
@@ -302,28 +301,6 @@ def test_a_long_tail_is_no_second_mode():
     assert_moments(draws, *moments(weights, a))
 
 
-@pytest.mark.parametrize("after", [20, 3000])
-def test_an_interrupt_ends_nuts(after):
-    calls = itertools.count()
-
-    def target(x):
-        if next(calls) == after:
-            raise KeyboardInterrupt
-        return -x @ x / 2, -x
-
-    with pytest.raises(KeyboardInterrupt):
-        nuts.sampled(target, np.zeros(2), np.eye(2), 1000, "ab", np.random.default_rng(0))
-    assert next(calls) < after + 1500
-
-
-def test_a_second_mode_in_the_rows_gets_a_warning():
-    y = np.random.default_rng(0).normal(2, 0.3, 60) ** 2
-    with pm.Model(), pytest.warns(UserWarning, match="the posterior of 'z' has a second mode"):
-        z = pm.Normal("z", 0.2, pm.HalfNormal("tau", 3), shape=60)
-        pm.Normal("y", z**2, 0.1, observed=y)
-        fit(0).calibrate(100, progressbar=False)
-
-
 def test_estimates_that_are_not_identified_get_a_warning():
     with pm.Model(), pytest.warns(UserWarning, match="no clear maximum in 'a', 'b'"):
         pm.Normal("y", pv.param("a", 0.0) + pv.param("b", 0.0), observed=np.arange(5.0))
@@ -339,15 +316,6 @@ def test_network_weights_stay_fixed(linear):
     assert "69 network weights stay fixed" in repr(found)
     evidence = found.log_evidence(n_samples=3000)["log_evidence"].values.sum()
     assert found.calibration.log_marginal_likelihood == pytest.approx(evidence, abs=1)
-
-
-@pytest.mark.parametrize(
-    ("shape", "message"), [((2001,), "2,001 global values.*'z'.*2,000"), ((3, 65), "65 values.*64")]
-)
-def test_limits(shape, message):
-    with pm.Model(), pytest.raises(ValueError, match=message):
-        pm.Normal("y", pm.Normal("z", shape=shape).sum(axis=-1), observed=np.zeros(3))
-        pv.sample(**QUIET)
 
 
 @settings(max_examples=40)

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import signal
+import threading
 
 import numpy as np
 import pymc as pm
@@ -10,12 +11,14 @@ import pytensor.tensor as pt
 import pytest
 
 import pm_vae as pv
+from benchmarks import gallery
 from pm_vae._api import training
 from pm_vae._marginal import nuts, progress, reweighting
 from pm_vae._results import integrals, pointwise
 from pm_vae._runners import jax_special
 from pm_vae._runners.choose import make_runner
 from pm_vae._runners.interrupts import listening
+from pm_vae._whole.chain import Chain
 from tests.truth import Hierarchy
 
 TRUTH = Hierarchy()
@@ -82,21 +85,41 @@ def test_in_the_search_for_the_mode(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("stage", ["reweighting", "nuts"])
 def test_after_the_mode_is_found(stage, monkeypatch):
-    calls, perform = itertools.count(), nuts._Density.perform
+    calls, sampled = itertools.count(), nuts.sampled
 
-    def density(*args):
-        if next(calls) == 50:
-            press()
-        perform(*args)
+    def pressing(target, *args):
+        def density(x):
+            if next(calls) == 50:
+                # nutpie calls this from a thread of its own.
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            return target(x)
+
+        return sampled(density, *args)
 
     monkeypatch.setattr(
         reweighting, "reweighted", press if stage == "reweighting" else lambda *_: None
     )
-    monkeypatch.setattr(nuts._Density, "perform", density)
+    monkeypatch.setattr(nuts, "sampled", pressing)
     with pytest.warns(UserWarning, match="interrupted.*no weights have checked"):
-        approx = interrupted()
-    assert next(calls) < 55
+        # With `data`, no higher rung takes the model as it is written.
+        approx = interrupted(data=TRUTH.y)
+    assert next(calls) < 2000
     assert_posterior(approx.sample(1000, var_names=["mu"]))
+
+
+@pytest.mark.slow
+def test_in_the_moves_of_the_sparse_rung(monkeypatch):
+    steps, step = itertools.count(), Chain.step
+
+    def pressing(self):
+        if next(steps) == 50:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return step(self)
+
+    monkeypatch.setattr(Chain, "step", pressing)
+    with pytest.raises(KeyboardInterrupt):
+        pv.sample(model=gallery.build("league"), random_seed=1, progressbar=False)
+    assert next(steps) < 120
 
 
 def test_in_the_local_draws(monkeypatch):

@@ -1,5 +1,6 @@
 """The marginal method's algorithms, on NumPy targets whose answers are known."""
 
+import arviz as az
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,11 +9,16 @@ from scipy import special, stats
 
 from pm_vae._base import hashed
 from pm_vae._integrate.rules import Rule
-from pm_vae._marginal import modes, nuts, reweighting
+from pm_vae._marginal import bridge, modes, nuts, reweighting, stencil
 from pm_vae._marginal.accuracy import accuracy
+from pm_vae._marginal.convergence import convergence
 from pm_vae._marginal.density import LogDensity
 from pm_vae._marginal.estimates import with_variables_integrated_out
 from pm_vae._marginal.maximum import maximum
+from pm_vae._marginal.moves import Position, moved
+from pm_vae._marginal.peak import Peak
+from pm_vae._marginal.proposal import Proposal
+from pm_vae._marginal.run import Run
 
 
 def unbounded(evaluate, size):
@@ -32,6 +38,10 @@ def log_gamma(shapes):
     return LogDensity(
         lambda x: (shapes @ x - np.exp(x).sum(), shapes - np.exp(x)), np.ones(len(shapes), bool)
     )
+
+
+def each(value):
+    return lambda points: np.array([value(x) for x in points])
 
 
 def two_modes(second_weight):
@@ -81,7 +91,7 @@ def test_weights_mend_a_skewed_posterior(rng):
     shapes = np.array([4.0, 10.0])
     density = log_gamma(shapes)
     peak = density.peak_from(np.zeros(2))
-    found, _ = reweighting.around(density, lambda x: density(x)[0], peak, 1, 1000, 4000, rng)
+    found, _ = reweighting.around(density, each(lambda x: density(x)[0]), peak, 1, 1000, 4000, rng)
     assert found.checks.method == "reweighted"
     assert_follows_log_gamma(found, shapes)
 
@@ -101,12 +111,13 @@ def test_weights_give_up_on_a_funnel(rng):
         return stats.norm.logpdf(x[0], 0, 3) + stats.norm.logpdf(x[1:], 0, np.exp(x[0] / 2)).sum()
 
     guess = gaussian(np.zeros(10), np.eye(10)).peak_from(np.zeros(10))
-    assert reweighting.reweighted(value, guess, 1000, 4000, rng) is None
+    assert reweighting.reweighted(each(value), guess, 1000, 4000, rng) is None
 
 
 def test_nuts_reaches_a_long_tail(rng):
     shapes = np.array([0.7, 2.0])
-    found = nuts.sampled(log_gamma(shapes), np.zeros(2), np.eye(2), 2000, ["a", "b"], rng)
+    start = Peak(np.zeros(2), 0, np.eye(2), False)
+    found = nuts.sampled(log_gamma(shapes), start, Run(2000, 2, 2000, 1), ["a", "b"], rng)
     assert not found.checks.warnings
     assert_follows_log_gamma(found, shapes)
 
@@ -147,7 +158,9 @@ def test_the_stated_error_of_the_evidence_is_its_scatter(rng):
     """Mirrored draws of a symmetric posterior have equal weights, and count once."""
     density = gaussian(np.zeros(3), np.eye(3))
     peak = density.peak_from(np.zeros(3))
-    runs = [reweighting.reweighted(lambda x: -x @ x / 2, peak, 300, 10, rng) for _ in range(150)]
+    runs = [
+        reweighting.reweighted(each(lambda x: -x @ x / 2), peak, 300, 10, rng) for _ in range(150)
+    ]
     scatter = np.std([run.checks.log_marginal_likelihood for run in runs])
     stated = np.mean([run.checks.log_marginal_likelihood_error for run in runs])
     assert stated == pytest.approx(scatter, rel=0.15)
@@ -161,3 +174,84 @@ def test_a_larger_lattice_integrates_better(size):
 
     # Independent points would gain a factor of 5.7.
     assert error(8192) < error(256) / 5.7
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_weights_keep_the_tail_of_a_scale_that_reaches_zero(seed):
+    """The scale is Normal(2, 1) above zero, so its logarithm has a thin but long lower tail."""
+
+    def values(points):
+        return -((np.exp(points[:, 0]) - 2) ** 2) / 2 + points[:, 0]
+
+    peak = stencil.find_peak(values, np.zeros(1), np.ones(1, bool))
+    found = reweighting.reweighted(values, peak, 2000, 8000, np.random.default_rng(seed))
+    cumulative = stats.truncnorm(-2, np.inf, 2).cdf(
+        np.quantile(np.exp(found.draws), [0.025, 0.975])
+    )
+    np.testing.assert_allclose(cumulative, [0.025, 0.975], atol=0.01)
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 999), st.floats(0.3, 5))
+def test_a_fitted_proposal_draws_from_its_own_density(seed, shape):
+    rng, grid = np.random.default_rng(seed), np.linspace(-400, 100, 200_001)
+    sample = np.log(rng.gamma(shape, size=(300, 1)))
+    q = Proposal.plain(np.zeros(1), np.eye(1)).matched(sample, np.full(300, 1 / 300), 300)
+    cumulative = np.cumsum(np.exp(q.log_density(grid[:, None]))) * 0.0025
+    assert cumulative[-1] == pytest.approx(1, abs=1e-3)
+    levels = np.interp(q.draw(rng, 8000)[::2, 0], grid, cumulative)
+    assert stats.kstest(levels, "uniform").statistic < 0.035
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(-3, 2), min_size=1, max_size=4), st.integers(0, 99))
+def test_a_peak_is_found_from_values_alone(powers, seed):
+    rng, sd = np.random.default_rng(seed), 10.0 ** np.array(powers)
+    mixing = np.eye(len(sd)) + 0.5 * np.tril(rng.normal(size=(len(sd), len(sd))), -1)
+    truth = stats.multivariate_normal(8 * rng.normal(size=len(sd)), mixing @ mixing.T)
+    values = each(lambda x: truth.logpdf(x / sd))
+    peak = stencil.find_peak(values, np.zeros(len(sd)), np.zeros(len(sd), bool))
+    assert peak.is_mode
+    np.testing.assert_allclose(peak.point / sd, truth.mean, atol=0.01)
+    np.testing.assert_allclose(peak.factor @ peak.factor.T / np.outer(sd, sd), truth.cov, atol=0.01)
+
+
+def test_moves_are_exact_around_a_poor_gaussian(rng):
+    density = log_gamma(np.array([1.5, 6.0]))
+
+    def at(noise):
+        value, gradient = density(1 + 0.6 * noise)
+        return Position(
+            noise, 1 + 0.6 * noise, value, value + noise @ noise / 2, 0.6 * gradient + noise
+        )
+
+    position, draws = at(np.zeros(2)), []
+    for _ in range(6000):
+        position = moved(position, at, 1.5, 3, rng).position
+        draws.append(position.values)
+    for column, shape in zip(np.transpose(draws), (1.5, 6.0)):
+        assert stats.kstest(column, stats.loggamma(shape).cdf).statistic < 0.03
+
+
+@pytest.mark.parametrize("fault", ["level", "spread", "slow"])
+def test_one_bad_value_among_thousands_is_found(fault, rng):
+    draws = {"a": rng.normal(size=(2, 1000)), "b": rng.normal(size=(2, 1000, 3000))}
+    assert convergence(draws, 0).is_good
+    bad = draws["b"][:, :, 1234]
+    if fault == "slow":
+        bad[:] = np.repeat(bad[:, ::20], 20, axis=1)
+    else:
+        bad[1] = bad[1] + 0.5 if fault == "level" else 2 * bad[1]
+    found = convergence(draws, 0)
+    assert found.worst == "b" and "not converged" in found.warnings[0]
+    assert found.r_hat == pytest.approx(az.rhat(bad))
+
+
+def test_a_bridge_finds_the_integral_within_its_error(rng):
+    shapes = np.array([1.0, 3.0, 9.0])
+    draws, values = (
+        np.log(rng.gamma(shapes, size=(2000, 3))),
+        each(lambda x: log_gamma(shapes)(x)[0]),
+    )
+    total, error = bridge.from_draws(values, draws, 2000, rng)
+    assert abs(total - special.gammaln(shapes).sum()) < 4 * error < 0.05

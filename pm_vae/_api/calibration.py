@@ -83,7 +83,7 @@ def by_rows(
     start: Draft | Fit, run: Run, progress: Callable[[], Progress], whole: Whole | None
 ) -> Answer:
     """The lowest rung. Where a check fails, it leaves a model that `whole` can take."""
-    can_climb = whole is not None and not whole.estimates
+    can_climb = whole is not None and whole.is_ready
     # NUTS with the discrete variables summed out is better than PyMC's moves of them.
     may_leave = can_climb and whole is not None and whole.is_continuous
     try:
@@ -141,7 +141,7 @@ def calibrated(fit: Fit, wanted: int, seed: int, progressbar: bool) -> Fit | Non
     answer = Answer(None, Outcome(None))
     try:
         with listening():
-            if whole is None or whole.estimates or not whole.goes_first(fit.problem):
+            if whole is None or not whole.is_ready or not whole.goes_first(fit.problem):
                 answer = by_rows(fit, run, lambda: Progress(progressbar), whole)
             if answer.fit or answer.outcome.is_interrupted or whole is None:
                 return answer.fit

@@ -100,7 +100,21 @@ class Sampling:
 
     @property
     def _can_climb(self) -> bool:
-        return self.whole is not None and not self.whole.estimates
+        return self.whole is not None and self.whole.is_ready
+
+    def _finds_estimates(self, must_be_exact: bool) -> bool:
+        """Whether the higher rungs can take the model, once they have found any point estimates."""
+        if self.whole is None or self.options.freeze or self.request.earlier:
+            return self._can_climb
+        return self.whole.finds_estimates(must_be_exact)
+
+    def _is_better_whole(self, problem: Problem) -> bool:
+        if self.whole is None:
+            return False
+        if self.whole.is_ready:
+            return self.whole.goes_first(problem)
+        has_many_variables = Layout.of(problem).n_variables > STARTS.most_values
+        return has_many_variables and self._finds_estimates(must_be_exact=True)
 
     def _require_possible(self, problem: Problem) -> None:
         """Raise now what a later stage of the lowest rung would raise."""
@@ -134,12 +148,12 @@ class Sampling:
         with training.checkpoint_at(self.arguments.get("checkpoint"), self.options) as file:
             try:
                 self.start = training.drafted_or_resumed(self.request, self.options, file)
-                if self.whole and self._can_climb and self.whole.goes_first(self.start.problem):
+                if self._is_better_whole(self.start.problem):
                     return False
                 self._require_possible(self.start.problem)
                 self.start = self._trained(self.start, file)
             except (Refusal, Uncompilable) as error:
-                if not self._can_climb or isinstance(error, Mistake):
+                if isinstance(error, Mistake) or not self._finds_estimates(must_be_exact=False):
                     raise
                 return False
         return True
@@ -198,10 +212,12 @@ class Sampling:
         for message in sampled.calibration.warnings:
             warn(message)
         sampled, unit = whole_results.as_asked(sampled, self.run), self.contents.unit
-        groups = sampled.groups | {"calibration": container.checks(sampled.calibration)}
+        weights = self.whole.estimates.weights if self.whole.estimates else {}
+        checks = container.checks(sampled.calibration, self.whole.parameters, weights)
+        groups = sampled.groups | {"calibration": checks}
         structure = self.start.problem.structure if self.start else None
         has_rows = structure and structure.locals and not lattice.obstacle(structure)
-        if unit == "group" and self.start and has_rows and not self.whole.estimates:
+        if unit == "group" and self.start and has_rows and not self.whole.parameters:
             self.fit = calibration.as_fit(sampled, self.start)
         elif unit:
             self.fit = None

@@ -32,8 +32,8 @@ class Checks:
     even_weights, near_gradient
         With log weights within the first, each variable is judged by its own gradient, which must
         be within the second of the Gaussian's, in its sds.
-    pilot, long_pilot, draws_per_round, rounds
-        Numbers of draws, and of proposals that are tried.
+    pilot, long_pilot, rounds
+        Numbers of draws. Each round tries one proposal.
     always_reweight_below, long_pilot_above
         In numbers for each evaluation. A cheap density is reweighted whatever the pilot says.
     budget
@@ -52,8 +52,7 @@ class Checks:
     near_gradient: float = 0.25
     pilot: int = 32
     long_pilot: int = 128
-    draws_per_round: int = 500
-    rounds: int = 3
+    rounds: tuple[int, ...] = (300, 500, 500)
     always_reweight_below: int = 2**16
     long_pilot_above: int = 2**19
     budget: int = 2**25
@@ -182,11 +181,11 @@ def reweighted(
     They stay in the order drawn, so that ArviZ sees where one repeats.
     """
     proposal, n_failed = Proposal.plain(peak.point, peak.factor), 0
-    for attempt in range(CHECKS.rounds):
-        found = _weighted(values, proposal, CHECKS.draws_per_round, rng)
+    for attempt, n_draws in enumerate(CHECKS.rounds):
+        found = _weighted(values, proposal, n_draws, rng)
         if not np.isfinite(found.log_weights).any():
             return None
-        is_last = attempt == CHECKS.rounds - 1
+        is_last = attempt == len(CHECKS.rounds) - 1
         least = CHECKS.least_efficiency if is_last else CHECKS.good_efficiency
         # The Gaussian at the mode is a poor proposal wherever it is thin in a tail.
         if _is_sound(found, least, CHECKS.tail_share * found.worth if attempt == 0 else 0):

@@ -7,6 +7,7 @@ depends on one that differs.
 import datetime
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -23,6 +24,7 @@ from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.rows import Rows
 from pm_vae._graph.walk import postorder
 from pm_vae._marginal.calibration import Calibration
+from pm_vae._model.parameters import Parameter
 from pm_vae._model.structure import Quantity, Structure
 from pm_vae._results import pointwise, posterior
 from pm_vae._results.collect import dims_of, label, shape_of
@@ -165,21 +167,19 @@ def _as_declared(fit: Fit, dataset: xr.Dataset) -> xr.Dataset:
     return xr.Dataset(variables) if variables else dataset
 
 
-def checks(found: Calibration) -> xr.Dataset:
-    numbers = {name: x for name, x in vars(found).items() if isinstance(x, int | float)}
-    return xr.Dataset(
-        numbers, attrs={"method": found.method, "warnings": "\n".join(found.warnings)}
-    )
-
-
-def _estimates(fit: Fit, found: Calibration) -> Variables:
-    variables = Variables()
-    for p in (p for p in fit.structure.plain_parameters if p.name in found.standard_errors):
-        value = p.constrained(fit.weights[p.name])
+def checks(
+    found: Calibration, parameters: Sequence[Parameter], weights: Mapping[str, np.ndarray]
+) -> xr.Dataset:
+    """The group `calibration`, with those of the parameters that have been estimated."""
+    variables: dict[str, Any] = {k: x for k, x in vars(found).items() if isinstance(x, int | float)}
+    for p in (p for p in parameters if p.name in found.standard_errors):
+        value = p.constrained(weights[p.name])
         dims = [f"{p.name}_dim_{axis}" for axis in range(value.ndim)]
         variables[f"{p.name}_estimate"] = (dims, value)
         variables[f"{p.name}_standard_error"] = (dims, found.standard_errors[p.name])
-    return variables
+    return xr.Dataset(
+        variables, attrs={"method": found.method, "warnings": "\n".join(found.warnings)}
+    )
 
 
 def _chains(fit: Fit, dataset: Dataset, draws: posterior.Draws, contents: Contents) -> xr.Dataset:
@@ -255,7 +255,7 @@ def groups(fit: Fit, rows: Rows, contents: Contents, seed: int) -> dict[str, xr.
         name = "predictions_log_likelihood" if is_new else "log_likelihood"
         found[name] = _log_likelihood(fit, rows, terms, contents, seed, is_new)
     if fit.calibration:
-        found["calibration"] = checks(fit.calibration).assign(_estimates(fit, fit.calibration))
+        found["calibration"] = checks(fit.calibration, structure.plain_parameters, fit.weights)
     return found
 
 

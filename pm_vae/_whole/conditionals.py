@@ -19,7 +19,7 @@ _FARTHEST_GUESS = 3.0
 # A cell's width in a logarithm, across which a scale changes little; and in any other value's sds.
 _CELL = 0.15
 _CELL_IN_SDS = 2.0
-# Entries of all the cells' roots that are kept.
+# Entries of all the roots that are remembered.
 _ENTRIES_KEPT = 2**26
 
 
@@ -68,23 +68,28 @@ def refitted(laplace: Laplace, anchor: Anchor) -> Conditional:
     return lambda scales: laplace.solve(scales, anchor.guess(scales), TOLERANCES.rough)
 
 
+def remembered(laplace: Laplace, conditional: Conditional) -> Conditional:
+    """The same function, which keeps as many of its last results as memory allows."""
+    size = laplace.cholesky.operations_of_product + 4 * laplace.density.size
+    cached = lru_cache(max(8, int(_ENTRIES_KEPT / size)))(lambda key: conditional(np.array(key)))
+    return lambda scales: cached(tuple(scales))
+
+
 def by_cells(laplace: Laplace, anchor: Anchor, is_bounded: np.ndarray) -> Conditional:
     """The scales lie in a grid. A well known one stays in one cell, and a vague one visits tens."""
-    origin, solve = anchor.peak.point, refitted(laplace, anchor)
+    origin, solve = anchor.peak.point, remembered(laplace, refitted(laplace, anchor))
     widths = np.where(is_bounded, _CELL, _CELL_IN_SDS * anchor.peak.sd)
-    size = laplace.cholesky.operations_of_product + 4 * laplace.density.size
-
-    @lru_cache(max(8, int(_ENTRIES_KEPT / size)))
-    def in_cell(place: tuple[float, ...]) -> Gaussian | None:
-        return solve(origin + widths * place) if any(place) else anchor.middle
 
     def conditional(scales: np.ndarray) -> Gaussian | None:
         place = np.round((scales - origin) / widths)
-        cell, centre = in_cell(tuple(place)), origin + widths * place
+        centre = origin + widths * place
+        cell = solve(centre) if place.any() else anchor.middle
         if cell is None:
             return None
         root = anchor.widened(cell.root, scales - centre)
         mean = cell.mean + anchor.guess(scales) - anchor.guess(centre)
+        if not place.any() and np.abs(anchor.standardized(scales)).max(initial=0) < _FARTHEST_GUESS:
+            return Gaussian(mean, root)
         # One step of Newton's method mends the mean where the data pins it down.
         value, gradient = laplace.density.gradient(scales, mean)
         if not math.isfinite(value):

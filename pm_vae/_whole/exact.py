@@ -8,7 +8,7 @@ import numpy as np
 from pm_vae._marginal import reweighting
 from pm_vae._marginal.calibration import Calibration, GlobalDraws
 from pm_vae._marginal.run import Run
-from pm_vae._whole.conditionals import Anchor, refitted
+from pm_vae._whole.conditionals import Anchor, refitted, remembered
 from pm_vae._whole.field import Field
 
 # One draw in so many is held against the density, which a hard bound could make differ.
@@ -21,7 +21,8 @@ _TRUSTED_WITHIN = 5.0
 
 def draw(field: Field, anchor: Anchor, run: Run, rng: np.random.Generator) -> GlobalDraws | None:
     """The scales and then the field, by (draw, value), or None if a check fails."""
-    conditional, seconds = refitted(field.laplace, anchor), field.costs.factorization
+    conditional = remembered(field.laplace, refitted(field.laplace, anchor))
+    seconds = field.costs.factorization
     count, n_scales = run.chains * run.draws, len(anchor.peak.point)
     probe = rng.normal(size=field.density.size)
 

@@ -1,7 +1,7 @@
 """A model's joint log density, as a graph of all its free variables on the unconstrained scale."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,6 +20,7 @@ from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.linear import descendants
 from pm_vae._graph.walk import inline, inputs_of, op_of, postorder, reapply, substitute
 from pm_vae._model.densities import deterministic, robust
+from pm_vae._model.parameters import Parameter, first_weights
 from pm_vae._model.refusals import Refusal, blaming
 
 
@@ -84,9 +85,11 @@ class Joint:
     log_density: Variable
     # Whether every distribution has valid parameters. Elsewhere the density is zero.
     is_valid: Variable
+    # Any point estimates that count among the variables of `start`.
+    estimates: Mapping[Variable, Parameter]
 
     @classmethod
-    def of(cls, model: pm.Model, seed: int) -> "Joint":
+    def of(cls, model: pm.Model, seed: int, estimates: Sequence[Parameter] = ()) -> "Joint":
         """A model that has no such graph, or none that is finite at its start, is refused."""
         for value in model.value_vars:
             if not isinstance(value.type, pt.TensorType) or value.dtype != "float64":
@@ -98,7 +101,9 @@ class Joint:
             is_valid = deterministic(pt.all([np.array(True), *conditions]))
             (log_density,) = _inlined([robust(deterministic(declared))])
             log_density, is_valid = substitute([log_density, is_valid], {}, _cheaper)
-            joint = cls(model, _start(model, seed), log_density, is_valid)
+            weights, by_variable = first_weights(estimates, seed), {p.origin: p for p in estimates}
+            start = _start(model, seed) | {p.origin: weights[p.name] for p in estimates}
+            joint = cls(model, start, log_density, is_valid, by_variable)
             if not np.isfinite(joint.at_start.value(log_density)):
                 raise Refusal("The model's log density is not finite at its start.")
         return joint
@@ -127,6 +132,8 @@ class Joint:
 
     def transform_of(self, variable: Variable) -> str:
         """The name of a value variable's transform, which is empty if it has none."""
+        if variable in self.estimates:
+            return getattr(self.estimates[variable].declaration.transform, "name", "")
         return getattr(self.model.rvs_to_transforms[self.model.values_to_rvs[variable]], "name", "")
 
     def is_bounded(self, variable: Variable) -> bool:

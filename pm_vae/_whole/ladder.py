@@ -3,9 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
+import numpy as np
 import pymc as pm
 from pymc.data import MinibatchOp
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
@@ -25,6 +28,9 @@ from pm_vae._whole import samplers
 from pm_vae._whole.costs import Overrun
 from pm_vae._whole.groups import Sampled
 from pm_vae._whole.joint import Joint
+
+if TYPE_CHECKING:
+    from pm_vae._whole.estimates import Estimates
 
 
 @dataclass(frozen=True)
@@ -79,13 +85,32 @@ class Whole:
     progress: Callable[[], Progress]
     others: Mapping[str, object] = field(default_factory=dict)
     may_use_jax: bool = True
+    estimates: "Estimates | None" = None
 
     @cached_property
-    def estimates(self) -> list[Parameter]:
+    def parameters(self) -> list[Parameter]:
         """The point estimates and weights, which these rungs hold where they are."""
         found = Parameters()
         found.find(leaves([*self.model.basic_RVs, *self.model.potentials]))
         return list(found)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether any point estimates are known, so that these rungs can take the model."""
+        return not self.parameters or self.estimates is not None
+
+    def finds_estimates(self, must_be_exact: bool) -> bool:
+        """Try the sparse rung for the point estimates, and put those into the model."""
+        if self.is_ready or not (self.is_continuous and self.may_use_jax):
+            return self.is_ready
+        from pm_vae._whole import sparse
+
+        with suppress(Refusal), self.progress() as progress:
+            joint = Joint.of(self.model, self.run.seed, self.parameters)
+            self.estimates = sparse.estimate(joint, self.run, progress, must_be_exact)
+            for p in self.parameters:
+                p.origin.set_value(np.array(self.estimates.weights[p.name], p.origin.dtype))
+        return self.is_ready
 
     @property
     def is_continuous(self) -> bool:
@@ -132,7 +157,7 @@ class Whole:
             self._sparse, Sampled
         )
 
-    def sample(self) -> Sampled:
+    def _drawn(self) -> Sampled:
         if isinstance(self._sparse, Sampled):
             return self._sparse
         with self.progress() as progress:
@@ -144,3 +169,13 @@ class Whole:
             again = self._by_sparse_gaussian(LIMITS.patience)
             return again if isinstance(again, Sampled) else found
         return found
+
+    def sample(self) -> Sampled:
+        found = self._drawn()
+        if self.estimates is None:
+            return found
+        warnings = found.calibration.warnings + self.estimates.warnings
+        checks = replace(
+            found.calibration, warnings=warnings, standard_errors=self.estimates.errors
+        )
+        return found._replace(calibration=checks)

@@ -56,6 +56,9 @@ def parts_of(joint: Joint) -> Parts:
     for first, second in products:
         # What both sides read, as a mean does in mean / (mean + shape), scales nothing.
         candidates |= first - second if first - second else first & candidates
+    candidates -= set(joint.estimates)
+    if joint.size_of(list(joint.estimates)) > _MOST_SCALES:
+        raise Refusal("The model has too many point estimates.")
     scales: list[Variable] = []
     for variable in sorted(
         (x for x in joint.start if x in candidates), key=lambda x: joint.size_of([x])
@@ -65,6 +68,7 @@ def parts_of(joint: Joint) -> Parts:
         )
         if is_small and joint.size_of([*scales, variable]) <= _MOST_SCALES:
             scales.append(variable)
+    scales += joint.estimates
     field = [x for x in joint.start if x not in scales]
     if max((joint.size_of([x]) for x in field), default=0) < _FEWEST_EFFECTS:
         raise Refusal("The model has no effects beside its scales.")
