@@ -64,7 +64,7 @@ def test_a_group_with_outliers_is_found_from_its_own_readings(rng):
         (lambda z, y: pm.Normal("y", pm.math.switch(z > 0, z, -z), observed=y), False),
         (lambda z, y: pm.Normal("y", 0, pm.math.exp(z), observed=y), False),
         (lambda z, y: pm.StudentT("y", nu=3, mu=z, observed=y), False),
-        (lambda z, y: pm.Potential("y", pm.math.cos(z - y)), False),
+        (lambda z, y: pm.Potential("y", pm.math.cos(z - pm.Data("seen", y))), False),
     ],
 )
 def test_only_a_generalized_linear_model_is_spared_the_search(observe, is_concave):

@@ -53,7 +53,7 @@ PREDICTORS = {
     "nested": (lambda: pm.Normal("u", effects("a", 60)[A[:45]], 0.5)[B], 3, 0, 0),
     "design matrix": (lambda: np.eye(60)[A] @ effects("a", 60) + effects("b", 45)[B], 3, 0, 0),
     "slopes": (slopes, 6, 0, 0),
-    "lags": (lags, 21, 0, 0),
+    "lags": (lags, 36, 0, 0),
     "members": (shared_out, 78, 0, 0),
     "zero sum": (lambda: pm.Normal("c") + pm.ZeroSumNormal("u", shape=60)[A], 1, 1, 2),
     "centred": (lambda: (u := effects("u", 60))[A] - u.mean(), 1, 0, 1),
@@ -205,11 +205,12 @@ def test_one_group_is_left_out_of_a_crossed_model(crossed):
 @pytest.mark.slow
 def test_point_estimates_of_crossed_scales_are_the_maximum(crossed):
     model = crossed.model(lambda name: pv.param(name, 1.0, "positive"))
-    found = pv.sample(100, model=model, **QUIET)["calibration"]
+    with pytest.warns(UserWarning, match="no clear maximum in 'sd_b'"):
+        found = pv.sample(100, model=model, **QUIET)["calibration"]
     best = optimize.minimize(lambda x: -crossed.given(x)[0], [0.5, 0.5])
-    for name, value, error in zip(("sd_a", "sd_b"), np.abs(best.x), np.diag(best.hess_inv) ** 0.5):
-        assert found[f"{name}_estimate"].item() == pytest.approx(value, abs=0.05 * error)
-        assert found[f"{name}_standard_error"].item() == pytest.approx(error, rel=0.25)
+    assert abs(best.x[1]) < 1e-3 and found["sd_b_estimate"] < 0.05
+    assert found["sd_a_estimate"].item() == pytest.approx(abs(best.x[0]), abs=0.005)
+    assert found["sd_a_standard_error"].item() == pytest.approx(best.hess_inv[0, 0] ** 0.5, rel=0.1)
     assert float(found["log_marginal_likelihood"]) == pytest.approx(-best.fun, abs=0.01)
 
 

@@ -18,6 +18,7 @@ from pm_vae._base.containers import InferenceData
 from pm_vae._base.types import DataLike, Seed
 from pm_vae._base.validate import quoted
 from pm_vae._marginal.run import Run
+from pm_vae._model.views import without_initial_values
 from pm_vae._results import container, extras
 from pm_vae._results.container import Contents
 from pm_vae._whole.ladder import Whole, holds_its_data
@@ -64,7 +65,9 @@ def _by_pymc(
         **arguments,
     )
     if contents.unit and "log_likelihood" not in given.container:
-        pm.compute_log_likelihood(idata, model=request.source.model, progressbar=False)
+        pm.compute_log_likelihood(
+            idata, model=without_initial_values(request.source.model), progressbar=False
+        )
     return idata
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import pymc as pm
 from pymc.initial_point import convert_str_to_rv_dict
+from pymc.step_methods import STEP_METHODS
 from rich.theme import Theme
 
 from pm_vae._api.fit import fit
@@ -15,6 +16,7 @@ from pm_vae._base.types import Seed
 from pm_vae._base.validate import quoted, whole_number
 from pm_vae._marginal.progress import Progress
 from pm_vae._marginal.run import Run
+from pm_vae._model.views import starting_at
 
 # Reweighting aims at half the draws, but at no fewer effective ones than its checks need.
 _FEWEST_EFFECTIVE_DRAWS = 1000
@@ -53,7 +55,7 @@ class Sorted:
         ):
             ours.remove("backend")
         theirs = {*inspect.signature(pm.sample).parameters, *_names_of_nuts()} - {"kwargs"}
-        theirs |= {step.name for step in pm.STEP_METHODS}
+        theirs |= {step.name for step in STEP_METHODS}
         if unknown := [name for name in options if name not in ours | theirs]:
             raise TypeError(
                 f"pv.sample has no option {quoted(unknown)}. It takes those of pm.sample and of "
@@ -115,7 +117,6 @@ class Sorted:
         first = initvals if isinstance(initvals, Mapping | None) else initvals[0]
         if not first:
             return model
-        view = object.__new__(type(model))
-        starts = model.rvs_to_initial_values | convert_str_to_rv_dict(model, first)
-        vars(view).update(vars(model), rvs_to_initial_values=starts)
-        return view
+        return starting_at(
+            model, model.rvs_to_initial_values | convert_str_to_rv_dict(model, first)
+        )

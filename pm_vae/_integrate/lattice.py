@@ -342,14 +342,18 @@ class Lattice:
     def _modes_of(self, theta: np.ndarray, part: _Part) -> RowModes:
         structure = self.integral.problem.structure
 
-        def solve(start: Sequence[ArrayLike], observation: int | None) -> list[np.ndarray]:
-            data = part.data
+        def solve(
+            start: Sequence[ArrayLike], observation: int | None = None, at: np.ndarray | None = None
+        ) -> list[np.ndarray]:
+            data, noise = part.data, part.noise
+            if at is not None:
+                noise = np.broadcast_to(at[:, None], np.shape(noise))
             if observation is not None:
                 data = [
                     row_modes.only(np.asarray(x), observation) if item.is_index else x
                     for item, x in zip(structure.model_inputs, data)
                 ]
-            found = self._call(theta, part._replace(data=data), list(start))
+            found = self._call(theta, part._replace(data=data, noise=noise), list(start))
             return [np.asarray(x) for x in (found.by_row, *found.solution)]
 
         sizes = [self.integral.rows.dataset.sizes(axis).max() for axis in structure.observations]

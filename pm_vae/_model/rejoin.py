@@ -14,6 +14,7 @@ from pytensor.tensor.random.op import RandomVariable
 from pm_vae._base import compat
 from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder
+from pm_vae._model.views import view_of
 
 
 def _cells(var: Variable, shape: tuple[int, ...], reader: ShapeReader) -> np.ndarray | None:
@@ -92,8 +93,7 @@ def aliases(model: pm.Model) -> dict[Variable, Variable]:
 
 def rejoined(model: pm.Model) -> pm.Model:
     """A view of the model with such variables whole again."""
-    view = object.__new__(type(model))
-    vars(view).update(vars(model), pm_vae_aliases={})
+    view = view_of(model, pm_vae_aliases={})
     for joined in model.deterministics:
         _rejoin(view, joined)
     return view

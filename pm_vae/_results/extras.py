@@ -11,6 +11,7 @@ from pm_vae._base import compat
 from pm_vae._base.types import Labels
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.walk import substitute
+from pm_vae._model.views import without_initial_values
 from pm_vae._whole.groups import dataset
 
 
@@ -71,7 +72,7 @@ class Extras:
             chosen = None if self.log_prior is True else self.log_prior
             idata = compat.inference_data({"posterior": posterior})
             idata = pm.stats.compute_log_prior(
-                idata, var_names=chosen, model=model, progressbar=False
+                idata, var_names=chosen, model=without_initial_values(model), progressbar=False
             )
             groups["log_prior"] = compat.groups_of(idata)["log_prior"]
         if names:

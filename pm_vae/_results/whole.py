@@ -7,6 +7,7 @@ import xarray as xr
 from pm_vae._base import compat
 from pm_vae._base.limits import require_memory
 from pm_vae._marginal.run import Run
+from pm_vae._model.views import without_initial_values
 from pm_vae._whole.groups import Sampled
 
 
@@ -36,5 +37,5 @@ def log_likelihood(model: pm.Model, sampled: Sampled) -> xr.Dataset:
     shapes = {str(name): (*leading, *x.shape) for name, x in observed.items()}
     require_memory(shapes, "Ask for fewer draws.", "The log-likelihood", 2)
     idata = compat.inference_data({"posterior": posterior})
-    found = pm.compute_log_likelihood(idata, model=model, progressbar=False)
+    found = pm.compute_log_likelihood(idata, model=without_initial_values(model), progressbar=False)
     return compat.groups_of(found)["log_likelihood"]
