@@ -132,6 +132,21 @@ def test_a_calibrated_fit_saves(counts, calibrated, tmp_path):
     np.testing.assert_array_equal(first, second)
 
 
+@pytest.mark.slow
+def test_a_fit_that_a_higher_rung_has_calibrated_saves(tmp_path):
+    rng = np.random.default_rng(0)
+    person, item = np.divmod(np.arange(40 * 35), 35)
+    y = rng.normal(rng.normal(size=40)[person] + rng.normal(size=35)[item])
+    with pm.Model() as model:
+        a = pm.Normal("a", 0, pm.HalfNormal("sd_a"), shape=40)
+        b = pm.Normal("b", 0, pm.HalfNormal("sd_b"), shape=35)
+        pm.Normal("y", a[person] + b[item], observed=y)
+    calibrated = fit(10, model=model).calibrate(progressbar=False)
+    assert calibrated.calibration.method == "sparse"
+    calibrated.save(tmp_path / "fit.npz")
+    assert repr(pv.load(tmp_path / "fit.npz", model)) == repr(calibrated)
+
+
 def test_point_estimates_get_maximum_likelihood_and_standard_errors(counts):
     approx = fit(0, model=counts.model(points=True), group="idx").calibrate(progressbar=False)
     near = counts.likelihood > counts.likelihood.max() - 0.5

@@ -163,11 +163,21 @@ def test_a_row_with_nothing_observed_is_not_left_out():
     assert found[found.dims[-1]].values.tolist() == [i for i in range(N) if i != 4]
 
 
+@pytest.mark.parametrize("unit", [True, "observation"])
 @pytest.mark.parametrize("options", [{}, {"n": 10**6}])
-def test_a_log_likelihood_without_rows_is_refused_before_any_work(options, monkeypatch):
+def test_a_log_likelihood_of_nothing_is_refused_before_any_work(unit, options, monkeypatch):
     monkeypatch.setattr(
         JaxRunner, "trace", lambda *args, **kwargs: pytest.fail("It began to compute.")
     )
-    with pm.Model(), pytest.raises(ValueError, match=r"has no rows.*pm.compute_log_likelihood"):
+    with pm.Model(), pytest.raises(ValueError, match="needs an observed variable"):
+        pm.Potential("y", -((pm.Normal("mu") - 1) ** 2))
+        pv.sample(log_likelihood=unit, progressbar=False, **options)
+
+
+def test_a_model_without_rows_has_the_log_likelihood_of_its_observations():
+    with pm.Model():
         pm.AR("y", pm.Normal("rho", shape=1), init_dist=pm.Normal.dist(), observed=Y)
-        pv.sample(log_likelihood=True, progressbar=False, **options)
+        idata = pv.sample(200, log_likelihood=True, progressbar=False, random_seed=1)
+    rho = idata.posterior["rho"].values
+    expected = stats.norm.logpdf(Y[0]) + stats.norm.logpdf(Y[1:], rho * Y[:-1]).sum(-1)
+    np.testing.assert_allclose(idata.log_likelihood["y"], expected, rtol=1e-6)

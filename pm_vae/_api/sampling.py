@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from pm_vae._api import calibration, training
@@ -25,6 +26,7 @@ from pm_vae._results import container
 from pm_vae._results import whole as whole_results
 from pm_vae._results.container import Contents
 from pm_vae._results.diagnosis import findings
+from pm_vae._results.pointwise import require_observed
 from pm_vae._runners.base import Uncompilable
 from pm_vae._runners.interrupts import listening
 from pm_vae._variational.begin import Draft
@@ -158,9 +160,21 @@ class Sampling:
                 return False
         return True
 
+    def _leaves_groups_out(self, whole: Whole) -> bool:
+        """Whether a higher rung's draws get the log-likelihood of groups, by a lattice."""
+        if self.contents.unit != "group" or self.start is None or whole.parameters:
+            return False
+        structure = self.start.problem.structure
+        return bool(structure.locals) and not lattice.obstacle(structure)
+
+    def _sampled(self, whole: Whole) -> Sampled:
+        if self.contents.unit and not self._leaves_groups_out(whole):
+            require_observed(whole.model.observed_RVs)
+        return whole.sample()
+
     def _given_the_weights(self, whole: Whole, fit: Fit) -> Sampled:
         """The higher rungs on a trained network whose rows are too large for a lattice."""
-        sampled, held = whole.sample(), fit.structure.used_parameters
+        sampled, held = self._sampled(whole), fit.structure.used_parameters
         warnings = list(sampled.calibration.warnings)
         if plain := [p.name for p in fit.structure.plain_parameters]:
             warnings.append(
@@ -173,6 +187,8 @@ class Sampling:
 
     def _climb(self) -> Sampled | Outcome:
         whole, outcome = self.whole, Outcome(None)
+        if whole and self.contents.unit == "observation":
+            require_observed(whole.model.observed_RVs)
         needs_rows = self.contents.unit == "group" or self.arguments.keys() & _OF_TRAINING
         if whole and self._can_climb and not needs_rows and whole.answers_unread():
             return whole.sample()
@@ -187,7 +203,7 @@ class Sampling:
             if fit:
                 return outcome
         assert whole is not None
-        return calibration.with_warnings(whole.sample(), outcome)
+        return calibration.with_warnings(self._sampled(whole), outcome)
 
     def _groups_of_rows(self, outcome: Outcome) -> dict[str, xr.Dataset]:
         fit, run = self.fit, self.run
@@ -198,7 +214,7 @@ class Sampling:
         if fit.state.step:
             extra["elbo_trace"] = AmortizedApproximation(fit).elbo_trace
         if statistics := outcome.posterior.statistics:
-            kept = fit.program.posterior.spaced(run.chains * run.draws, seed)
+            kept = np.sort(fit.program.posterior.positions(run.chains * run.draws, seed))
             by_draw = {k: x.ravel()[kept].reshape(run.chains, -1) for k, x in statistics.items()}
             extra["sample_stats"] = dataset(fit.model, by_draw)
         # A group's log-likelihood comes later, so that a Ctrl-C during it loses no draws.
@@ -215,9 +231,8 @@ class Sampling:
         weights = self.whole.estimates.weights if self.whole.estimates else {}
         checks = container.checks(sampled.calibration, self.whole.parameters, weights)
         groups = sampled.groups | {"calibration": checks}
-        structure = self.start.problem.structure if self.start else None
-        has_rows = structure and structure.locals and not lattice.obstacle(structure)
-        if unit == "group" and self.start and has_rows and not self.whole.parameters:
+        if self._leaves_groups_out(self.whole):
+            assert self.start is not None
             self.fit = calibration.as_fit(sampled, self.start)
         elif unit:
             self.fit = None

@@ -8,7 +8,7 @@ from typing import NamedTuple, final
 
 import numpy as np
 
-_METHODS = {
+METHODS = {
     "mode": "by the mode and curvature of the marginal likelihood",
     "gaussian": "by a Gaussian, which the importance weights confirm",
     "reweighted": "by Pareto-smoothed reweighting",
@@ -87,7 +87,7 @@ def lines(found: Calibration) -> list[str]:
         parts.append(f"effective size {found.effective_size:,.0f}")
     if found.draws_per_row > 1:
         parts.append(f"{found.draws_per_row:,} points for each row")
-    text = [f"Calibrated {_METHODS[found.method]}"]
+    text = [f"Calibrated {METHODS[found.method]}"]
     if parts:
         text[0] += f": {', '.join(parts)}"
     total = found.log_marginal_likelihood

@@ -1,11 +1,11 @@
 """Three things that shape a program's default q, each of which a file records."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from pm_vae._base import hashed
 from pm_vae._model.structure import Structure
 
 
@@ -44,33 +44,42 @@ class PosteriorAsNoise:
     """Draws of the global variables' posterior, which pose as the noise of a Gaussian q.
 
     A draw is q's mean plus `chol` times a row of `noise`. So whatever reads q reads the posterior.
-    The rows are shuffled, so that any few of them are nearly independent.
+    Neighbouring rows were drawn far apart, so that any few of them are nearly independent.
     """
 
     chol: np.ndarray
     noise: np.ndarray
-
-    @staticmethod
-    def _places(count: int) -> np.ndarray:
-        """The row of each draw, in the order drawn."""
-        return np.argsort(hashed.key("order", np.arange(count)))
+    # Row i was drawn at position i times this, modulo the number of rows.
+    stride: int
 
     @classmethod
     def of(cls, draws: np.ndarray) -> "PosteriorAsNoise":
-        sd = draws.std(axis=0) + 1e-300
+        total, sd = len(draws), draws.std(axis=0) + 1e-300
         scaled = (draws - draws.mean(axis=0)) / sd
         # Few draws of many values have a singular covariance.
-        ridge = 1e-12 if len(draws) > 2 * len(sd) else 1e-3
-        chol = np.linalg.cholesky(scaled.T @ scaled / len(draws) + ridge * np.eye(len(sd)))
-        noise = np.empty_like(scaled)
-        noise[cls._places(len(draws))] = np.linalg.solve(chol, scaled.T).T
-        return cls(sd[:, None] * chol, noise)
+        ridge = 1e-12 if total > 2 * len(sd) else 1e-3
+        chol = np.linalg.cholesky(scaled.T @ scaled / total + ridge * np.eye(len(sd)))
+        noise, stride = np.linalg.solve(chol, scaled.T).T, _even_stride(total)
+        return cls(sd[:, None] * chol, noise[np.arange(total) * stride % total], stride)
 
-    def spaced(self, count: int, seed: int) -> np.ndarray:
-        """The positions of so many draws, evenly spaced in the order drawn."""
+    def positions(self, count: int, seed: int) -> np.ndarray:
+        """When each of a seed's first rows was drawn. ArviZ can tell their worth only in order."""
         total = len(self.noise)
-        return (np.arange(count) * total + seed % total) // count
+        return (np.arange(count) + seed % total) * self.stride % total
 
-    def in_order(self, count: int, seed: int) -> np.ndarray:
-        """The rows of those draws. ArviZ can tell their worth only in this order."""
-        return self._places(len(self.noise))[self.spaced(count, seed)]
+
+def _even_stride(total: int) -> int:
+    """A stride that visits every position, and spreads any run of visits evenly.
+
+    The gaps between visits are most even where stride / total has small partial quotients.
+    """
+
+    def largest_quotient(stride: int) -> int:
+        above, below, largest = total, stride, 0
+        while below:
+            largest = max(largest, above // below)
+            above, below = below, above % below
+        return largest
+
+    coprime = (x for x in range(1, max(total, 2)) if math.gcd(x, total) == 1)
+    return min(coprime, key=largest_quotient)

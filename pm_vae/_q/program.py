@@ -203,8 +203,7 @@ class Program:
         """The numbers of the global draws that make a chain, for `global_keys`."""
         if self.posterior is None:
             return np.arange(count)
-        total = len(self.posterior.noise)
-        return (self.posterior.in_order(count, seed) - seed % total) % total
+        return np.argsort(self.posterior.positions(count, seed), kind="stable")
 
     def table(self, site: Site) -> np.ndarray | None:
         """A calibrated global variable's part of the draws."""

@@ -202,6 +202,7 @@ def require_drawable(
     if contents.unit == "group" and pointwise.has_rows(structure):
         pointwise.require_room(rows, contents.total, contents.n_inner)
     elif contents.unit:
+        pointwise.require_observed(structure.observed)
         wanted += pointwise.observations(structure)
     posterior.shapes_of(structure, rows, wanted, contents.total)
 

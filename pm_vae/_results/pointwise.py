@@ -1,5 +1,7 @@
 """The log-likelihood of each row or of each observation, for ``az.loo``."""
 
+from collections.abc import Sized
+
 import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
@@ -34,13 +36,16 @@ def has_rows(structure: Structure) -> bool:
     return bool(_name(structure))
 
 
-def observations(structure: Structure) -> list[Quantity]:
-    """Each observed variable's log density given all the free ones, as PyMC's would be."""
-    if not structure.observed:
+def require_observed(observed: Sized) -> None:
+    if not observed:
         raise ValueError(
             "The log-likelihood of an observation needs an observed variable, and the model has "
             "only potentials. Leave it out, or write the likelihood with pm.CustomDist."
         )
+
+
+def observations(structure: Structure) -> list[Quantity]:
+    """Each observed variable's log density given all the free ones, as PyMC's would be."""
     found: list[Quantity] = []
     for site in structure.observed:
         assert site.observed is not None

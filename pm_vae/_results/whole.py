@@ -26,12 +26,7 @@ def as_asked(sampled: Sampled, run: Run) -> Sampled:
 
 
 def log_likelihood(model: pm.Model, sampled: Sampled) -> xr.Dataset:
-    """Of each observation, given all the free variables."""
-    if not model.observed_RVs:
-        raise ValueError(
-            "log_likelihood needs an observed variable, and the model has only potentials. Leave "
-            "it out, or write the likelihood with pm.CustomDist."
-        )
+    """The log density of each observation, given all the free variables."""
     posterior, observed = sampled.groups["posterior"], sampled.groups["observed_data"]
     leading = (posterior.sizes["chain"], posterior.sizes["draw"])
     shapes = {str(name): (*leading, *x.shape) for name, x in observed.items()}

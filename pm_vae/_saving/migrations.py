@@ -130,7 +130,7 @@ def _from_2(old: Document, stored: list[np.ndarray]) -> Document:
     form = new.pop("form")
     posterior, basis = None, form["basis"]
     if form["draws"] is not None:
-        posterior, basis = {"chol": basis, "noise": form["draws"]}, None
+        posterior, basis = {"chol": basis, "noise": form["draws"], "stride": 1}, None
     adam = {"learning_rate": 0.003, "weight_decay": 0.0}
     optimizer = old["settings"]["optimizer"] or {"name": "Adam", "built_in": True, "options": adam}
     return new | {

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pm_vae._base import limits
+from pm_vae._marginal.calibration import METHODS
 from pm_vae._saving.archive import Document
 
 VERSION = 3
@@ -55,12 +56,12 @@ SCHEMA = {
     "group": (None, {"variable": str, "axis": range(64)}),
     "guiding": {"full_rank": bool, "correlated": bool, "solved": ("none", "unchosen", "all")},
     "preconditioner": {"basis": (None, _REALS), "steps": (None, _REALS)},
-    "posterior": (None, {"chol": _REALS, "noise": _REALS}),
+    "posterior": (None, {"chol": _REALS, "noise": _REALS, "stride": _COUNT}),
     "frozen": {str: np.bool_},
     "calibration": (
         None,
         {
-            "method": ("mode", "gaussian", "reweighted", "nuts"),
+            "method": tuple(METHODS),
             "warnings": [str],
             "standard_errors": _BY_NAME,
             **dict.fromkeys(["draws_per_row", "divergences", "fixed_weights"], _HASH),
@@ -148,8 +149,8 @@ def _demands(document: Document) -> Iterator[tuple[str, object]]:
     yield "total_grad_norm_constraint", (settings["total_grad_norm_constraint"] or 0) >= 0
     yield "validation", len(document["validation"]["steps"]) == len(document["validation"]["elbo"])
     posterior = document["posterior"] or {}
-    for name, parts in [("preconditioner", document["preconditioner"]), ("posterior", posterior)]:
-        matrices = [x for x in parts.values() if x is not None]
+    for name in ("preconditioner", "posterior"):
+        matrices = [x for x in (document[name] or {}).values() if isinstance(x, np.ndarray)]
         yield name, all(x.ndim == 2 and np.isfinite(x).all() for x in matrices)
     for name, mask in document["frozen"].items():
         shape = state["weights"][name].shape
