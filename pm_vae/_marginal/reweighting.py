@@ -82,8 +82,10 @@ class _Weighted(NamedTuple):
     def resampled(self, count: int, rng: np.random.Generator) -> GlobalDraws:
         weights, k = self.smoothed()
         edges = (np.arange(count) + rng.random()) / count
-        chosen = np.searchsorted(np.cumsum(weights), edges).clip(max=len(weights) - 1)
-        return GlobalDraws(self.draws[chosen], self.summary("reweighted", k, self.worth))
+        # Mirrored neighbours would look to ArviZ like more draws than there are.
+        order = rng.permutation(len(weights))
+        chosen = np.searchsorted(np.cumsum(weights[order]), edges).clip(max=len(weights) - 1)
+        return GlobalDraws(self.draws[order[chosen]], self.summary("reweighted", k, self.worth))
 
     def summary(self, method: str, k: float, size: float) -> Calibration:
         total = special.logsumexp(self.log_weights) - math.log(len(self.draws))
@@ -100,7 +102,7 @@ class _Weighted(NamedTuple):
 
 
 def gaussian(peak: Peak, count: int, rng: np.random.Generator) -> np.ndarray:
-    return peak.point + mirrored(rng, count, len(peak.point)) @ peak.factor.T
+    return peak.point + rng.permutation(mirrored(rng, count, len(peak.point))) @ peak.factor.T
 
 
 class Pilot(NamedTuple):
@@ -178,7 +180,7 @@ def reweighted(
 ) -> GlobalDraws | None:
     """`count` draws with an effective size of about `wanted`, or None if the weights fail.
 
-    They stay in the order drawn, so that ArviZ sees where one repeats.
+    A draw that repeats does so at once, so that ArviZ sees it.
     """
     proposal, n_failed = Proposal.plain(peak.point, peak.factor), 0
     for attempt, n_draws in enumerate(CHECKS.rounds):

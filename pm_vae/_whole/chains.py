@@ -51,7 +51,7 @@ class Tuning:
     most_kicks: int = 48
     walks_below: float = 0.25
     least_acceptance: float = 0.4
-    refits_below: float = float(__import__("os").environ.get("R", 3))
+    refits_below: float = 3.0
     most_lengthening: float = 2.5
     most_thinning: int = 12
     proposals: int = 150
