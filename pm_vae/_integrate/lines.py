@@ -1,7 +1,7 @@
 """Local draws for many rows, which are made once and moved with the global values along a line.
 
-With many rows the global draws lie close together, so a row's mean and log sd are linear in them.
-That is checked for each row, and a row that fails gets a chain.
+With many rows the global draws lie close together, so a row's mean and log sd are linear in them but
+for a slight bend. That is checked for each row, and a row that fails gets a chain.
 """
 
 import math
@@ -32,28 +32,31 @@ class Limits:
     most_global_values
         Each takes two more calls for each chunk.
     bend
-        In a row's own sds, how far its mean or log sd may leave the line within one posterior sd.
+        In a row's own sds, how far its mean or log sd may bend within one posterior sd.
     probes, stray
-        At so many of the global draws, the root mean square by which it may leave the line. That
+        At so many of the global draws, the root mean square by which it may leave the curve. That
         also sees the product of two global values, which bends along neither.
     most_bent
         The share of a chunk's rows that may fail. With more, chains take all further rows.
     points
         Candidates for each row in one call.
     least_pool
-        Candidates for each row of one value, however few draws are asked for.
+        Candidates for each row, however few draws are asked for.
+    draws_per_stratum
+        A row of one value has stratified candidates, each of which is worth so many draws.
     numbers_per_call, draws_per_chunk
         Numbers in a call's largest array, and in a chunk's draws.
     """
 
     least_numbers: int = 2**12
     most_global_values: int = 200
-    bend: float = 0.05
+    bend: float = 0.15
     probes: int = 4
     stray: float = 0.1
     most_bent: float = 0.05
     points: int = 50
     least_pool: int = 500
+    draws_per_stratum: int = 4
     numbers_per_call: int = 2**18
     draws_per_chunk: int = 2**21
 
@@ -85,15 +88,28 @@ class _Candidates:
         arrays = [*model.weights_of(integral), *model.data_of(chunk)]
         self._arrays = integral.exact_runner.place(arrays)
         self._start: list[ArrayLike] = [*integral.start.of_rows(chunk.rows).filled(model.n_rows)]
+        self._uniform = integral.exact_runner.place([self._stratified(0, 1)])[0]
         self.at_mean = self.at(mean)
-        self._start = self.at_mean[2:]
+        self._mean, self._start = mean, self.at_mean[2:]
 
-    def at(self, theta: np.ndarray, number: int = 0, is_solved: bool = False) -> list[ArrayLike]:
-        """The kernel's outputs. Each `number` has other candidates."""
+    def _stratified(self, number: int, count: int) -> np.ndarray:
+        """Uniform numbers, whose first values fill their strata over `count` calls."""
         keys = hashed.key(self._keys, "line", number)
-        uniform = hashed.uniform(keys, math.prod(self._shape[1:])).reshape(self._shape)
-        skip = np.array(float(is_solved))
-        return self._function([theta, skip, uniform, *self._start, *self._arrays])
+        uniform = (
+            hashed.uniform(keys, math.prod(self._shape[1:])).reshape(self._shape).astype(float)
+        )
+        strata = number + count * np.arange(LIMITS.points)
+        uniform[..., 0] = (strata + uniform[..., 0]) / (count * LIMITS.points)
+        return uniform
+
+    def at(self, theta: np.ndarray) -> list[ArrayLike]:
+        """The kernel's outputs, always for the same standardized candidates."""
+        return self._function([theta, np.array(0.0), self._uniform, *self._start, *self._arrays])
+
+    def pool(self, size: float) -> list[list[ArrayLike]]:
+        count, rest = math.ceil(size / LIMITS.points), [*self._start, *self._arrays]
+        uniforms = (self._stratified(number, count) for number in range(count))
+        return [self._function([self._mean, np.array(1.0), x, *rest]) for x in uniforms]
 
 
 def _moments(outputs: list[ArrayLike]) -> np.ndarray:
@@ -106,14 +122,15 @@ def _moments(outputs: list[ArrayLike]) -> np.ndarray:
 
 
 def _resampled(pool: list[list[ArrayLike]], keys: np.ndarray, n_draws: int) -> np.ndarray:
-    """Draws by (row, draw, value), by systematic resampling."""
-    points = np.concatenate([outputs[0] for outputs in pool], axis=1)
-    log_weights = np.concatenate([outputs[1] for outputs in pool], axis=1)
+    """Draws by (row, draw, value), by systematic resampling over the strata, in random order."""
+    points, log_weights = (np.stack([outputs[i] for outputs in pool], axis=2) for i in range(2))
+    log_weights = log_weights.reshape(len(keys), -1)
     edges = np.cumsum(np.exp(log_weights - log_weights.max(axis=1, keepdims=True)), axis=1)
     offset = hashed.uniform(hashed.key(keys, "resample"), 1)
     ends = (edges / edges[:, -1:] * n_draws + offset).astype(int)
-    counts, size = np.diff(ends, prepend=0).ravel(), points.shape[2]
-    return np.repeat(points.reshape(-1, size), counts, axis=0).reshape(len(points), n_draws, size)
+    chosen = np.repeat(np.arange(ends.size), np.diff(ends, prepend=0).ravel()).reshape(-1, n_draws)
+    hashed.generator(keys[:1], "order").permuted(chosen, axis=1, out=chosen)
+    return np.take(points.reshape(-1, points.shape[-1]), chosen, axis=0)
 
 
 def _along_lines(
@@ -129,23 +146,28 @@ def _along_lines(
     middle = _moments(candidates.at_mean)
     up, down = moments_at(spread.chol.T), moments_at(-spread.chol.T)
     units = np.array([np.exp(middle[1]), np.ones_like(middle[1])])
-    bend = np.linalg.norm((up + down - 2 * middle) / 2 / units, axis=0)
-    # By (moment, row, global value, local value).
-    slopes = np.moveaxis(up - down, 0, 2) / 2
-    probes = noise[: LIMITS.probes]
-    expected = middle + np.moveaxis(probes @ slopes, 2, 0)
+    # By (moment, row, term, local value). The terms are each global value, and then its square.
+    bends = (up + down - 2 * middle) / 2
+    bend = np.linalg.norm(bends / units, axis=0)
+    slopes = np.moveaxis(np.concatenate([(up - down) / 2, bends]), 0, 2)
+    terms, probes = np.c_[noise, noise**2], noise[:: math.ceil(len(noise) / LIMITS.probes)]
+    expected = middle + np.moveaxis(np.c_[probes, probes**2] @ slopes, 2, 0)
     stray = np.sqrt((((moments_at(probes @ spread.chol.T) - expected) / units) ** 2).mean(axis=0))
     is_straight = ((bend < LIMITS.bend) & (stray < LIMITS.stray)).all(axis=(0, 2))
     bent = np.flatnonzero(~is_straight[: len(chunk)])
     if len(bent) > LIMITS.most_bent * len(chunk):
         return None
-    wanted = max(len(noise), LIMITS.least_pool) * math.sqrt(middle.shape[-1])
-    numbers = range(math.ceil(wanted / LIMITS.points))
-    pool = [candidates.at(spread.mean, number, is_solved=True) for number in numbers]
-    drawn = _resampled(pool, chunk.keys, len(noise))
-    shift, log_widening = noise @ slopes[0], noise @ slopes[1]
-    moved = drawn + shift + np.expm1(log_widening) * (drawn - middle[0, :, None])
-    return moved[: len(chunk)], bent
+    size = middle.shape[-1]
+    wanted = len(noise) / LIMITS.draws_per_stratum if size == 1 else len(noise) * math.sqrt(size)
+    drawn = _resampled(candidates.pool(max(wanted, LIMITS.least_pool)), chunk.keys, len(noise))
+    # One matrix product for all rows, whose result is by (moment, row, local value, draw).
+    moves = (slopes.mT.reshape(-1, terms.shape[1]) @ terms.T).reshape(*middle.shape, -1)
+    shift, log_widening = moves.mT
+    drawn -= middle[0, :, None]
+    drawn *= np.exp(log_widening)
+    drawn += shift
+    drawn += middle[0, :, None]
+    return drawn[: len(chunk)], bent
 
 
 def _may_serve(integral: Integral) -> bool:

@@ -1,5 +1,6 @@
 """Draws of the global variables by importance sampling, from around their mode."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,15 +26,19 @@ class Checks:
         The quantiles this far from each end of every value must be as well known as from this
         share of the wanted draws, or of so many, were those independent.
     good_efficiency, least_efficiency, hopeless_efficiency
-        Shares of the draws that are effective. Below the first the proposal is matched to the
-        weights, as long as a round is left. Below the last that would not help.
+        Shares of the draws that are effective. Below the first, rounds stay short while the
+        proposal learns. Below the second it has failed to, and below the last it cannot.
     equal_weights
         The sd of the log weights below which no mean can be off by more sds than that.
     even_weights, near_gradient
         With log weights within the first, each variable is judged by its own gradient, which must
         be within the second of the Gaussian's, in its sds.
-    pilot, long_pilot, rounds
-        Numbers of draws. Each round tries one proposal.
+    pilot, long_pilot, round
+        Numbers of draws. After each round the proposal is matched to all the weights so far.
+    rounds_to_learn, rounds_to_mend
+        Rounds that a poor proposal gets, and those that may follow a failed check of enough draws.
+    wide_share
+        Of each later round, which comes from a wider proposal.
     always_reweight_below, long_pilot_above
         In numbers for each evaluation. A cheap density is reweighted whatever the pilot says.
     budget
@@ -52,7 +57,10 @@ class Checks:
     near_gradient: float = 0.25
     pilot: int = 32
     long_pilot: int = 128
-    rounds: tuple[int, ...] = (300, 500, 500)
+    round: int = 300
+    rounds_to_learn: int = 3
+    rounds_to_mend: int = 2
+    wide_share: float = 0.15
     always_reweight_below: int = 2**16
     long_pilot_above: int = 2**19
     budget: int = 2**25
@@ -151,11 +159,28 @@ def if_gaussian(
     return None
 
 
-def _weighted(
-    values: Values, proposal: Proposal, count: int, rng: np.random.Generator
-) -> _Weighted:
-    draws = proposal.draw(rng, count)
-    return _Weighted(draws, values(draws) - proposal.log_density(draws))
+class _Pool:
+    """All draws so far, weighted against the mixture of their proposals (Cornuet and others 2012)."""
+
+    def __init__(self, values: Values, rng: np.random.Generator) -> None:
+        self._values, self._rng = values, rng
+        self._proposals: list[Proposal] = []
+        self._draws: list[np.ndarray] = []
+        self._log_densities: list[np.ndarray] = []
+
+    def add(self, proposal: Proposal, count: float) -> None:
+        self._proposals.append(proposal)
+        self._draws.append(proposal.draw(self._rng, 2 * math.ceil(count / 2)))
+        self._log_densities.append(self._values(self._draws[-1]))
+
+    def weighted(self) -> _Weighted:
+        draws = np.concatenate(self._draws)
+        terms = [
+            proposal.log_density(draws) + math.log(len(own) / len(draws))
+            for proposal, own in zip(self._proposals, self._draws)
+        ]
+        log_q = special.logsumexp(np.nan_to_num(terms, nan=-np.inf, neginf=-np.inf), axis=0)
+        return _Weighted(draws, np.concatenate(self._log_densities) - log_q)
 
 
 def _worth_in_tails(draws: np.ndarray, weights: np.ndarray) -> float:
@@ -168,11 +193,10 @@ def _worth_in_tails(draws: np.ndarray, weights: np.ndarray) -> float:
     return CHECKS.tail * (1 - CHECKS.tail) / np.max(variances)
 
 
-def _is_sound(found: _Weighted, least_efficiency: float, least_in_tails: float) -> bool:
+def _is_sound(found: _Weighted, wanted: int) -> bool:
     weights, k = found.smoothed()
-    is_efficient = 1 / (weights @ weights) > least_efficiency * len(weights)
-    has_tails = _worth_in_tails(found.draws, weights) > least_in_tails
-    return is_efficient and has_tails and k < CHECKS.pareto_k
+    in_tails = CHECKS.tail_share * min(wanted, CHECKS.enough_in_tails)
+    return k < CHECKS.pareto_k and _worth_in_tails(found.draws, weights) > in_tails
 
 
 def reweighted(
@@ -182,27 +206,31 @@ def reweighted(
 
     A draw that repeats does so at once, so that ArviZ sees it.
     """
-    proposal, n_failed = Proposal.plain(peak.point, peak.factor), 0
-    for attempt, n_draws in enumerate(CHECKS.rounds):
-        found = _weighted(values, proposal, n_draws, rng)
+    pool, proposal = _Pool(values, rng), Proposal.plain(peak.point, peak.factor)
+    pool.add(proposal, CHECKS.round)
+    n_failed = 0
+    for attempt in itertools.count():
+        found = pool.weighted()
         if not np.isfinite(found.log_weights).any():
             return None
-        is_last = attempt == len(CHECKS.rounds) - 1
-        least = CHECKS.least_efficiency if is_last else CHECKS.good_efficiency
-        # The Gaussian at the mode is a poor proposal wherever it is thin in a tail.
-        if _is_sound(found, least, CHECKS.tail_share * found.worth if attempt == 0 else 0):
-            while CHECKS.least_efficiency * len(found.draws) < found.worth < wanted:
-                lacking = len(found.draws) * (wanted / found.worth - 1)
-                more = _weighted(values, proposal, 2 * math.ceil(lacking / 2 + 25), rng)
-                found = _Weighted(*map(np.concatenate, zip(found, more)))
-            in_tails = CHECKS.tail_share * min(wanted, CHECKS.enough_in_tails)
-            if _is_sound(found, CHECKS.least_efficiency, in_tails):
-                return found.resampled(count, rng)
-            n_failed += 1
-        if found.worth < CHECKS.hopeless_efficiency * len(found.draws) or n_failed > 1:
+        efficiency, lacking = found.worth / len(found.draws), wanted - found.worth
+        if lacking <= 0 and _is_sound(found, wanted):
+            break
+        n_failed += lacking <= 0
+        is_learning = attempt < CHECKS.rounds_to_learn
+        least = CHECKS.hopeless_efficiency if is_learning else CHECKS.least_efficiency
+        if efficiency < least or n_failed > CHECKS.rounds_to_mend:
             return None
         proposal = proposal.matched(found.draws, found.smoothed()[0], found.worth)
-    return None
+        more: float = CHECKS.round
+        if not is_learning or (attempt and efficiency > CHECKS.good_efficiency):
+            # The new proposal is better than the mixture so far.
+            more = max(more, lacking / math.sqrt(efficiency))
+        pool.add(proposal, (1 - CHECKS.wide_share) * more)
+        # Wider draws bound the weights in a tail that the proposal has not learned.
+        widening = 1 + 2 / math.sqrt(len(peak.point))
+        pool.add(proposal._replace(factor=widening * proposal.factor), CHECKS.wide_share * more)
+    return found.resampled(count, rng)
 
 
 def around(

@@ -1,6 +1,6 @@
 """Running the model forwards with NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -69,20 +69,25 @@ class Forward:
 
     def global_values(self, number: int) -> dict[Variable, np.ndarray]:
         """Draw `number` of the global variables: the one that the kernels use too."""
-        draws = self.fit.compiled(Forward, lambda: draw(self.fit.program, Plan(2, solve=False)))
-        key = self.fit.program.global_keys(self.seed, number)
-        noise = {item.variable: item.draw(key) for item in draws.noise if not item.per_row}
+        return next(self.global_draws(np.array([number])))
+
+    def global_draws(self, numbers: np.ndarray) -> Iterator[dict[Variable, np.ndarray]]:
+        program, sites = self.fit.program, self.structure.globals
+        draws = self.fit.compiled(Forward, lambda: draw(program, Plan(2, solve=False)))
+        graphs, values = [draws.value(site).tensor for site in sites], [x.value for x in sites]
         if self.fit.calibration:
             # Known already, which saves most of the work.
-            flat, gaussians = (
-                self.calibrated(np.array([number])),
-                self.fit.program.gaussians.values(),
-            )
-            noise = {
-                draws.base(x.q).tensor: flat[:, x.place].reshape(1, *x.q.shape) for x in gaussians
+            flat, gaussians = self.calibrated(numbers), program.gaussians.values()
+            known = {
+                draws.base(x.q).tensor: flat[:, x.place].reshape(-1, 1, *x.q.shape)
+                for x in gaussians
             }
-        interpreter = Interpreter({**self.weights, **noise})
-        return {s.value: interpreter.value(draws.value(s).tensor) for s in self.structure.globals}
+        else:
+            keys = program.global_keys(self.seed, numbers)[:, None]
+            known = {item.variable: item.draw(keys) for item in draws.noise if not item.per_row}
+        for i in range(len(numbers)):
+            interpreter = Interpreter(self.weights | {var: x[i] for var, x in known.items()})
+            yield dict(zip(values, interpreter(graphs)))
 
     def pieces(self, n_rows: int) -> list[slice]:
         size = max(1, 2**22 // self.structure.width)

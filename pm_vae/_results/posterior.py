@@ -93,11 +93,10 @@ def draw(fit: Fit, rows: Rows, wanted: list[Quantity], n_draws: int, seed: int) 
     observed = [site for site in structure.sites_of(graphs) if site.observed is not None]
     reads_rows = structure.inputs_of([*graphs, *(site.observed for site in observed)])
     inputs = rows.dataset.whole() if reads_rows else {}
-    shared = fit.program.global_numbers(seed, n_draws)
-    for number in range(n_draws if derived or len(local) < len(latents) else 0):
-        values = forward.global_values(shared[number]) | {
-            site.value: draws[site][number] for site in local
-        }
+    numbers = fit.program.global_numbers(seed, n_draws)
+    has_more = derived or len(local) < len(latents)
+    for number, shared in enumerate(forward.global_draws(numbers) if has_more else ()):
+        values = shared | {site.value: draws[site][number] for site in local}
         interpreter = forward.interpreter(len(rows), inputs, values)
         interpreter.values.update((s.value, interpreter.value(s.observed)) for s in observed)
         for quantity in (quantity for quantity in draws if quantity not in local):
