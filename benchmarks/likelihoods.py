@@ -124,7 +124,7 @@ def main() -> None:
     )
     rows = {"Validation": held_out, "Test": images.x_test.reshape(-1, 784)}
     for name, x in list(rows.items())[: 1 if options.no_test else 2]:
-        found = approx.log_evidence(pv.Binarized(x), 5000)
+        found = approx.log_evidence(pv.Binarized(x), 5000, method="importance")
         nll, gap = -found["log_evidence"].to_numpy(), float(found["gap"].mean())
         error = nll.std() / np.sqrt(len(nll))
         print(f"{name} NLL: {nll.mean():.2f} ± {error:.2f}, gap to the ELBO {gap:.2f}", flush=True)

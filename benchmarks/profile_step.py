@@ -22,8 +22,8 @@ def _compiled(name: str) -> tuple[Callable[[], object], int]:
     if name == "evidence":
         job, n = work("dense"), 260
         approx = job.fit(500)
-        approx.log_evidence(job.data[:2], 5000)
-        return lambda: approx.log_evidence(job.data[:n], 5000), n
+        approx.log_evidence(job.data[:2], 5000, method="importance")
+        return lambda: approx.log_evidence(job.data[:n], 5000, method="importance"), n
     n = min(STEPS[name], 200)
     approx = work(name).fit(n)
     return lambda: approx.refine(n, progressbar=False), n

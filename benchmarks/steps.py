@@ -19,7 +19,10 @@ def check_objectives(job: Work, approx, peers) -> None:
     x = job.data[: job.batch_size]
     x, repeats = binarize(x) if job.fresh else x, 10 if job.network == "conv" else 40
     if job.n_draws > 1:
-        scores = [approx.log_evidence(x, job.n_draws, random_seed=i) for i in range(repeats)]
+        scores = [
+            approx.log_evidence(x, job.n_draws, method="importance", random_seed=i)
+            for i in range(repeats)
+        ]
         ours = np.array([score["log_evidence"].mean() for score in scores])
     else:
         ours = np.array([approx.elbo(x, 1, random_seed=i)["elbo"].mean() for i in range(repeats)])

@@ -42,7 +42,7 @@ def measure(name: str, library: str, epochs: int) -> dict[str, float]:
         peer = None if ours else Peer(job, approx.point_estimates)
     start = time.perf_counter()
     if name == "evidence" and ours:
-        score = approx.log_evidence(test, 5000)["log_evidence"].mean()
+        score = approx.log_evidence(test, 5000, method="importance")["log_evidence"].mean()
     elif name == "evidence":
         score = peer.evidence_function()(test, 5000).mean()
     elif ours:

@@ -114,7 +114,13 @@ def test_data_and_labels_are_those_of_pm_sample(declare):
             found = ours[group][name]
             if group == "posterior":
                 found = found.copy(data=expected.values)
-            xr.testing.assert_equal(found, expected)
+            # Our times are in microseconds, which PyMC 5 needs to recognize the model's own.
+            times = {
+                k: found[k].astype(x.dtype)
+                for k, x in expected.coords.items()
+                if x.dtype.kind in "mM"
+            }
+            xr.testing.assert_equal(found.assign_coords(times), expected)
             assert group != "constant_data" or found.dtype == expected.dtype
 
 

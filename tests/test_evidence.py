@@ -55,7 +55,7 @@ def test_identity_for_finite_mixture(sharpness):
 
 
 def test_pareto_k_flags_a_q_that_is_too_narrow(linear):
-    k = fit(0, **linear.with_q(0.0, 0.15)).log_evidence()["pareto_k"]
+    k = fit(0, **linear.with_q(0.0, 0.15)).log_evidence(method="importance")["pareto_k"]
     assert (k > 0.7).mean() > 0.5
 
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
+from pm_vae._anneal.moves import Chance, Position, moved
 from pm_vae._base import hashed
 from pm_vae._integrate.rules import Rule
 from pm_vae._marginal import bridge, modes, nuts, reweighting, stencil
@@ -15,7 +16,6 @@ from pm_vae._marginal.convergence import convergence
 from pm_vae._marginal.density import LogDensity
 from pm_vae._marginal.estimates import with_variables_integrated_out
 from pm_vae._marginal.maximum import maximum
-from pm_vae._marginal.moves import Position, moved
 from pm_vae._marginal.peak import Peak
 from pm_vae._marginal.proposal import Proposal
 from pm_vae._marginal.run import Run
@@ -221,13 +221,12 @@ def test_moves_are_exact_around_a_poor_gaussian(rng):
 
     def at(noise):
         value, gradient = density(1 + 0.6 * noise)
-        return Position(
-            noise, 1 + 0.6 * noise, value, value + noise @ noise / 2, 0.6 * gradient + noise
-        )
+        excess = np.array(value + noise @ noise / 2)
+        return Position(noise, 1 + 0.6 * noise, np.array(value), excess, 0.6 * gradient + noise)
 
     position, draws = at(np.zeros(2)), []
     for _ in range(6000):
-        position = moved(position, at, 1.5, 3, rng).position
+        position = moved(position, at, 1.5, 3, Chance(rng.normal(size=2), rng.random(()))).position
         draws.append(position.values)
     for column, shape in zip(np.transpose(draws), (1.5, 6.0)):
         assert stats.kstest(column, stats.loggamma(shape).cdf).statistic < 0.03

@@ -20,7 +20,7 @@ from pm_vae._base import limits
 from pm_vae._base.compat import double_precision
 from pm_vae._base.containers import InferenceData
 from pm_vae._base.types import DataLike, Seed, TableLike
-from pm_vae._base.validate import warn, whole_number
+from pm_vae._base.validate import one_of, warn, whole_number
 from pm_vae._data.rows import Rows
 from pm_vae._marginal.calibration import Calibration
 from pm_vae._results import (
@@ -28,6 +28,7 @@ from pm_vae._results import (
     completion,
     container,
     decoding,
+    evidence,
     frames,
     generation,
     latents,
@@ -167,19 +168,27 @@ class AmortizedApproximation:
         data: DataLike | None = None,
         n_samples: int = 1000,
         *,
+        method: Literal["auto", "importance"] = "auto",
         random_seed: Seed = None,
         chunk_size: int | None = None,
     ) -> xr.Dataset:
-        """Each row's log p(x) by importance sampling; with global variables, log E_q(g) p(x | g).
+        """Each row's log p(x); with global variables, log E_q(g) p(x | g).
+
+        A row whose importance weights from q fail their checks gets a Gaussian solved for it, and
+        then annealing. More `n_samples` lengthen those too. ``method="importance"`` stops at q's
+        own draws, as papers do.
 
         Returns
         -------
         xarray.Dataset
-            `log_evidence`, which is too low on average and less so with more draws; its standard
-            error `mcse`; `pareto_k`, above 0.7 where neither can be trusted, −inf where q is exact
-            and NaN under 30 draws; and `gap`, its excess over the row's ELBO without global terms.
+            `log_evidence` and its Monte Carlo error `mcse`; `gap`, its excess over the row's ELBO
+            without global terms; `rung`, which is 1 for q, 2 for a solved Gaussian and 3 for
+            annealing; and `reliable`, whether that rung's check passed. `pareto_k` is that of the
+            weights: −inf where q is exact, and NaN after annealing or under 30 draws.
         """
-        return bounds.log_evidence(*self._ask(data, n_samples, random_seed), _size(chunk_size))
+        climbs = one_of("method", method, ("auto", "importance")) == "auto"
+        asked = self._ask(data, n_samples, random_seed)
+        return evidence.log_evidence(*asked, _size(chunk_size), climbs)
 
     @double_precision()
     def gaps(
@@ -200,7 +209,7 @@ class AmortizedApproximation:
             their sum `gap`.
         """
         fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed)
-        return bounds.gaps(fit, rows, n_draws, limits.steps("steps", steps), seed)
+        return evidence.gaps(fit, rows, n_draws, limits.steps("steps", steps), seed)
 
     @double_precision()
     def encode(
@@ -310,11 +319,11 @@ class AmortizedApproximation:
         as_frame: bool = False,
         known: bool | None = None,
     ) -> xr.Dataset | pd.DataFrame | list[pd.DataFrame]:
-        """The observed variables with each missing cell filled by its importance-weighted mean.
+        """The observed variables with each missing cell filled by its posterior mean.
 
         With `draws`, that many completed data sets along a `draw` dimension, for multiple
         imputation. Each takes its own `n_samples`, so the time grows with both. Cells are assumed
-        to be missing at random.
+        to be missing at random. A row whose importance weights fail climbs as in `log_evidence`.
 
         With `as_frame`, a pandas DataFrame with the data's columns, dtypes and labels, or a list of
         them for `draws`. Observed cells are copied. Means are rounded in columns of whole numbers.
@@ -402,7 +411,7 @@ class AmortizedApproximation:
             By default, every free variable and deterministic.
         log_likelihood : bool or {"group", "observation"}
             Add each row's log-likelihood given the global variables, for ``az.loo``. Its local
-            variables are integrated out with `n_samples` importance draws. A calibrated fit with
+            variables are integrated out as by ``log_evidence(n_samples)``. A calibrated fit with
             up to six values in a row takes a lattice instead, which grows with `n_samples`. A row
             of the fit with nothing observed is left out. "observation" gives each observation's
             instead, given all the variables.
@@ -497,8 +506,9 @@ class AmortizedApproximation:
         Raises
         ------
         ValueError
-            For over 64 continuous values or 1,024 outcomes in a row. For over 2,000 global values,
-            if the fit has point estimates or rows that are not the model's own.
+            For over 1,024 outcomes in a row. For over 2,000 global values, if the fit has point
+            estimates or rows that are not the model's own. For such rows with over 64 continuous
+            values each, if the model has global variables.
         """
         wanted = max(limits.draws("draws", draws), 100)
         fit = calibrated(self._fit, wanted, self._fit.seed(random_seed), progressbar)

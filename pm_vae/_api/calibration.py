@@ -1,17 +1,19 @@
 """The ladder for a draft or a trained fit, with its posterior as a fit again."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from pm_vae._base.limits import require_memory
-from pm_vae._base.validate import warn
+from pm_vae._base.validate import quoted, warn
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._integrate import lattice
 from pm_vae._integrate.protocol import Integral
 from pm_vae._integrate.solutions import Solutions
+from pm_vae._marginal.calibration import Calibration
 from pm_vae._marginal.method import Outcome, Posterior, find_posterior, require_within_limits
 from pm_vae._marginal.progress import Progress
 from pm_vae._marginal.run import Run
@@ -19,6 +21,7 @@ from pm_vae._model.refusals import Mistake, Refusal
 from pm_vae._problem.layout import Layout
 from pm_vae._problem.problem import Problem
 from pm_vae._problem.unconstrained import unconstrained
+from pm_vae._results import climbing, evidence
 from pm_vae._results.integrals import integral_of, trained_covariance
 from pm_vae._runners.base import Uncompilable
 from pm_vae._runners.interrupts import listening
@@ -100,11 +103,52 @@ def with_warnings(sampled: Sampled, outcome: Outcome) -> Sampled:
     return sampled._replace(calibration=replace(sampled.calibration, warnings=warnings))
 
 
-def as_fit(sampled: Sampled, start: Draft | Fit) -> Fit:
+def _holding_the_weights(checks: Calibration, fit: Fit) -> Calibration:
+    """The checks of a rung that has taken a fit's weights and point estimates as they are."""
+    warnings = list(checks.warnings)
+    if plain := [p.name for p in Layout.of(fit.problem).estimates]:
+        warnings.append(
+            f"{quoted(plain)} is held as it was trained. Give it a prior to get its uncertainty."
+        )
+    count = sum(math.prod(p.shape) for p in fit.structure.used_parameters)
+    return replace(checks, warnings=warnings, fixed_weights=count)
+
+
+def given_the_weights(sampled: Sampled, fit: Fit) -> Sampled:
+    return sampled._replace(calibration=_holding_the_weights(sampled.calibration, fit))
+
+
+def _row_by_row(fit: Fit, seed: int) -> Fit:
+    """Without global variables, each row's own ladder is all that there is to climb."""
+    problem = fit.problem
+    rows = problem.train_rows("be calibrated")
+    found = evidence.by_ladder(fit, rows, evidence.USUAL_DRAWS, seed).estimate
+    variance = float(np.sum(found.error**2))
+    error = math.hypot(math.sqrt(variance), variance / 2)
+    checks = _holding_the_weights(
+        Calibration("rows", [], float(found.log_integral.sum()), error), fit
+    )
+    if count := np.sum(~found.is_reliable):
+        checks.warnings.append(
+            f"{count:,} rows failed their last check, so their draws may be off. "
+            "approx.log_evidence() says which."
+        )
+    for message in checks.warnings:
+        warn(message)
+    unsolved = Solutions.unsolved(problem.structure, problem.n_train)
+    layout = Layout.of(problem, with_estimates=False)
+    return posing_as_q(Posterior(layout, np.zeros((1, 0)), np.zeros(0), checks, unsolved), fit)
+
+
+def as_fit(
+    sampled: Sampled, start: Draft | Fit, estimates: Mapping[str, np.ndarray] | None = None
+) -> Fit:
     """A fit whose posterior is the global part of a whole model's draws."""
     problem, posterior = start.problem, sampled.groups["posterior"]
-    layout, count = Layout.of(problem), posterior.sizes["chain"] * posterior.sizes["draw"]
-    shape = {"the global values' covariance": (layout.size, layout.size)}
+    layout = Layout.of(problem, with_estimates=bool(estimates))
+    count = posterior.sizes["chain"] * posterior.sizes["draw"]
+    size = layout.n_variables
+    shape = {"the global values' covariance": (size, size)}
     require_memory(shape, "Use pv.sample.", "Calibration", _COPIES_OF_THE_COVARIANCE)
     values = {
         site.value: posterior[site.name].to_numpy().reshape(count, *site.shape)
@@ -112,13 +156,15 @@ def as_fit(sampled: Sampled, start: Draft | Fit) -> Fit:
     }
     graphs, draws = (
         [unconstrained(x, x.value) for x in layout.variables],
-        np.empty((count, layout.size)),
+        np.empty((count, size)),
     )
     for number in range(count):
         parts = Interpreter({var: x[number] for var, x in values.items()})(graphs)
         draws[number] = np.concatenate([np.zeros(0), *map(np.ravel, parts)])
     unsolved = Solutions.unsolved(problem.structure, problem.n_train)
-    return posing_as_q(Posterior(layout, draws, np.zeros(0), sampled.calibration, unsolved), start)
+    found = [np.ravel(estimates[p.name]) for p in layout.estimates] if estimates else []
+    flat = np.concatenate([np.zeros(0), *found])
+    return posing_as_q(Posterior(layout, draws, flat, sampled.calibration, unsolved), start)
 
 
 def is_as_written(problem: Problem) -> bool:
@@ -129,18 +175,45 @@ def is_as_written(problem: Problem) -> bool:
     return holds_its_data(problem.model)
 
 
+def _whole_of(fit: Fit, run: Run, progressbar: bool) -> Whole | None:
+    if not is_as_written(fit.problem) or replaced_since(fit.snapshot, fit.model):
+        return None
+    names, others = [rv.name for rv in fit.model.free_RVs], {"progressbar": progressbar}
+    may_use_jax = not isinstance(fit.runner, NumbaRunner)
+    return Whole(fit.model, names, run, lambda: Progress(progressbar), others, may_use_jax)
+
+
+def _from_whole(sampled: Sampled, fit: Fit, whole: Whole) -> Fit:
+    for message in sampled.calibration.warnings:
+        warn(message)
+    return as_fit(sampled, fit, whole.estimates.weights if whole.estimates else None)
+
+
+def _with_large_rows(fit: Fit, whole: Whole | None, run: Run) -> Fit:
+    """No lattice takes the rows, so each climbs its own ladder given the global draws."""
+    is_plain = not (fit.structure.has_network or fit.program.frozen)
+    fit.update_model()
+    if whole and is_plain and whole.finds_estimates(must_be_exact=False):
+        return _from_whole(whole.sample(), fit, whole)
+    if not fit.structure.globals:
+        return _row_by_row(fit, run.seed)
+    if whole is None:
+        require_within_limits(fit.problem, run.wanted)
+    assert whole is not None
+    return _from_whole(given_the_weights(whole.sample(), fit), fit, whole)
+
+
 def calibrated(fit: Fit, wanted: int, seed: int, progressbar: bool) -> Fit | None:
     """A new fit, unless Ctrl-C has come before any answer."""
-    run, whole = Run(wanted, chains=2, wanted=wanted, seed=seed), None
-    # A fit draws its local variables with a lattice, whichever rung has found the global ones.
-    is_possible = fit.structure.globals and not lattice.obstacle(fit.structure)
-    if is_possible and is_as_written(fit.problem) and not replaced_since(fit.snapshot, fit.model):
-        names, others = [rv.name for rv in fit.model.free_RVs], {"progressbar": progressbar}
-        may_use_jax = not isinstance(fit.runner, NumbaRunner)
-        whole = Whole(fit.model, names, run, lambda: Progress(progressbar), others, may_use_jax)
-    answer = Answer(None, Outcome(None))
+    run = Run(wanted, chains=2, wanted=wanted, seed=seed)
+    whole, answer = _whole_of(fit, run, progressbar), Answer(None, Outcome(None))
+    has_large_rows = bool(lattice.obstacle(fit.structure))
     try:
         with listening():
+            if has_large_rows and climbing.can_climb(fit):
+                return _with_large_rows(fit, whole, run)
+            if has_large_rows or not fit.structure.globals:
+                whole = None
             if whole is None or not whole.is_ready or not whole.goes_first(fit.problem):
                 answer = by_rows(fit, run, lambda: Progress(progressbar), whole)
             if answer.fit or answer.outcome.is_interrupted or whole is None:
@@ -148,6 +221,4 @@ def calibrated(fit: Fit, wanted: int, seed: int, progressbar: bool) -> Fit | Non
             sampled = with_warnings(whole.sample(), answer.outcome)
     except KeyboardInterrupt:
         return answer.fit
-    for message in sampled.calibration.warnings:
-        warn(message)
-    return as_fit(sampled, fit)
+    return _from_whole(sampled, fit, whole)

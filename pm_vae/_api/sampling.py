@@ -1,7 +1,6 @@
 """One call of `sample`: the climb from rung to rung, and the container of whichever answers."""
 
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ import xarray as xr
 from pm_vae._api import calibration, training
 from pm_vae._api.approximation import AmortizedApproximation
 from pm_vae._api.request import Request, callbacks_of, options_of, request_of, with_run
-from pm_vae._base.validate import quoted, warn
+from pm_vae._base.validate import warn
 from pm_vae._integrate import lattice
 from pm_vae._marginal.method import Outcome, obstacle, require_within_limits
 from pm_vae._marginal.modes import STARTS
@@ -172,19 +171,6 @@ class Sampling:
             require_observed(whole.model.observed_RVs)
         return whole.sample()
 
-    def _given_the_weights(self, whole: Whole, fit: Fit) -> Sampled:
-        """The higher rungs on a trained network whose rows are too large for a lattice."""
-        sampled, held = self._sampled(whole), fit.structure.used_parameters
-        warnings = list(sampled.calibration.warnings)
-        if plain := [p.name for p in fit.structure.plain_parameters]:
-            warnings.append(
-                f"{quoted(plain)} is held as it was trained, beside the network's weights. Give it "
-                "a prior to get its uncertainty."
-            )
-        count = sum(math.prod(p.shape) for p in held)
-        checks = replace(sampled.calibration, warnings=warnings, fixed_weights=count)
-        return sampled._replace(calibration=checks)
-
     def _climb(self) -> Sampled | Outcome:
         whole, outcome = self.whole, Outcome(None)
         if whole and self.contents.unit == "observation":
@@ -195,7 +181,7 @@ class Sampling:
         if self._is_ready_for_rows():
             assert self.start is not None
             if whole and self.fit and obstacle(self.fit.problem, Layout.of(self.fit.problem)):
-                return self._given_the_weights(whole, self.fit)
+                return calibration.given_the_weights(self._sampled(whole), self.fit)
             fit, outcome = calibration.by_rows(self.start, self.run, self.progress, whole)
             self.fit = fit or self.fit
             if outcome.is_interrupted:
@@ -229,7 +215,9 @@ class Sampling:
             warn(message)
         sampled, unit = whole_results.as_asked(sampled, self.run), self.contents.unit
         weights = self.whole.estimates.weights if self.whole.estimates else {}
-        checks = container.checks(sampled.calibration, self.whole.parameters, weights)
+        checks = container.checks(
+            sampled.calibration, self.whole.model, self.whole.parameters, weights
+        )
         groups = sampled.groups | {"calibration": checks}
         if self._leaves_groups_out(self.whole):
             assert self.start is not None

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from pm_vae._base import hashed
-from pm_vae._data.batch import Batch
+from pm_vae._data.batch import Batch, runs
 from pm_vae._data.members import Members
 from pm_vae._data.table import Table
 from pm_vae._model.structure import Input, Observations, Structure
@@ -92,14 +92,16 @@ class Dataset:
     def length(self, within: Observations | None) -> int:
         return self.n_rows if within is None else int(self.sizes(within).sum())
 
-    def places(self, rows: slice, within: Observations | None) -> np.ndarray | slice:
+    def places(self, rows: slice | np.ndarray, within: Observations | None) -> np.ndarray | slice:
         """Where in a result some rows, or their observations, belong."""
         if within is None:
             return rows
         if self.subset is None:
             return self.members[within].find(self._stored(rows))[0]
         sizes = self.sizes(within)
-        return slice(sizes[: rows.start].sum(), sizes[: rows.stop].sum())
+        if isinstance(rows, slice):
+            return slice(sizes[: rows.start].sum(), sizes[: rows.stop].sum())
+        return runs((np.cumsum(sizes) - sizes)[rows], sizes[rows])[0]
 
     def origins(self, within: Observations | None) -> np.ndarray:
         """Where in the tables each row, or each observation, of a result lies."""

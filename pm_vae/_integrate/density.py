@@ -48,7 +48,12 @@ class RowDensity:
         terms = list(likelihood(structure, missing, per_row=True).values())
         terms += [site.log_density for site in structure.locals if site not in self.sites]
         terms = [term for term in terms if set(structure.sites_of([term])) & set(self.sites)]
-        return terms + [log_prior_at(x, free, x.transform) for x, free in self._free.items()]
+        return terms + self.log_priors
+
+    @property
+    def log_priors(self) -> list[Variable]:
+        """The templates of these variables' densities, on the unconstrained scale."""
+        return [log_prior_at(x, free, x.transform) for x, free in self._free.items()]
 
     @cached_property
     def given(self) -> list[Site]:

@@ -1,7 +1,7 @@
 """Local draws for many rows, which are made once and moved with the global values along a line.
 
-With many rows the global draws lie close together, so a row's mean and log sd are linear in them but
-for a slight bend. That is checked for each row, and a row that fails gets a chain.
+With many rows the global draws lie close together, so a row's mean and log sd are linear in them
+but for a slight bend. That is checked for each row, and a row that fails gets a chain.
 """
 
 import math

@@ -13,6 +13,7 @@ METHODS = {
     "gaussian": "by a Gaussian, which the importance weights confirm",
     "reweighted": "by Pareto-smoothed reweighting",
     "nuts": "by NUTS on the global variables",
+    "rows": "row by row, with a solved Gaussian or annealing where q's weights fail",
     "sparse": "by one sparse Gaussian, which is exact given the reweighted scales",
     "moves": "by Markov moves around one sparse Gaussian",
     "nutpie": "by nutpie, on the model as it is written",
@@ -29,7 +30,7 @@ class Calibration:
 
     Attributes
     ----------
-    method : {"mode", "gaussian", "reweighted", "nuts", "sparse", "moves", "nutpie", "pymc"}
+    method : {"mode", "gaussian", "reweighted", "nuts", "rows", "sparse", "moves", "nutpie", "pymc"}
         The rung of the ladder that gave the answer.
     warnings : list of str
         The checks that failed, each with what to do.

@@ -178,13 +178,14 @@ def _calibration(search: Search, stage: Stage, is_interrupted: bool) -> Calibrat
             "weights have checked. Call calibrate on it again."
         )
     fixed = set(search.integral.problem.structure.used_parameters) - set(layout.estimates)
+    # The logarithm of each row's estimate is too low, by half its variance.
+    variance = search.accuracy.variance
+    error = math.hypot(checks.log_marginal_likelihood_error, math.sqrt(variance), variance / 2)
     return replace(
         checks,
         warnings=warnings,
         standard_errors=errors,
-        log_marginal_likelihood_error=math.hypot(
-            checks.log_marginal_likelihood_error, math.sqrt(search.accuracy.variance)
-        ),
+        log_marginal_likelihood_error=error,
         draws_per_row=search.integrator.n_points,
         row_error=search.accuracy.error,
         fixed_weights=sum(math.prod(p.shape) for p in fixed),

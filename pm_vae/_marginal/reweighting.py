@@ -160,7 +160,7 @@ def if_gaussian(
 
 
 class _Pool:
-    """All draws so far, weighted against the mixture of their proposals (Cornuet and others 2012)."""
+    """All draws, weighted against the mixture of their proposals (Cornuet and others 2012)."""
 
     def __init__(self, values: Values, rng: np.random.Generator) -> None:
         self._values, self._rng = values, rng

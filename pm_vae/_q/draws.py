@@ -186,6 +186,16 @@ def draw(program: Program, plan: Plan, offsets: Offsets | None = None) -> Draws:
     return draws
 
 
+def draw_globals(program: Program, plan: Plan) -> Draws:
+    """Draws in which the local variables have no values yet."""
+    draws = unbound(program, plan)
+    for q in program.qs:
+        if not q.site.per_row:
+            draws._bind_parameters(q)
+            draws._bind(q, draws._draw(q))
+    return draws
+
+
 def given(program: Program, plan: Plan, values: Mapping[Site, Variable]) -> Draws:
     """Any values of the free variables, each on its own scale, in place of draws from q.
 

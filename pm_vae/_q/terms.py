@@ -57,7 +57,8 @@ class Terms:
         flat = value.tensor.reshape((self.plan.batch_size * value.copies, -1))
         return self.draws.arrange(Value(flat, value.copies))
 
-    def _sum(self, template: Variable, per_row: bool) -> Variable:
+    def sum_of(self, template: Variable, per_row: bool) -> Variable:
+        # The total of a term of the model, by (row, draw, outcome).
         return self._elements(self.scope.fill_one(template, at_least=per_row)).sum(axis=-1)
 
     def _log_q(self, q: Q) -> Value:
@@ -94,7 +95,7 @@ class Terms:
     @cached_property
     def prior(self) -> dict[str, Variable]:
         """The log-density of each free variable on its own scale, given its parents."""
-        return {s.name: self._sum(s.log_density, s.per_row) for s in self.structure.latents}
+        return {s.name: self.sum_of(s.log_density, s.per_row) for s in self.structure.latents}
 
     @cached_property
     def likelihood(self) -> dict[str, Variable]:
@@ -107,7 +108,7 @@ class Terms:
 
     def _likelihood(self, per_row: bool) -> dict[str, Variable]:
         templates = likelihood(self.structure, self.plan.missing, per_row)
-        return {name: self._sum(template, per_row) for name, template in templates.items()}
+        return {name: self.sum_of(template, per_row) for name, template in templates.items()}
 
     def log_q_of(self, qs: Collection[Q]) -> Variable:
         # Of discrete variables, whose densities are needed apart from their KL.

@@ -2,7 +2,7 @@
 
 They are resampled by importance weight. Candidates from the prior have bounded weights and reach
 every mode, so they serve wherever enough of them fit the conditions. Elsewhere a few values are
-tempered from the prior, and many come from q.
+tempered from the prior, and many climb the ladder from q.
 """
 
 import math
@@ -25,9 +25,11 @@ from pm_vae._problem.chunks import Chunker
 from pm_vae._q.terms import Terms, total
 from pm_vae._results import given_cells, kernels
 from pm_vae._results.ancestral import Ancestral, Values
-from pm_vae._results.collect import Outputs, within_of
+from pm_vae._results.climbing import Climb, FirstRung, climbs
+from pm_vae._results.collect import Outputs, all_of, within_of
 from pm_vae._results.kernels import Query
 from pm_vae._results.refinement import chunks
+from pm_vae._results.row_densities import CHAINS_PER_CALL
 from pm_vae._results.tempering import Particles, effective_size, tempered
 from pm_vae._variational.fit import Fit
 
@@ -258,7 +260,8 @@ class Causes:
             fit, query, self.rows.missing, EFFORT.from_q, shared_globals=True, chunk_size=size
         )
         chunker = Chunker(fit.structure, fit.program.scaling, size)
-        for chunk in chunks(fit, self.rows.select(hard), min(_MOST_ROWS, len(hard)), seed):
+        far, first = self.rows.select(hard), FirstRung(fit, len(hard))
+        for chunk in chunks(fit, far, min(_MOST_ROWS, len(hard)), seed):
             own = hard[chunk.rows]
             for number, (rows, count) in enumerate(cases):
                 places = np.flatnonzero((rows.start <= own) & (own < rows.stop))
@@ -267,9 +270,37 @@ class Causes:
                 some = chunker.part_of(chunk, places)
                 wanted = EFFORT.from_q + EFFORT.from_q_per_draw * count
                 batches = kernel.draws(fit, some, wanted, seed, group=number)
+                batches = first.watching(chunk.rows.start + places, batches)
                 new = self.parts[number] if len(self.rows) == 1 else own[places]
                 for site, x in _resampled(batches, {}, count, self.forward.rng).items():
                     self._keep(site, new, x)
+        for climb in climbs(fit, far, first.estimate, seed, with_potentials=False):
+            if len(self.rows) == 1:
+                self._draw_for_all(climb)
+            else:
+                self._draw_for_each(climb, hard[climb.rows])
+
+    def _draw_for_each(self, climb: Climb, new: np.ndarray) -> None:
+        for number, part in enumerate(self.parts):
+            places = np.flatnonzero((part.start <= new) & (new < part.stop))
+            if len(places):
+                draws = all_of(climb.repeated(places, new[places]).draws(np.array([number])))
+                for site, x in draws.items():
+                    self._keep(site, new[places], x[:, 0])
+
+    def _draw_for_all(self, climb: Climb) -> None:
+        """Copies of the one row give a table of draws, with a column for each global draw."""
+        lengths = [part.stop - part.start for part in self.parts]
+        columns = np.repeat(np.arange(len(lengths)), lengths)
+        copies = np.concatenate([np.arange(length) for length in lengths])
+        if not self.fit.structure.globals:
+            copies, columns = np.divmod(np.arange(len(columns)), CHAINS_PER_CALL)
+        for first in range(0, copies.max() + 1, _MOST_ROWS):
+            labels = np.arange(first, min(first + _MOST_ROWS, copies.max() + 1))
+            some = climb.repeated(np.zeros(len(labels), int), labels)
+            new = np.flatnonzero(np.isin(copies, labels))
+            for site, x in all_of(some.draws(np.arange(columns.max() + 1))).items():
+                self._keep(site, new, x[copies[new] - first, columns[new]])
 
     def draw(self, number: int) -> Values:
         """The causes of one part's rows."""

@@ -81,7 +81,7 @@ class Collector:
         self.dataset = dataset
         self.arrays: Outputs = {}
 
-    def __setitem__(self, rows: slice, outputs: Outputs) -> None:
+    def __setitem__(self, rows: slice | np.ndarray, outputs: Outputs) -> None:
         for name, values in outputs.items():
             if name not in self.arrays:
                 length = self.dataset.length(within_of(name))

@@ -23,6 +23,7 @@ from pm_vae._results.centres import (
     summarize,
     template,
 )
+from pm_vae._results.climbing import FirstRung, climbs
 from pm_vae._results.collect import (
     Collector,
     Outputs,
@@ -37,6 +38,12 @@ from pm_vae._results.forward import Forward
 from pm_vae._results.kernels import Query
 from pm_vae._results.refinement import chunks
 from pm_vae._variational.fit import Fit
+
+# Draws of a row's posterior whose mean is imputed, where a higher rung has found that.
+_DRAWS_FOR_A_MEAN = 128
+
+# Some rows: a run of them, or their positions.
+Part = slice | np.ndarray
 
 
 def _means(terms: Terms, reweighted: bool = False) -> dict[Any, Variable]:
@@ -79,9 +86,36 @@ def _self_normalized(draws: Iterator[Outputs], inputs: Batch) -> Outputs:
     return {key: np.moveaxis(x / total[_owners(key, inputs)], -1, 0) for key, x in sums.items()}
 
 
-def _observations(forward: Forward, sites: list[Site], rows: Rows, part: slice) -> Outputs:
-    interpreter = forward.interpreter(part.stop - part.start, rows.dataset.read(part), {})
+def _count(part: Part) -> int:
+    return part.stop - part.start if isinstance(part, slice) else len(part)
+
+
+def _observations(forward: Forward, sites: list[Site], rows: Rows, part: Part) -> Outputs:
+    interpreter = forward.interpreter(_count(part), rows.dataset.read(part), {})
     return {site: interpreter.value(site.observed) for site in sites}
+
+
+def _have_holes(observations: Outputs, inputs: Batch, n_rows: int) -> np.ndarray:
+    found = np.zeros(n_rows, bool)
+    for site, x in observations.items():
+        has_holes = np.isnan(x).reshape(len(x), -1).any(axis=1)
+        found[np.arange(n_rows)[_owners(site, inputs)][has_holes]] = True
+    return found
+
+
+def _centres_at(
+    forward: Forward, centres: Centres, inputs: Batch, latents: Iterator[Outputs], n_draws: int
+) -> Iterator[Outputs]:
+    """The centres by way of NumPy. Latents without the output None have equal weights."""
+    sites, twins = forward.structure.locals, of_twins(forward.structure)
+    draws = ((found, i) for found in latents for i in range(next(iter(found.values())).shape[1]))
+    for number, (found, i) in enumerate(draws):
+        values = forward.global_values(number) | {s.value: found[s][:, i] for s in sites}
+        log_weights = found[None][:, i] if None in found else np.zeros(len(found[sites[0]]))
+        interpreter = forward.interpreter(len(log_weights), inputs, values)
+        at = centres.at(forward, interpreter, n_draws)
+        at |= {twin: interpreter.value(graph) for twin, graph in twins.items()}
+        yield {key: x[:, None] for key, x in {None: log_weights, **at}.items()}
 
 
 def _centres_by_draw(
@@ -92,20 +126,12 @@ def _centres_by_draw(
     require_memory(shapes, "Pass fewer rows.")
     if not centres.drawn:
         return kernels.run(fit, query, rows, n_draws, seed)
-    forward, sites, twins = Forward(fit, seed), fit.structure.locals, of_twins(fit.structure)
-
-    def each(part: slice, batches: Iterator[Outputs]) -> Iterator[Outputs]:
-        inputs = rows.dataset.read(part)
-        draws = ((found, i) for found in batches for i in range(found[None].shape[1]))
-        for number, (found, i) in enumerate(draws):
-            values = forward.global_values(number) | {s.value: found[s][:, i] for s in sites}
-            interpreter = forward.interpreter(len(found[None]), inputs, values)
-            at = centres.at(forward, interpreter, n_draws)
-            at |= {twin: interpreter.value(graph) for twin, graph in twins.items()}
-            yield {key: x[:, None] for key, x in {None: found[None][:, i], **at}.items()}
-
+    forward = Forward(fit, seed)
     latents = kernels.run(fit, Query(_weighted_latents, enumerate=False), rows, n_draws, seed)
-    return ((part, each(part, batches)) for part, batches in latents)
+    return (
+        (part, _centres_at(forward, centres, rows.dataset.read(part), batches, n_draws))
+        for part, batches in latents
+    )
 
 
 def reconstruct(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
@@ -123,17 +149,25 @@ def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
     forward, query = Forward(fit, seed), Query(_weighted_means, enumerate=has_labels)
 
     def compute(centres: Centres) -> Outputs:
-        result = Collector(rows.dataset)
-        for part, draws in _centres_by_draw(fit, centres, query, rows, n_draws, seed):
-            guesses = _self_normalized(draws, rows.dataset.read(part))
-            for site, x in _observations(forward, centres.sites, rows, part).items():
+        result, first = Collector(rows.dataset), FirstRung(fit, len(rows))
+
+        def fill(part: Part, draws: Iterator[Outputs]) -> None:
+            inputs = rows.dataset.read(part)
+            guesses = _self_normalized(draws, inputs)
+            observations = _observations(forward, centres.sites, rows, part)
+            first.estimate.is_good[part] |= ~_have_holes(observations, inputs, _count(part))
+            for site, x in observations.items():
                 missing, guess = np.isnan(x), guesses[fit.structure.twin_of(site) or site]
                 if has_classes(site):
-                    x, missing = (
-                        x[..., None] == np.arange(guess.shape[-1]),
-                        missing[..., None],
-                    )
+                    x, missing = x[..., None] == np.arange(guess.shape[-1]), missing[..., None]
                 result[part] = {site: np.where(missing, guess, x)}
+
+        for part, draws in _centres_by_draw(fit, centres, query, rows, n_draws, seed):
+            fill(part, first.watching(part, draws))
+        count = max(_DRAWS_FOR_A_MEAN, n_draws // 8)
+        for climb in climbs(fit, rows, first.estimate, seed):
+            latents = climb.draws(np.arange(count))
+            fill(climb.rows, _centres_at(forward, centres, climb.densities.inputs, latents, count))
         return result.arrays
 
     return summarize(fit, compute, rows.dataset)
@@ -141,11 +175,11 @@ def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
 
 def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.ndarray]:
     """One draw for each row, chosen in proportion to its weight by the Gumbel trick."""
-    log_weights = outputs.pop(None)
+    log_weights = outputs[None]
     keys = hashed.key(chunk.keys[: len(chunk)], "resample", number)
     gumbel = -np.log(-np.log(hashed.uniform(keys, log_weights.shape[1])))
     chosen = np.argmax(log_weights + gumbel, axis=1)
-    return {site.value: x[np.arange(len(chunk)), chosen] for site, x in outputs.items()}
+    return {site.value: x[np.arange(len(chunk)), chosen] for site, x in outputs.items() if site}
 
 
 def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr.Dataset:
@@ -158,17 +192,30 @@ def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr
     result = {name: np.empty(shape) for name, shape in shapes.items()}
     query = Query(_weighted_latents, enumerate=False)
     kernel = kernels.kernel(fit, query, rows.missing, n_draws, shared_globals=True)
-    for chunk in chunks(fit, rows, kernel.n_rows, seed):
-        observations = _observations(forward, sites, rows, chunk.rows)
-        inputs = rows.dataset.read(chunk.rows)
-        for number in range(count):
-            draws = kernel.draws(fit, chunk, n_draws, seed, group=number)
-            values = forward.global_values(number) | _resample(all_of(draws), chunk, number)
-            interpreter = forward.interpreter(len(chunk), inputs, values)
+    first = FirstRung(fit, len(rows))
+
+    def fill(part: Part, latents: Iterator[dict[Variable, np.ndarray]]) -> None:
+        observations, inputs = _observations(forward, sites, rows, part), rows.dataset.read(part)
+        for number, own in enumerate(latents):
+            values = forward.global_values(number) | own
+            interpreter = forward.interpreter(_count(part), inputs, values)
             guesses = {site: forward.observe(site, interpreter) for site in sites}
             for site, x in observations.items():
-                places = rows.dataset.places(chunk.rows, site.within)
+                places = rows.dataset.places(part, site.within)
                 result[site.name][number, places] = np.where(np.isnan(x), guesses[site], x)
+        first.estimate.is_good[part] |= ~_have_holes(observations, inputs, _count(part))
+
+    def from_q(chunk: Chunk) -> Iterator[dict[Variable, np.ndarray]]:
+        for number in range(count):
+            draws = kernel.draws(fit, chunk, n_draws, seed, group=number)
+            outputs = all_of(draws if number else first.watching(chunk.rows, draws))
+            yield _resample(outputs, chunk, number)
+
+    for chunk in chunks(fit, rows, kernel.n_rows, seed):
+        fill(chunk.rows, from_q(chunk))
+    for climb in climbs(fit, rows, first.estimate, seed):
+        draws = all_of(climb.draws(np.arange(count)))
+        fill(climb.rows, ({s.value: x[:, i] for s, x in draws.items()} for i in range(count)))
     variables = {
         site.name: (("draw", *dims_of(fit.structure, site)), result[site.name]) for site in sites
     }

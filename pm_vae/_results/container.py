@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pymc as pm
 import xarray as xr
 from pymc.backends.arviz import find_constants
 
@@ -24,6 +25,7 @@ from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.rows import Rows
 from pm_vae._graph.walk import postorder
 from pm_vae._marginal.calibration import Calibration
+from pm_vae._model.improper import improper
 from pm_vae._model.parameters import Parameter
 from pm_vae._model.structure import Quantity, Structure
 from pm_vae._results import pointwise, posterior
@@ -168,18 +170,28 @@ def _as_declared(fit: Fit, dataset: xr.Dataset) -> xr.Dataset:
 
 
 def checks(
-    found: Calibration, parameters: Sequence[Parameter], weights: Mapping[str, np.ndarray]
+    found: Calibration,
+    model: pm.Model,
+    parameters: Sequence[Parameter],
+    weights: Mapping[str, np.ndarray],
+    n_held_out: int = 0,
 ) -> xr.Dataset:
-    """The group `calibration`, with those of the parameters that have been estimated."""
+    """The group `calibration`, with any estimates, and what `compare` must know of the model."""
     variables: dict[str, Any] = {k: x for k, x in vars(found).items() if isinstance(x, int | float)}
     for p in (p for p in parameters if p.name in found.standard_errors):
         value = p.constrained(weights[p.name])
         dims = [f"{p.name}_dim_{axis}" for axis in range(value.ndim)]
         variables[f"{p.name}_estimate"] = (dims, value)
         variables[f"{p.name}_standard_error"] = (dims, found.standard_errors[p.name])
-    return xr.Dataset(
-        variables, attrs={"method": found.method, "warnings": "\n".join(found.warnings)}
-    )
+    attrs = {
+        "method": found.method,
+        "warnings": "\n".join(found.warnings),
+        "improper": quoted(improper(model)),
+        "potentials": quoted([str(x.name) for x in model.potentials]),
+        "discrete": "\n".join(str(x.name) for x in model.observed_RVs if "float" not in x.dtype),
+        "held_out": n_held_out,
+    }
+    return xr.Dataset(variables, attrs=attrs)
 
 
 def _chains(fit: Fit, dataset: Dataset, draws: posterior.Draws, contents: Contents) -> xr.Dataset:
@@ -256,7 +268,9 @@ def groups(fit: Fit, rows: Rows, contents: Contents, seed: int) -> dict[str, xr.
         name = "predictions_log_likelihood" if is_new else "log_likelihood"
         found[name] = _log_likelihood(fit, rows, terms, contents, seed, is_new)
     if fit.calibration:
-        found["calibration"] = checks(fit.calibration, structure.plain_parameters, fit.weights)
+        estimates = (structure.plain_parameters, fit.weights)
+        n_held_out = len(fit.split.given) - fit.n_train if fit.split else 0
+        found["calibration"] = checks(fit.calibration, fit.model, *estimates, n_held_out)
     return found
 
 

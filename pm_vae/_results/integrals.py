@@ -1,20 +1,17 @@
 """What a fit hands to an integrator, and what a calibrated fit asks of one."""
 
 import numpy as np
-import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
 
 from pm_vae._data.rows import Rows
-from pm_vae._integrate.lattice import Lattice
+from pm_vae._integrate.lattice import Lattice, obstacle
 from pm_vae._integrate.protocol import DrawsByChunk, Integral, Spread
 from pm_vae._integrate.rules import Rule
 from pm_vae._integrate.solutions import RowModes, Solutions
 from pm_vae._problem.layout import Layout
-from pm_vae._problem.unconstrained import size_of, unconstrained
-from pm_vae._q.terms import Terms
+from pm_vae._problem.unconstrained import size_of
 from pm_vae._results import kernels, symbolic
+from pm_vae._results.climbing import UNCONSTRAINED, Climber
 from pm_vae._results.forward import Forward
-from pm_vae._results.kernels import Query
 from pm_vae._variational.fit import Fit
 
 # Draws from an encoder, whose mean is the guess of where a row's posterior lies.
@@ -25,18 +22,11 @@ _MOST_VALUES_FOR_A_LATTICE = 6
 _DRAWS_FOR_A_DOUBLING = 128
 
 
-def _unconstrained(terms: Terms) -> dict[None, Variable]:
-    values = [unconstrained(site, site.value) for site in terms.structure.continuous_locals]
-    flat = [x.reshape((terms.structure.n_rows, -1)) for x in values]
-    return {None: terms.draws.arrange(terms.scope.fill_one(pt.concatenate(flat, axis=1)))[:, :, 0]}
-
-
 def _start(fit: Fit, rows: Rows, seed: int) -> Solutions:
     """The solutions in hand. For other rows behind a network, only the encoder can guess."""
     structure, guesses = fit.structure, None
     if structure.has_network and fit.state.step and structure.continuous_locals:
-        query = Query(_unconstrained, enumerate=False)
-        guesses = kernels.means(fit, query, rows, _DRAWS_FOR_A_GUESS, seed)[None]
+        guesses = kernels.means(fit, UNCONSTRAINED, rows, _DRAWS_FOR_A_GUESS, seed)[None]
     start = Solutions.unsolved(structure, len(rows), guesses)
     if fit.solutions and fit.split and rows is fit.split.given:
         return start.with_rows(fit.split.train.dataset.origins(None), fit.solutions)
@@ -67,7 +57,11 @@ def trained_covariance(fit: Fit) -> np.ndarray | None:
 def local_draws(fit: Fit, rows: Rows, n_draws: int, seed: int) -> DrawsByChunk:
     """Draws of the local variables from their posterior, given each global draw."""
     assert fit.program.posterior is not None
-    thetas = Forward(fit, seed).calibrated(fit.program.global_numbers(seed, n_draws))
+    numbers = fit.program.global_numbers(seed, n_draws)
+    if obstacle(fit.structure):
+        climbs = Climber(fit, rows.missing, seed)(rows, np.arange(len(rows)))
+        return ((slice(x.rows[0], x.rows[-1] + 1), x.draws(numbers)) for x in climbs)
+    thetas = Forward(fit, seed).calibrated(numbers)
     lattice = Lattice(integral_of(fit, rows, seed, with_estimates=False))
     spread = Spread(symbolic.mean(fit), fit.program.posterior.chol)
     return lattice.with_row_modes(spread.mean).draw(thetas, spread)

@@ -100,7 +100,7 @@ class Kernel:
         Where all draws have the same global variables, those are the group's, or `globals_of` it.
         """
         shared = group if globals_of is None else globals_of
-        precision = max(_least_precision(fit), chunk.precision)
+        precision = max(least_precision(fit), chunk.precision)
 
         def start(first: int) -> list[Any]:
             numbers = group * n_draws + first + np.arange(self.n_draws)
@@ -111,19 +111,19 @@ class Kernel:
         for first in range(0, n_draws, self.n_draws):
             results, after = following, first + self.n_draws
             following = start(after) if after < n_draws else []
-            if precision is Precision.SINGLE and any(map(_is_coarse, results)):
+            if precision is Precision.SINGLE and any(map(is_coarse, results)):
                 precision = Precision.MIXED
                 results, following = start(first), start(after) if following else []
             yield self._collect(results, chunk, min(self.n_draws, n_draws - first))
 
 
-def _least_precision(fit: Fit) -> Precision:
+def least_precision(fit: Fit) -> Precision:
     """float32 is worth its rounding only for a network or for wide rows."""
     is_cheap = fit.structure.width <= _NARROW and not fit.structure.has_network
     return max(fit.runner.precision, Precision.MIXED if is_cheap else Precision.SINGLE)
 
 
-def _is_coarse(result: ArrayLike) -> bool:
+def is_coarse(result: ArrayLike) -> bool:
     """Whether float32 has overflowed, or may be off by 0.01, as it is far in a tail."""
     values = np.asarray(result)
     return not max(-float(values.min(initial=0)), float(values.max(initial=0))) < _COARSE

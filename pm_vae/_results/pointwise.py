@@ -1,23 +1,22 @@
 """The log-likelihood of each row or of each observation, for ``az.loo``."""
 
 from collections.abc import Sized
+from dataclasses import replace
 
 import numpy as np
 import pytensor.tensor as pt
 import xarray as xr
+from scipy.special import softmax
 
+from pm_vae._anneal.weights import log_mean_exp
 from pm_vae._base.limits import require_memory
 from pm_vae._data.batch import rows_with
 from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Deterministic, Input, Quantity, Structure
 from pm_vae._results import integrals, kernels
-from pm_vae._results.bounds import (
-    WEIGHTS,
-    log_mean_exp,
-    require_room_for_weights,
-    warn_if_unnormalized,
-)
+from pm_vae._results.climbing import Climb, FirstRung, climbs
 from pm_vae._results.collect import all_of, label
+from pm_vae._results.evidence import WEIGHTS, require_room_for_weights, warn_if_unnormalized
 from pm_vae._results.refinement import chunks
 from pm_vae._variational.fit import Fit
 
@@ -82,14 +81,35 @@ def require_room(rows: Rows, n_draws: int, n_inner: int) -> None:
     require_room_for_weights(min(len(rows), 256), n_inner)
 
 
-def _by_importance(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
+def _by_climb(climb: Climb, numbers: np.ndarray, n_inner: int) -> np.ndarray:
+    """Draws of a row's posterior tell how its evidence divides among the global draws."""
+    evidence = climb.found.estimate.log_integral
+    if len(numbers) == 1:
+        return evidence
+    given, shares = (
+        replace(climb.densities, numbers=numbers),
+        np.zeros((len(evidence), len(numbers))),
+    )
+    for _, points in climb.points(np.resize(numbers[:: max(1, len(numbers) // n_inner)], n_inner)):
+        for point in points.swapaxes(0, 1):
+            values, _ = given(np.broadcast_to(point[:, None], (*shares.shape, point.shape[1])))
+            shares += softmax(values, axis=1) / n_inner
+    return evidence + np.log(shares * len(numbers)).T
+
+
+def _by_ladder(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
     n_inner = n_inner if fit.structure.locals else 1
     kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_inner, shared_globals=True)
-    result = np.empty((n_draws, len(rows)))
+    result, first = np.empty((n_draws, len(rows))), FirstRung(fit, len(rows))
+    numbers = fit.program.global_numbers(seed, n_draws)
     for chunk in chunks(fit, rows, kernel.n_rows, seed):
-        for number, shared in enumerate(fit.program.global_numbers(seed, n_draws)):
-            draws = kernel.draws(fit, chunk, n_inner, seed, globals_of=shared)
-            result[number, chunk.rows] = log_mean_exp(all_of(draws)["weight"])
+        for count, shared in enumerate(numbers):
+            log_weights = all_of(kernel.draws(fit, chunk, n_inner, seed, globals_of=shared))[None]
+            result[count, chunk.rows] = log_mean_exp(log_weights)
+            if not count:
+                first.judge(chunk.rows, log_weights)
+    for climb in climbs(fit, rows, first.estimate, seed):
+        result[:, climb.rows] = _by_climb(climb, numbers, n_inner)
     return result
 
 
@@ -99,7 +119,7 @@ def _by_draw(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.
     Every draw has the same local noise, so that its error does not pass for variation of the
     likelihood, which az.loo would count as parameters.
     """
-    integrate = integrals.row_log_likelihoods if integrals.suits_a_lattice(fit) else _by_importance
+    integrate = integrals.row_log_likelihoods if integrals.suits_a_lattice(fit) else _by_ladder
     found = integrate(fit, rows, n_draws if fit.structure.globals else 1, n_inner, seed)
     return np.broadcast_to(found, (n_draws, len(rows))).copy()
 

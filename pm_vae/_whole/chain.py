@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pm_vae._marginal.moves import Position, moved
+from pm_vae._anneal.moves import Chance, Position, moved
 from pm_vae._marginal.proposal import Proposal
 from pm_vae._whole.conditionals import Conditional
 from pm_vae._whole.laplace import Gaussian
@@ -44,16 +44,15 @@ class Kernel:
         field = gaussian.mean + gaussian.root.times(self.shift + noise)
         value, gradient = self.gradient(scales, field)
         excess = value + gaussian.log_volume + float(noise @ noise) / 2
-        return Position(
-            noise, field, value, excess, gaussian.root.transposed_times(gradient) + noise
-        )
+        force = gaussian.root.transposed_times(gradient) + noise
+        return Position(noise, field, np.array(value), np.array(excess), force)
 
     def log_weight(self, scales: np.ndarray, noise: np.ndarray) -> float:
         """log p - log q at a draw of the proposal and of the noise."""
         gaussian = self.conditional(scales)
         if gaussian is None:
             return -math.inf
-        excess = self.position(scales, gaussian, noise).excess
+        excess = float(self.position(scales, gaussian, noise).excess)
         return excess - float(self.proposal.log_density(scales[None])[0])
 
 
@@ -107,7 +106,8 @@ class Chain:
         if gaussian is not None:
             position = kernel.position(scales, gaussian, self._noise)
             if math.isfinite(position.excess):
-                acceptance = math.exp(min(0.0, position.excess - self._position.excess + log_ratio))
+                gain = float(position.excess - self._position.excess)
+                acceptance = math.exp(min(0.0, gain + log_ratio))
             if rng.random() < acceptance:
                 self._scales, self._gaussian, self._position = scales, gaussian, position
                 self._log_proposal = log_proposal
@@ -121,6 +121,8 @@ class Chain:
         def at(noise: np.ndarray) -> Position:
             return kernel.position(self._scales, self._gaussian, noise)
 
-        move = moved(self._position, at, angle, kernel.n_kicks, self._rng)
+        chance = Chance(self._rng.normal(size=len(self._noise)), self._rng.random(()))
+        move = moved(self._position, at, angle, kernel.n_kicks, chance)
         self._position, self._noise = move.position, move.position.noise
-        return Step(self._scales, move.position, scale_acceptance, *move[1:])
+        outcome = (float(move.acceptance), float(move.energy), bool(move.has_diverged))
+        return Step(self._scales, move.position, scale_acceptance, *outcome)

@@ -93,6 +93,31 @@ def outputs_of(
     return call
 
 
+def gradients_of(
+    joint: Joint, variables: Sequence[Variable], count: int
+) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """The log density and its gradient at points by (point, value), `count` of them at a time."""
+    fixed = joint.fixed_parts([joint.log_density, joint.is_valid])
+
+    def density(vector: Array) -> tuple[Array, Array]:
+        tracer = _Tracer(fixed | _named(joint, variables, vector))
+        return tracer.value(joint.log_density), tracer.value(joint.is_valid)
+
+    def once(vector: Array) -> Array:
+        (value, is_valid), gradient = jax.value_and_grad(density, has_aux=True)(vector)
+        value = jnp.where(is_valid & jnp.isfinite(value), value, -math.inf)
+        return jnp.r_[value, jnp.where(jnp.isfinite(gradient), gradient, 0)]
+
+    compiled = _compiled(partial(jax.lax.map, once), np.zeros((count, joint.size_of(variables))))
+
+    def call(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        parts = np.resize(points, (math.ceil(len(points) / count), count, points.shape[1]))
+        found = np.concatenate([compiled(part) for part in parts])[: len(points)]
+        return found[:, 0], found[:, 1:]
+
+    return call
+
+
 class FieldDensity:
     """The log density as a function of the field, given the scales."""
 

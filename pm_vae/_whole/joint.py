@@ -89,10 +89,17 @@ class Joint:
     estimates: Mapping[Variable, Parameter]
 
     @classmethod
-    def of(cls, model: pm.Model, seed: int, estimates: Sequence[Parameter] = ()) -> "Joint":
+    def of(
+        cls,
+        model: pm.Model,
+        seed: int,
+        estimates: Sequence[Parameter] = (),
+        may_be_discrete: bool = False,
+    ) -> "Joint":
         """A model that has no such graph, or none that is finite at its start, is refused."""
         for value in model.value_vars:
-            if not isinstance(value.type, pt.TensorType) or value.dtype != "float64":
+            is_taken = value.dtype == "float64" or (may_be_discrete and "int" in value.dtype)
+            if not (isinstance(value.type, pt.TensorType) and is_taken):
                 raise Refusal(f"{value.name!r} is not an array of float64.")
         with blaming("the model"):
             (declared,) = _inlined([model.logp()])

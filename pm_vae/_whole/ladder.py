@@ -163,7 +163,7 @@ class Whole:
         with self.progress() as progress:
             sampler = "NUTS" if self.is_continuous else "PyMC's samplers"
             progress.stage(f"{sampler}, on the model as it is written")
-        found = samplers.sample(self.model, self.names, self.run, self.others)
+        found = samplers.sample(self.model, self.names, self.run, self.others, self.may_use_jax)
         has_failed = found.calibration.warnings and math.isfinite(found.calibration.effective_size)
         if has_failed and isinstance(self._sparse, Overrun):
             again = self._by_sparse_gaussian(LIMITS.patience)

@@ -1,10 +1,9 @@
 """The top rung: nutpie on the model as it is written, or PyMC's samplers where NUTS cannot go."""
 
 import logging
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 import pymc as pm
@@ -16,6 +15,7 @@ from pm_vae._marginal.calibration import Calibration
 from pm_vae._marginal.convergence import Convergence, convergence
 from pm_vae._marginal.run import Run
 from pm_vae._runners.interrupts import listening
+from pm_vae._whole import evidence
 from pm_vae._whole.groups import Sampled
 
 # nutpie's own aim.
@@ -107,7 +107,7 @@ class _Samplers:
 
 
 def sample(
-    model: pm.Model, names: Sequence[str], run: Run, others: Mapping[str, object]
+    model: pm.Model, names: Sequence[str], run: Run, others: Mapping[str, object], may_use_jax: bool
 ) -> Sampled:
     """A run that fails a check is followed by a longer or a more careful one."""
     samplers = _Samplers(model, names, run, others)
@@ -122,4 +122,11 @@ def sample(
     if samplers.is_interrupted:
         text = "Sampling was interrupted, so the chains are short, and have not been checked."
         return Sampled(groups, Calibration(method, [text]))
-    return Sampled(groups, samplers.judged(groups).calibration(method, (math.nan, math.nan)))
+    checks, found = samplers.judged(groups), evidence.UNKNOWN
+    if not checks.warnings:
+        n_gradients = float(np.sum(groups["sample_stats"].get("n_steps", 0)))
+        given = (groups["posterior"], checks.effective_size, n_gradients, run.seed, may_use_jax)
+        # The draws are worth more than their marginal likelihood.
+        with suppress(KeyboardInterrupt), listening():
+            found = evidence.from_draws(model, *given)
+    return Sampled(groups, checks.calibration(method, found))

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
+from pm_vae._anneal.weights import CHECKS
 from pm_vae._api.approximation import AmortizedApproximation
 from pm_vae._base.types import DataLike
 from pm_vae._base.validate import whole_number
-from pm_vae._results.bounds import PARETO_K_LIMIT
 from pm_vae.plots import _plane
 from pm_vae.plots._common import axes, label, latent_means, legend, local_site, training_means
 
@@ -141,13 +141,16 @@ def evidence_by_draws(
     n_samples: Sequence[int] = (1, 3, 10, 30, 100, 300, 1000),
     ax: Axes | None = None,
 ) -> Axes:
-    """The mean log evidence against the number of draws. It levels off when there are enough."""
-    found = [approx.log_evidence(data, count) for count in n_samples]
+    """The mean log evidence from q's own draws against their number, under the default's."""
+    found = [approx.log_evidence(data, count, method="importance") for count in n_samples]
+    climbed = float(approx.log_evidence(data)["log_evidence"].mean())
     ax = axes(ax)
     (curve,) = ax.semilogx(n_samples, [float(x["log_evidence"].mean()) for x in found], "o-")
     bound = float((found[-1]["log_evidence"] - found[-1]["gap"]).mean())
     floor = ax.axhline(bound, color="0.5", linestyle="--")
-    legend(ax, [curve, floor], ["importance sampling", "ELBO"], loc="center right")
+    top = ax.axhline(climbed, color="C1")
+    names = ["log_evidence", "importance sampling", "ELBO"]
+    legend(ax, [top, curve, floor], names, loc="center right")
     return label(ax, "draws for each row", "log evidence, nats per row")
 
 
@@ -158,12 +161,13 @@ def pareto_k(
     n_samples: int = 1000,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each row's Pareto k, with the limit above which its evidence cannot be trusted."""
-    k = approx.log_evidence(data, whole_number("n_samples", n_samples, 25))["pareto_k"].to_numpy()
-    is_high = k > PARETO_K_LIMIT
+    """Each row's Pareto k under q, with the limit above which q's own weights cannot be trusted."""
+    count = whole_number("n_samples", n_samples, 25)
+    k = approx.log_evidence(data, count, method="importance")["pareto_k"].to_numpy()
+    is_high = k > CHECKS.pareto_k
     ax = axes(ax)
     colours = np.where(is_high, "C3", "C0")
     ax.scatter(np.arange(len(k)), np.clip(k, -1, 5), c=colours, s=8, linewidths=0)
-    ax.axhline(PARETO_K_LIMIT, color="0.3", linestyle="--")
-    ax.set_title(f"{is_high.sum()} of {len(k)} rows are above {PARETO_K_LIMIT}")
+    ax.axhline(CHECKS.pareto_k, color="0.3", linestyle="--")
+    ax.set_title(f"{is_high.sum()} of {len(k)} rows are above {CHECKS.pareto_k}")
     return label(ax, "row", "Pareto k")

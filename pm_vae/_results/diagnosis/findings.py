@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from pm_vae._anneal.weights import FROM_Q
 from pm_vae._base.validate import quoted
 from pm_vae._data.rows import Rows
-from pm_vae._results import bounds, latents
+from pm_vae._results import bounds, evidence, latents
 from pm_vae._results.diagnosis import global_variables
 from pm_vae._results.diagnosis.report import UNCHECKED, Report
+from pm_vae._results.diagnosis.sandwich import sandwich
 from pm_vae._results.diagnosis.variance import estimates
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.optimizer import Cycle
@@ -31,17 +33,20 @@ class Thresholds:
         A shorter trace cannot be split into quarters that tell anything.
     short_fit
         In steps. Below it the decay of the rate flattens the trace, so more steps are tried.
-    negligible_gap
-        In nats per row. With the evidence this near the ELBO, heavy tails weigh little.
+    unreliable_rows
+        The share of rows whose evidence may fail its last check.
+    sandwich
+        In nats per row. Bounds on the evidence that are farther apart leave it in doubt.
     most_rows, evidence_rows
         Rows on which the ELBO is scored, and the costlier evidence.
     """
 
     fewest_steps: int = 40
     short_fit: int = 1000
-    negligible_gap: float = 0.02
+    unreliable_rows: float = 0.1
+    sandwich: float = 0.5
     most_rows: int = 2000
-    evidence_rows: int = 256
+    evidence_rows: int = 64
 
 
 THRESHOLDS = Thresholds()
@@ -171,25 +176,27 @@ def _overfit(fit: Fit, held_out: Rows | None, seed: int) -> Finding:
 
 
 def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
-    evidence = bounds.log_evidence(fit, rows.spread(THRESHOLDS.evidence_rows), 1000, seed, None)
-    fraction = np.mean(~(evidence["pareto_k"].to_numpy() <= bounds.PARETO_K_LIMIT))
-    gap = float(evidence["gap"].mean())
+    some = rows.spread(THRESHOLDS.evidence_rows)
+    estimate, elbo = evidence.by_ladder(fit, some, evidence.USUAL_DRAWS, seed)
+    climbed, failed = np.mean(estimate.rung > FROM_Q), np.mean(~estimate.is_reliable)
     seen = (
-        f"at 1,000 draws Pareto k is above {bounds.PARETO_K_LIMIT} in {fraction:.0%} of the rows, "
-        f"and the evidence is {gap:.3g} nats per row above the ELBO"
+        f"it is {np.mean(estimate.log_integral - elbo):.3g} nats per row above the ELBO. "
+        f"{climbed:.0%} of the rows needed more than q's own draws, and {failed:.0%} failed their "
+        "last check."
     )
-    # A tail a little heavier than q's gives a high k even when the weights are nearly equal.
-    if fraction > 0.1 and gap <= THRESHOLDS.negligible_gap:
-        return False, f"Reliable evidence: {seen}. With so small a gap, those tails weigh little."
-    if fraction > 0.1:
-        text = (
-            f"Unreliable evidence: {seen}. Read log_evidence as a lower bound, and see whether it "
-            "rises with n_samples."
+    is_off, found = failed > THRESHOLDS.unreliable_rows, sandwich(fit, some, seed)
+    if isinstance(found, str):
+        seen += f" It was not bounded on simulated rows, since {found}."
+    else:
+        is_off |= not found.width - 2 * found.error < THRESHOLDS.sandwich
+        seen += (
+            f" On rows simulated from the fit, it lies between {found.lower.mean():.2f} and "
+            f"{found.upper.mean():.2f}: bounds {found.width:.2f} ± {found.error:.2f} apart."
         )
-        if not fit.program.joint:
-            text += " A richer q such as pv.guides.IAF helps."
-        return True, text
-    return False, f"Reliable evidence: {seen}."
+    if is_off:
+        advice = "Read log_evidence as a lower bound, and see whether it rises with n_samples."
+        return True, f"Unreliable evidence: {seen} {advice}"
+    return False, f"Reliable evidence: {seen}"
 
 
 def has_converged(fit: Fit) -> bool:
