@@ -1,17 +1,15 @@
 """Marginal likelihoods from every rung, and what `compare` refuses to rank."""
 
 import math
-import os
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
-import pandas as pd
 import pymc as pm
 import pytest
 from scipy import special, stats
 
 import pm_vae as pv
+from benchmarks.marginal_likelihood import PINE, pine, read
 from pm_vae._marginal import bridge, reweighting
 from pm_vae._marginal.peak import Peak
 from pm_vae._model.refusals import Refusal
@@ -21,20 +19,6 @@ from tests.truth import fit
 
 QUIET = {"random_seed": 1, "progressbar": False}
 Y = np.random.default_rng(0).normal(0.3, 1, 30)
-
-
-def read(name):
-    return pd.read_csv(Path(os.environ["PM_VAE_DATA"]) / "evidence" / f"{name}.csv")
-
-
-def pine(column):
-    d = read("radiata_pine")
-    with pm.Model() as model:
-        t = pm.Gamma("t", 3, 180_000)
-        b = pm.Normal("b", [3000, 185], tau=t * np.array([0.06, 6]))
-        x = (d[column] - d[column].mean()).to_numpy()
-        pm.Normal("y", b[0] + b[1] * x, tau=t, observed=d.strength.to_numpy())
-    return model
 
 
 def pima(*more):
@@ -75,8 +59,7 @@ def assert_table(table, exact):
 @pytest.mark.slow
 @pytest.mark.parametrize("rung", ["reweighted", "nuts", "sparse", "moves", "nutpie"])
 def test_radiata_pine_on_every_rung(rung, real_data):
-    exact = {"density": -310.1283, "adjusted_density": -301.7046}
-    assert_table(pv.compare({name: on_rung(rung, pine(name)) for name in exact}), exact)
+    assert_table(pv.compare({name: on_rung(rung, pine(name)) for name in PINE}), PINE)
 
 
 @pytest.mark.slow
@@ -214,3 +197,24 @@ def test_a_model_that_reads_what_another_explains_is_refused(rng):
 
     with pytest.raises(ValueError, match="'a_obs' of 'one' and 'b_obs' of 'other' are different"):
         pv.compare({"one": regression("a", "b"), "other": regression("b", "a")}, data)
+
+
+@pytest.mark.slow
+def test_a_model_without_global_variables_has_a_true_error():
+    y = np.tile([0, 0, 1, 3, 10, 10, 5, 2, 0, 9], 30)
+    with pm.Model():
+        pm.Binomial("y", 10, pm.Beta("p", 0.2, 0.2, shape=300), observed=y)
+        checks = pv.sample(100, **QUIET)["calibration"]
+    total, error = (float(checks[f"log_marginal_likelihood{x}"]) for x in ("", "_error"))
+    assert abs(total - stats.betabinom.logpmf(y, 10, 0.2, 0.2).sum()) < 2 * error < 0.5
+
+
+def test_a_censored_likelihood_does_not_rank_against_a_density():
+    y = np.maximum(Y, 0)
+    with pm.Model() as censored:
+        pm.Censored("y", pm.Normal.dist(pm.Normal("mu")), lower=0, upper=None, observed=y)
+    models = {"censored": censored, "plain": normal_mean(lambda: pm.Normal("mu"), y)}
+    with pytest.raises(ValueError, match="a probability where the other has a density"):
+        pv.compare({name: pv.sample(100, model=x, **QUIET) for name, x in models.items()})
+    with pytest.raises(ValueError, match="cannot be ranked against a density"):
+        pv.compare({name: fit(0, model=x) for name, x in models.items()}, y)

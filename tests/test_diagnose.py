@@ -59,7 +59,16 @@ def test_overfitted(digits):
     assert "not checked" in approx.diagnose().notes["overfitted"]
 
 
-def test_unreliable_evidence(linear):
+def test_a_q_that_is_too_narrow_leaves_the_evidence_reliable(linear):
     approx = frozen(100, **linear.with_q(0.0, 0.15))
-    assert list(approx.diagnose().warnings) == ["unreliable_evidence"]
+    assert not approx.diagnose().warnings
     assert np.isfinite(approx.hist).all()
+
+
+def test_the_sandwich_shows_modes_that_no_rung_has_found(rng):
+    y = rng.normal(rng.normal(0, 3, (20, 12)) ** 2, 0.1)
+    with pm.Model():
+        z = pm.Normal("z", 0, 3, shape=y.shape)
+        pm.Normal("y", z**2, 0.1, observed=y)
+        approx = frozen(50, local_rv={"z": pm.Normal.dist(np.full(y.shape, 2.0), 0.3)})
+    assert "bounds" in approx.diagnose().warnings["unreliable_evidence"]

@@ -14,6 +14,8 @@ from pm_vae._anneal.weights import SOLVED, Estimate
 
 # A share of the importance draws comes from Gaussians that are wider by this factor.
 _WIDER, _WIDER_SHARE = 2.5, 0.1
+# For each row. More are made in blocks, to bound their memory.
+_DRAWS_AT_ONCE = 2048
 # In nats. By Markov's inequality, one estimate in a thousand is too high by more.
 _IMPLAUSIBLE = 7.0
 
@@ -47,7 +49,7 @@ class Effort:
         root = math.sqrt(max(factor, 1))
         chains = self.chains * round(root)
         steps = round(max(factor, 1) * self.steps / round(root))
-        return replace(self, draws=self.draws * round(root), chains=chains, steps=steps)
+        return replace(self, draws=round(self.draws * max(factor, 1)), chains=chains, steps=steps)
 
 
 class Climbed(NamedTuple):
@@ -82,11 +84,13 @@ def _by_importance(densities: Densities, q: Mixture, effort: Effort) -> tuple[Es
     efficiency = 1 / (1 + effort.pilot * estimate.error**2)
     estimate.is_good[:] = False
     if len(rows := np.flatnonzero(efficiency > weights.CHECKS.efficiency)):
-        found = annealing.importance(
-            densities.select(rows), wide.select(rows), effort.draws, "solved"
-        )
-        estimate.put(rows, weights.of_draws(found.log_weights, SOLVED))
-        points[rows] = found.resampled(effort.kept, densities.keys[rows])
+        some, own, log_weights = densities.select(rows), wide.select(rows), []
+        n_blocks = math.ceil(effort.draws / _DRAWS_AT_ONCE)
+        for block in range(n_blocks):
+            found = annealing.importance(some, own, effort.draws // n_blocks, f"solved {block}")
+            log_weights.append(found.log_weights)
+        estimate.put(rows, weights.of_draws(np.concatenate(log_weights, axis=1), SOLVED))
+        points[rows] = found.resampled(effort.kept, some.keys)
     return estimate, points
 
 

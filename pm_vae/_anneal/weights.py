@@ -24,7 +24,8 @@ class Checks:
     fewest_for_k
         Fewer draws leave too short a tail to estimate k from.
     negligible_spread
-        The weights' sd over their mean, below which a heavy tail weighs little.
+        The weights' sd over their mean, below which a heavy tail weighs little. To send such a row
+        on for one large weight would leave the rows that stay too low.
     efficiency
         The share of the draws that must be effective, or else a higher rung is tried.
     light_tail, least_efficiency
@@ -39,7 +40,7 @@ class Checks:
 
     pareto_k: float = 0.7
     fewest_for_k: int = 30
-    negligible_spread: float = 0.2
+    negligible_spread: float = 0.6
     efficiency: float = 0.5
     light_tail: float = 0.5
     least_efficiency: float = 0.25
@@ -127,6 +128,10 @@ def of_chains(log_weights: np.ndarray) -> Estimate:
     (log_mean, variance), count = _moments(log_weights), log_weights.shape[1]
     # A chain that began beyond a hard bound has no weight, however long it runs.
     spread = np.ma.masked_invalid(log_weights).std(axis=1, ddof=1).filled(np.inf)
+    if count >= CHECKS.fewest_for_k:
+        # Enough chains show the upper half alone, and a long lower tail adds no error.
+        above = np.maximum(log_weights - np.median(log_weights, axis=1, keepdims=True), 0)
+        spread = np.fmin(spread, np.sqrt(2 * np.mean(above**2, axis=1)))
     of_lognormal = np.logaddexp(0, spread**2 + np.log(-np.expm1(-(spread**2)) / (count - 3)))
     variance = np.maximum(variance / (count - 3), of_lognormal)
     # The logarithm of a noisy mean is too low, by half its variance.

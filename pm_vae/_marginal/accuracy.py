@@ -20,11 +20,14 @@ class Tolerances:
         In the same unit. A larger error that cannot be mended gets a warning.
     gradient
         Of the whole standardized gradient, since weights and NUTS feel all directions at once.
+    value
+        In nats, of the log marginal likelihood of a model that has no global values.
     """
 
     mean: float = 0.07
     warned_from: float = 0.15
     gradient: float = 0.6
+    value: float = 0.1
 
 
 TOLERANCES = Tolerances()

@@ -163,7 +163,9 @@ def stages(
     if search.has_row_modes or not may_leave:
         progress.stage("rows integrated out: NUTS on the global variables")
         start = _start_of_chains(search, peak, covariance)
-        yield Stage(nuts.sampled(density, start, run, layout.names, rng), estimates)
+        yield Stage(
+            nuts.sampled(density, start, run, layout.names[: layout.n_variables], rng), estimates
+        )
 
 
 def _calibration(search: Search, stage: Stage, is_interrupted: bool) -> Calibration:

@@ -1,6 +1,5 @@
 """Draws of the global variables by importance sampling, from around their mode."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,19 +25,17 @@ class Checks:
         The quantiles this far from each end of every value must be as well known as from this
         share of the wanted draws, or of so many, were those independent.
     good_efficiency, least_efficiency, hopeless_efficiency
-        Shares of the draws that are effective. Below the first, rounds stay short while the
-        proposal learns. Below the second it has failed to, and below the last it cannot.
+        Shares of the draws that are effective. Below the first the proposal is matched to the
+        weights, as long as two rounds are left. Below the last that would not help.
     equal_weights
         The sd of the log weights below which no mean can be off by more sds than that.
     even_weights, near_gradient
         With log weights within the first, each variable is judged by its own gradient, which must
         be within the second of the Gaussian's, in its sds.
-    pilot, long_pilot, round
-        Numbers of draws. After each round the proposal is matched to all the weights so far.
-    rounds_to_learn, rounds_to_mend
-        Rounds that a poor proposal gets, and those that may follow a failed check of enough draws.
+    pilot, long_pilot, rounds
+        Numbers of draws. Each round tries one proposal.
     wide_share
-        Of each later round, which comes from a wider proposal.
+        Of each round, which comes from a wider proposal.
     always_reweight_below, long_pilot_above
         In numbers for each evaluation. A cheap density is reweighted whatever the pilot says.
     budget
@@ -57,9 +54,7 @@ class Checks:
     near_gradient: float = 0.25
     pilot: int = 32
     long_pilot: int = 128
-    round: int = 300
-    rounds_to_learn: int = 3
-    rounds_to_mend: int = 2
+    rounds: tuple[int, ...] = (300, 400, 400, 400)
     wide_share: float = 0.15
     always_reweight_below: int = 2**16
     long_pilot_above: int = 2**19
@@ -159,28 +154,20 @@ def if_gaussian(
     return None
 
 
-class _Pool:
-    """All draws, weighted against the mixture of their proposals (Cornuet and others 2012)."""
+def _weighted(
+    values: Values, proposal: Proposal, count: float, rng: np.random.Generator
+) -> _Weighted:
+    """Some wider draws bound the weights in a tail that the proposal has not learned."""
+    wide = proposal._replace(factor=(1 + 2 / math.sqrt(len(proposal.mean))) * proposal.factor)
+    n_wide = 2 * math.ceil(CHECKS.wide_share * count / 2)
+    n_own = 2 * math.ceil((count - n_wide) / 2)
+    draws = np.concatenate([proposal.draw(rng, n_own), wide.draw(rng, n_wide)])
+    terms = [x.log_density(draws) + math.log(n) for x, n in ((proposal, n_own), (wide, n_wide))]
+    return _Weighted(draws, values(draws) - np.logaddexp(*terms) + math.log(len(draws)))
 
-    def __init__(self, values: Values, rng: np.random.Generator) -> None:
-        self._values, self._rng = values, rng
-        self._proposals: list[Proposal] = []
-        self._draws: list[np.ndarray] = []
-        self._log_densities: list[np.ndarray] = []
 
-    def add(self, proposal: Proposal, count: float) -> None:
-        self._proposals.append(proposal)
-        self._draws.append(proposal.draw(self._rng, 2 * math.ceil(count / 2)))
-        self._log_densities.append(self._values(self._draws[-1]))
-
-    def weighted(self) -> _Weighted:
-        draws = np.concatenate(self._draws)
-        terms = [
-            proposal.log_density(draws) + math.log(len(own) / len(draws))
-            for proposal, own in zip(self._proposals, self._draws)
-        ]
-        log_q = special.logsumexp(np.nan_to_num(terms, nan=-np.inf, neginf=-np.inf), axis=0)
-        return _Weighted(draws, np.concatenate(self._log_densities) - log_q)
+def _joined(parts: list[_Weighted]) -> _Weighted:
+    return _Weighted(*map(np.concatenate, zip(*parts)))
 
 
 def _worth_in_tails(draws: np.ndarray, weights: np.ndarray) -> float:
@@ -193,10 +180,11 @@ def _worth_in_tails(draws: np.ndarray, weights: np.ndarray) -> float:
     return CHECKS.tail * (1 - CHECKS.tail) / np.max(variances)
 
 
-def _is_sound(found: _Weighted, wanted: int) -> bool:
+def _is_sound(found: _Weighted, least_efficiency: float, least_in_tails: float) -> bool:
     weights, k = found.smoothed()
-    in_tails = CHECKS.tail_share * min(wanted, CHECKS.enough_in_tails)
-    return k < CHECKS.pareto_k and _worth_in_tails(found.draws, weights) > in_tails
+    is_efficient = 1 / (weights @ weights) > least_efficiency * len(weights)
+    has_tails = _worth_in_tails(found.draws, weights) > least_in_tails
+    return is_efficient and has_tails and k < CHECKS.pareto_k
 
 
 def reweighted(
@@ -206,31 +194,29 @@ def reweighted(
 
     A draw that repeats does so at once, so that ArviZ sees it.
     """
-    pool, proposal = _Pool(values, rng), Proposal.plain(peak.point, peak.factor)
-    pool.add(proposal, CHECKS.round)
-    n_failed = 0
-    for attempt in itertools.count():
-        found = pool.weighted()
+    proposal, rounds, n_failed = Proposal.plain(peak.point, peak.factor), [], 0
+    for attempt, n_draws in enumerate(CHECKS.rounds):
+        found = _weighted(values, proposal, n_draws, rng)
         if not np.isfinite(found.log_weights).any():
             return None
-        efficiency, lacking = found.worth / len(found.draws), wanted - found.worth
-        if lacking <= 0 and _is_sound(found, wanted):
-            break
-        n_failed += lacking <= 0
-        is_learning = attempt < CHECKS.rounds_to_learn
-        least = CHECKS.hopeless_efficiency if is_learning else CHECKS.least_efficiency
-        if efficiency < least or n_failed > CHECKS.rounds_to_mend:
+        is_late = attempt >= len(CHECKS.rounds) - 2
+        least = CHECKS.least_efficiency if is_late else CHECKS.good_efficiency
+        # The Gaussian at the mode is a poor proposal wherever it is thin in a tail.
+        if _is_sound(found, least, CHECKS.tail_share * found.worth if attempt == 0 else 0):
+            while CHECKS.least_efficiency * len(found.draws) < found.worth < wanted:
+                lacking = len(found.draws) * (wanted / found.worth - 1)
+                found = _joined([found, _weighted(values, proposal, lacking + 50, rng)])
+            in_tails = CHECKS.tail_share * min(wanted, CHECKS.enough_in_tails)
+            if _is_sound(found, CHECKS.least_efficiency, in_tails):
+                return found.resampled(count, rng)
+            n_failed += 1
+        if found.worth < CHECKS.hopeless_efficiency * len(found.draws) or n_failed > 1:
             return None
-        proposal = proposal.matched(found.draws, found.smoothed()[0], found.worth)
-        more: float = CHECKS.round
-        if not is_learning or (attempt and efficiency > CHECKS.good_efficiency):
-            # The new proposal is better than the mixture so far.
-            more = max(more, lacking / math.sqrt(efficiency))
-        pool.add(proposal, (1 - CHECKS.wide_share) * more)
-        # Wider draws bound the weights in a tail that the proposal has not learned.
-        widening = 1 + 2 / math.sqrt(len(peak.point))
-        pool.add(proposal._replace(factor=widening * proposal.factor), CHECKS.wide_share * more)
-    return found.resampled(count, rng)
+        # Earlier rounds teach the proposal. To count them in its answer would bias that.
+        rounds.append(found)
+        seen = _joined(rounds)
+        proposal = proposal.matched(seen.draws, seen.smoothed()[0], seen.worth)
+    return None
 
 
 def around(

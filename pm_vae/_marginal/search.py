@@ -27,6 +27,8 @@ _FARTHEST_DRIFT = 20.0
 _VARIANTS = 3
 # In numbers for each evaluation. Below it, leaving out the gradient is not worth compiling again.
 _GRADIENT_IS_FREE_BELOW = 2**16
+# Where no error says how much finer a lattice must be, it is made for one this many times smaller.
+_EXCESS_OF_A_STEP = 4.0
 
 
 class Search:
@@ -159,6 +161,21 @@ class Search:
             self.warnings[text] = None
         return peak
 
+    def _refine_the_value(self) -> None:
+        """Without global values, only the marginal likelihood tells how fine is fine enough."""
+        last = math.inf
+        while not self.integrator.is_exact:
+            found = [self._evaluate(self.start, variant=i) for i in range(_VARIANTS)]
+            variance = float(np.var([x.rows for x in found], axis=0, ddof=1).sum())
+            value = float(np.mean([x.value for x in found]))
+            # A tail that few points reach shows in the change from the last lattice, not in noise.
+            change = abs(value - last) if math.isfinite(last) else 0.0
+            self.accuracy = Accuracy(variance=variance + change**2)
+            is_enough = math.isfinite(last) and self.accuracy.variance < TOLERANCES.value**2
+            if is_enough or not (finer := self.integrator.finer(_EXCESS_OF_A_STEP)):
+                return
+            self.integrator, last = finer, value
+
     def estimates_alone(self, peak: Peak) -> Maximum:
         """The point estimates of a model without global variables."""
 
@@ -168,6 +185,8 @@ class Search:
 
         found, before = maximum_from(peak.point), self.integrator
         peak = self.refined(found.peak, finds_mode_again=not found.rivals)
+        if not self.layout.size:
+            self._refine_the_value()
         return found if self.integrator is before else maximum_from(peak.point)
 
     def estimates_beside(self, peak: Peak) -> tuple[Maximum, Peak]:

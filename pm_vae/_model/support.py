@@ -118,6 +118,13 @@ def support_of(rv: Variable) -> Support:
     return Support("real" if transform is None else "bounded")
 
 
+def measure_of(rv: Variable) -> str:
+    """Whether a distribution has probabilities, a density, or a density beside some points."""
+    if "float" not in rv.dtype:
+        return "discrete"
+    return "mixed" if isinstance(op_of(rv), pm.Censored | private.HurdleRV) else "continuous"
+
+
 def _is_open(p: Variable, latent: Collection[Variable]) -> bool:
     """Whether a probability is never exactly 0 or 1, unless by rounding."""
     op = op_of(p)

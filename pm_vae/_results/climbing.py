@@ -24,7 +24,7 @@ from pm_vae._results import kernels
 from pm_vae._results.collect import Outputs, all_of
 from pm_vae._results.kernels import Query
 from pm_vae._results.refinement import chunks
-from pm_vae._results.row_densities import RowDensities
+from pm_vae._results.row_densities import CHAINS_PER_CALL, RowDensities
 from pm_vae._variational.fit import Fit
 
 # Draws of q, whose moments are where the search for a row's Gaussian begins.
@@ -113,7 +113,7 @@ class Climb:
         """A draw of each row's posterior given each of these global draws, a few at a time."""
         q, kept = self.found.q, self.found.points
         n_moves = _MOVES_WITH_GLOBALS if self.densities.fit.structure.globals else _MOVES
-        size = 8 * max(1, _NUMBERS_AT_ONCE // (8 * q.mean.size))
+        size = CHAINS_PER_CALL * max(1, _NUMBERS_AT_ONCE // (CHAINS_PER_CALL * q.mean.size))
         for first in range(0, len(numbers), size):
             given = replace(self.densities, numbers=numbers[first : first + size])
             counts = np.arange(first, min(first + size, len(numbers)))
@@ -148,7 +148,7 @@ def _start(fit: Fit, densities: RowDensities, draws: np.ndarray) -> Mixture:
 
 
 class Climber:
-    """For rows that lack cells in `missing`. `numbers` may fix the chains' global draws."""
+    """The higher rungs, for rows that may lack cells in `missing`."""
 
     def __init__(
         self,
@@ -164,6 +164,7 @@ class Climber:
 
     @np.errstate(all="ignore")
     def of_chunk(self, chunk: Chunk, rows: np.ndarray, numbers: np.ndarray | None = None) -> Climb:
+        """`numbers` are as for `RowDensities`."""
         fit, seed = self.fit, self.seed
         draws = all_of(self.kernel.draws(fit, chunk, _DRAWS_FOR_A_START, seed))[None]
         densities = RowDensities.of(fit, chunk, self.missing, seed, self.with_potentials)

@@ -13,6 +13,7 @@ from pm_vae._data.batch import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._graph.walk import op_of
 from pm_vae._model.structure import Site
+from pm_vae._model.support import measure_of
 from pm_vae._results.ancestral import Ancestral
 from pm_vae._results.forward import Forward
 from pm_vae._variational.fit import Fit
@@ -26,7 +27,7 @@ _FEWEST_DISTINCT = 2
 def _kinds(fit: Fit) -> dict[str, int]:
     counts = Counter[str]()
     for site in fit.structure.observed:
-        counts["discrete" if site.discrete else "continuous"] += site.size * site.per_row
+        counts[measure_of(site.rv)] += site.size * site.per_row
     return dict(+counts)
 
 

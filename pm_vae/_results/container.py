@@ -5,6 +5,7 @@ depends on one that differs.
 """
 
 import datetime
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ from pm_vae._marginal.calibration import Calibration
 from pm_vae._model.improper import improper
 from pm_vae._model.parameters import Parameter
 from pm_vae._model.structure import Quantity, Structure
+from pm_vae._model.support import measure_of
 from pm_vae._results import pointwise, posterior
 from pm_vae._results.collect import dims_of, label, shape_of
 from pm_vae._results.forward import Forward
@@ -188,7 +190,7 @@ def checks(
         "warnings": "\n".join(found.warnings),
         "improper": quoted(improper(model)),
         "potentials": quoted([str(x.name) for x in model.potentials]),
-        "discrete": "\n".join(str(x.name) for x in model.observed_RVs if "float" not in x.dtype),
+        "measures": json.dumps({x.name: measure_of(x) for x in model.observed_RVs}),
         "held_out": n_held_out,
     }
     return xr.Dataset(variables, attrs=attrs)

@@ -1,6 +1,8 @@
 """The tables of `compare`."""
 
+import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -53,8 +55,8 @@ def _require_marginal(name: str, checks: xr.Dataset) -> None:
     if improper := checks.attrs["improper"]:
         raise ValueError(
             f"In {name!r}, the prior of {improper} is improper, or is cut off by a transform, so "
-            "the marginal likelihood has an arbitrary constant. Give it a proper prior, or compare "
-            "with az.compare."
+            "the marginal likelihood has an arbitrary constant. Give it a proper prior, and write "
+            "ordered values as a first one plus positive gaps. Or use az.compare."
         )
     estimates = [str(x).removesuffix("_estimate") for x in checks if str(x).endswith("_estimate")]
     if estimates or checks["fixed_weights"]:
@@ -81,9 +83,11 @@ def _require_same_observations(results: Mapping[str, Mapping[str, xr.Dataset]]) 
     def observations(groups: Mapping[str, xr.Dataset]) -> dict[str, np.ndarray]:
         return {str(k): x.to_numpy() for k, x in groups.get("observed_data", xr.Dataset()).items()}
 
-    def n_discrete(groups: Mapping[str, xr.Dataset]) -> int:
-        names, found = groups["calibration"].attrs["discrete"].split("\n"), observations(groups)
-        return sum(int(np.isfinite(x).sum()) for name, x in found.items() if name in names)
+    def by_measure(groups: Mapping[str, xr.Dataset]) -> Counter[str]:
+        measures, counts = json.loads(groups["calibration"].attrs["measures"]), Counter[str]()
+        for name, x in observations(groups).items():
+            counts[measures.get(name) or measures[f"{name}_observed"]] += np.isfinite(x).sum()
+        return counts
 
     (first, expected), *others = results.items()
     for name, own in others:
@@ -94,7 +98,7 @@ def _require_same_observations(results: Mapping[str, Mapping[str, xr.Dataset]]) 
                 f"{pair} are different observations. Let both explain the same values on the same "
                 "scale, as with pm.LogNormal for a Normal on logarithms."
             )
-        if n_discrete(own) != n_discrete(expected):
+        if by_measure(own) != by_measure(expected):
             raise ValueError(
                 f"Of {pair}, one has a probability where the other has a density. Compare "
                 "likelihoods of one kind."
