@@ -23,7 +23,7 @@ from pm_vae._results.climbing import Climber
 from pm_vae._results.diagnosis.sandwich import sandwich
 
 # The long run takes this many times the steps of a first annealing run, on so many rows.
-_LONGER, _ROWS_OF_THE_LONG_RUN = 100, 32
+_LONGER, _ROWS_OF_THE_LONG_RUN = 100, {"burda": 32, "grey": 64, "cells": 4}
 
 
 def _burda() -> tuple[dict, np.ndarray]:
@@ -84,7 +84,7 @@ def score(name: str, path: Path, n_rows: int, method: str) -> np.ndarray:
 
 
 def long_run(name: str, path: Path) -> np.ndarray:
-    approx, test = _loaded(name, path, _ROWS_OF_THE_LONG_RUN)
+    approx, test = _loaded(name, path, _ROWS_OF_THE_LONG_RUN[name])
     fit = fit_of(approx)
     rows, effort = fit.rows(test), Climber(fit, frozenset(), 2).effort
     climber = Climber(fit, rows.missing, 2, replace(effort, runs=0))

@@ -101,7 +101,7 @@ def test_gaps_the_log_likelihood_and_the_diagnosis_climb_too(sharp, useless):
     found = useless.sample(3, log_likelihood=True).log_likelihood["obs"][0]
     np.testing.assert_allclose(found, np.broadcast_to(exact, (3, 24)), atol=0.1)
     text = useless.diagnose().notes["unreliable_evidence"]
-    assert "100% of the rows needed more" in text and "bounds 0.0" in text.replace("-0.0", "0.0")
+    assert "100% of the rows needed more" in text and "bounds 0.0" in text
 
 
 @pytest.mark.slow
@@ -118,9 +118,11 @@ def test_global_variables_are_averaged_over_and_each_draw_has_its_own_likelihood
     errors = found["log_evidence"] - truth.evidence(0, mean, sd)
     np.testing.assert_array_less(np.abs(errors), 3 * found["mcse"])
     assert found["mcse"].max() < 0.3
-    idata = approx.sample(40, log_likelihood=True)
-    exact = [truth.evidence(0, shift) for shift in idata.posterior["shift"].values[0]]
-    assert np.abs(idata.log_likelihood["obs"].values[0] - exact).mean() < 0.06
+    # The global draws move each row by several sds, so their ratios are noisy, but not biased.
+    for n_samples, error in ((200, 0.15), (1600, 0.06)):
+        idata = approx.sample(40, log_likelihood=True, n_samples=n_samples)
+        exact = [truth.evidence(0, shift) for shift in idata.posterior["shift"].values[0]]
+        assert np.abs(idata.log_likelihood["obs"].values[0] - exact).mean() < error
 
 
 @pytest.mark.slow

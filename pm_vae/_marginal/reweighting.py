@@ -159,11 +159,11 @@ def _weighted(
 ) -> _Weighted:
     """Some wider draws bound the weights in a tail that the proposal has not learned."""
     wide = proposal._replace(factor=(1 + 2 / math.sqrt(len(proposal.mean))) * proposal.factor)
-    n_wide = 2 * math.ceil(CHECKS.wide_share * count / 2)
-    n_own = 2 * math.ceil((count - n_wide) / 2)
-    draws = np.concatenate([proposal.draw(rng, n_own), wide.draw(rng, n_wide)])
-    terms = [x.log_density(draws) + math.log(n) for x, n in ((proposal, n_own), (wide, n_wide))]
-    return _Weighted(draws, values(draws) - np.logaddexp(*terms) + math.log(len(draws)))
+    n_pairs, share = math.ceil(count / 2), CHECKS.wide_share
+    n_wide = rng.binomial(n_pairs, share)
+    draws = np.concatenate([proposal.draw(rng, 2 * (n_pairs - n_wide)), wide.draw(rng, 2 * n_wide)])
+    terms = [x.log_density(draws) + math.log(p) for x, p in ((proposal, 1 - share), (wide, share))]
+    return _Weighted(draws, values(draws) - np.logaddexp(*terms))
 
 
 def _joined(parts: list[_Weighted]) -> _Weighted:

@@ -175,10 +175,10 @@ class Climber:
         start = _start(fit, densities, draws)
         return Climb(rows, densities, ladder.climbed(densities, start, self.effort))
 
-    def __call__(self, rows: Rows, positions: np.ndarray) -> Iterator[Climb]:
+    def __call__(self, rows: Rows, positions: np.ndarray, numbers: np.ndarray | None = None) -> Iterator[Climb]:
         some = rows.select(positions)
         for chunk in chunks(self.fit, some, self.kernel.n_rows, self.seed):
-            yield self.of_chunk(chunk, positions[chunk.rows])
+            yield self.of_chunk(chunk, positions[chunk.rows], numbers)
 
 
 def climbs(
@@ -188,12 +188,13 @@ def climbs(
     seed: int,
     effort: Effort | None = None,
     with_potentials: bool = True,
+    numbers: np.ndarray | None = None,
 ) -> Iterator[Climb]:
     """The rows for which a higher rung does better than `estimate`, which takes their answers."""
     failed = np.flatnonzero(~estimate.is_good)
     if not (len(failed) and can_climb(fit)):
         return
-    for climb in Climber(fit, rows.missing, seed, effort, with_potentials)(rows, failed):
+    for climb in Climber(fit, rows.missing, seed, effort, with_potentials)(rows, failed, numbers):
         is_better = ladder.is_better(estimate.select(climb.rows), climb.found.estimate)
         if is_better.any():
             better = climb.select(np.flatnonzero(is_better))

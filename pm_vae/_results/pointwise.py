@@ -22,6 +22,9 @@ from pm_vae._variational.fit import Fit
 
 # The default number of draws with which a row's local variables are integrated out.
 IMPORTANCE_DRAWS = 200
+# For rows that have climbed: the densities that are held together, and the steps to their ratios.
+_NUMBERS_AT_ONCE = 2**23
+_ITERATIONS = 100
 
 
 def _name(structure: Structure) -> str:
@@ -81,20 +84,22 @@ def require_room(rows: Rows, n_draws: int, n_inner: int) -> None:
     require_room_for_weights(min(len(rows), 256), n_inner)
 
 
-def _by_climb(climb: Climb, numbers: np.ndarray, n_inner: int) -> np.ndarray:
-    """Draws of a row's posterior tell how its evidence divides among the global draws."""
-    evidence = climb.found.estimate.log_integral
-    if len(numbers) == 1:
-        return evidence
-    given, shares = (
-        replace(climb.densities, numbers=numbers),
-        np.zeros((len(evidence), len(numbers))),
-    )
-    for _, points in climb.points(np.resize(numbers[:: max(1, len(numbers) // n_inner)], n_inner)):
-        for point in points.swapaxes(0, 1):
-            values, _ = given(np.broadcast_to(point[:, None], (*shares.shape, point.shape[1])))
-            shares += softmax(values, axis=1) / n_inner
-    return evidence + np.log(shares * len(numbers)).T
+def _relative(climb: Climb, numbers: np.ndarray, n_inner: int) -> np.ndarray:
+    """Each global draw's log-likelihood less the first one's, by (draw, row).
+
+    Draws of a row's posterior under many of them tell their ratios (Shirts and Chodera 2008).
+    """
+    given = replace(climb.densities, numbers=numbers)
+    sources = np.arange(n_inner) * len(numbers) // n_inner
+    points = np.concatenate([x for _, x in climb.points(numbers[sources])], axis=1)
+    copies = (np.repeat(points[:, [i]], len(numbers), axis=1) for i in range(n_inner))
+    # By (row, point, global draw).
+    joint = softmax(np.stack([given(x)[0] for x in copies], axis=1), axis=2)
+    ratios, of_sources = np.ones((len(joint), 1, len(numbers))), joint[:, :, sources]
+    for _ in range(_ITERATIONS):
+        mixture = of_sources @ (1 / ratios[:, :, sources]).mT
+        ratios = np.maximum((1 / mixture).mT @ joint, 1e-300)
+    return np.log(ratios[:, 0] / ratios[:, 0, :1]).T
 
 
 def _by_ladder(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> np.ndarray:
@@ -108,8 +113,12 @@ def _by_ladder(fit: Fit, rows: Rows, n_draws: int, n_inner: int, seed: int) -> n
             result[count, chunk.rows] = log_mean_exp(log_weights)
             if not count:
                 first.judge(chunk.rows, log_weights)
-    for climb in climbs(fit, rows, first.estimate, seed):
-        result[:, climb.rows] = _by_climb(climb, numbers, n_inner)
+    size = max(1, _NUMBERS_AT_ONCE // (n_inner * n_draws))
+    for climb in climbs(fit, rows, first.estimate, seed, numbers=numbers[:1]):
+        result[:, climb.rows] = climb.found.estimate.log_integral
+        for start in range(0, len(climb.rows) if n_draws > 1 else 0, size):
+            some = climb.select(np.arange(start, min(start + size, len(climb.rows))))
+            result[:, some.rows] += _relative(some, numbers, n_inner)
     return result
 
 

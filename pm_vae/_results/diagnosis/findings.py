@@ -191,7 +191,7 @@ def _evidence(fit: Fit, rows: Rows, seed: int) -> Finding:
         is_off |= not found.width - 2 * found.error < THRESHOLDS.sandwich
         seen += (
             f" On rows simulated from the fit, it lies between {found.lower.mean():.2f} and "
-            f"{found.upper.mean():.2f}: bounds {found.width:.2f} ± {found.error:.2f} apart."
+            f"{found.upper.mean():.2f}: bounds {found.width:z.2f} ± {found.error:.2f} apart."
         )
     if is_off:
         advice = "Read log_evidence as a lower bound, and see whether it rises with n_samples."
