@@ -78,7 +78,7 @@ def _described(title: str, posterior: xr.Dataset | None, seconds: float, drawing
     )
 
 
-def run(name: str, sampler: str, seed: int) -> None:
+def run(name: str, sampler: str, seed: int, draws: int) -> None:
     with pm.Model() as model:
         MODELS[name]()
     if sampler == "nutpie":
@@ -86,7 +86,7 @@ def run(name: str, sampler: str, seed: int) -> None:
             print(_described(f"{name}, {adaptation}", posterior, seconds, drawing), flush=True)
         return
     start = time.perf_counter()
-    idata = pv.sample(model=model, random_seed=seed, progressbar=False)
+    idata = pv.sample(draws, model=model, random_seed=seed, progressbar=False)
     seconds, title = time.perf_counter() - start, f"{name}, {idata['calibration'].attrs['method']}"
     print(_described(title, idata["posterior"].to_dataset(), seconds, seconds), flush=True)
 
@@ -96,10 +96,11 @@ def main() -> None:
     parser.add_argument("names", nargs="*", default=list(MODELS))
     parser.add_argument("--samplers", nargs="*", default=["pm_vae", "nutpie"])
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--draws", type=int, default=1000, help="for each chain of pv.sample")
     options = parser.parse_args()
     for name in options.names:
         for sampler in options.samplers if name in BESIDE_NUTPIE else ["pm_vae"]:
-            in_new_process(run, name, sampler, options.seed)
+            in_new_process(run, name, sampler, options.seed, options.draws)
 
 
 if __name__ == "__main__":
