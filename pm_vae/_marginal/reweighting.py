@@ -58,7 +58,7 @@ class Checks:
     wide_share: float = 0.15
     always_reweight_below: int = 2**16
     long_pilot_above: int = 2**19
-    budget: int = 2**25
+    budget: int = 2**27
 
 
 CHECKS = Checks()
