@@ -378,3 +378,19 @@ def proper_map(rng: Generator) -> None:
     field = pm.CAR("field", np.zeros(81), neighbours, alpha, tau)
     cases = rng.poisson(20 * np.exp(risk))
     pm.Poisson("y", 20 * pt.exp(pm.Normal("level") + field), observed=cases)
+
+
+def _proper_map_by_its_total(rng: Generator) -> None:
+    """As alpha nears 1, the level trades off against the whole field, and NUTS sticks there."""
+    neighbours, risk = _grid(9)
+    alpha, tau = pm.Beta("alpha", 2, 2), pm.Gamma("tau", 2, 0.3)
+    total, pull = pm.Flat("total", shape=81), tau * (1 - alpha) * neighbours.sum(axis=1)
+    sd = (1 + pull.sum()) ** -0.5
+    level = pm.Deterministic("level", sd**2 * (pull @ total) + sd * pm.Flat("noise"))
+    field = pm.Deterministic("field", total - level)
+    prior = pm.logp(pm.CAR.dist(np.zeros(81), neighbours, alpha, tau), field)
+    pm.Potential("prior", prior + pm.logp(pm.Normal.dist(), level) + pt.log(sd))
+    pm.Poisson("y", 20 * pt.exp(total), observed=rng.poisson(20 * np.exp(risk)))
+
+
+EASIER["proper_map"] = _proper_map_by_its_total

@@ -175,7 +175,9 @@ class Climber:
         start = _start(fit, densities, draws)
         return Climb(rows, densities, ladder.climbed(densities, start, self.effort))
 
-    def __call__(self, rows: Rows, positions: np.ndarray, numbers: np.ndarray | None = None) -> Iterator[Climb]:
+    def __call__(
+        self, rows: Rows, positions: np.ndarray, numbers: np.ndarray | None = None
+    ) -> Iterator[Climb]:
         some = rows.select(positions)
         for chunk in chunks(self.fit, some, self.kernel.n_rows, self.seed):
             yield self.of_chunk(chunk, positions[chunk.rows], numbers)
