@@ -28,9 +28,12 @@ class Counts:
         rng = np.random.default_rng(0)
         self.idx = np.repeat(np.arange(n), 2)
         self.y = rng.poisson(np.exp(rng.normal(0, 1.2, n))[self.idx])
-        self.mu, log_tau = np.meshgrid(np.linspace(-2, 2, 81), np.linspace(-1.5, 1.5, 61))
+        self.mu, log_tau = np.meshgrid(np.linspace(-2, 2, 81), np.linspace(-5, 1.5, 131))
         self.tau, self.u = np.exp(log_tau), np.linspace(-12, 6, 901)
-        prior = stats.norm.pdf(self.u, self.mu[..., None], self.tau[..., None]) * 0.02
+        self.prior = prior = stats.norm.pdf(self.u, self.mu[..., None], self.tau[..., None]) * 0.02
+        # In the tail towards zero, the prior is narrower than the grid's step.
+        narrow = self.tau < 0.05
+        prior[narrow] /= prior[narrow].sum(axis=-1, keepdims=True)
         each = stats.poisson.pmf(self.y.reshape(n, 2, 1), np.exp(self.u)).prod(axis=1)
         rows = prior @ each.T
         self.likelihood = np.log(rows).sum(axis=-1)
@@ -97,8 +100,7 @@ def test_encode_gives_the_posterior(counts, calibrated):
 def test_every_method_works_on_a_calibrated_fit(counts, calibrated, tmp_path):
     new = {"idx": ["b", "a", "b"], "y": [3, 0, np.nan]}
     rates = np.exp(counts.u)
-    prior = stats.norm.pdf(counts.u, counts.mu[..., None], counts.tau[..., None]) * 0.02
-    prior = np.einsum("ab,abu->u", counts.weights, prior)
+    prior = np.einsum("ab,abu->u", counts.weights, counts.prior)
     each = prior * stats.poisson.pmf([[0], [3]], rates)
     found = calibrated.log_evidence(new, 4000)["log_evidence"]
     np.testing.assert_allclose(found, np.log(each.sum(axis=1)), atol=0.03)

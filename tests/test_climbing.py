@@ -1,5 +1,7 @@
 """Rows whose q is useless get the right evidence and the right draws all the same."""
 
+import re
+
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
@@ -101,7 +103,7 @@ def test_gaps_the_log_likelihood_and_the_diagnosis_climb_too(sharp, useless):
     found = useless.sample(3, log_likelihood=True).log_likelihood["obs"][0]
     np.testing.assert_allclose(found, np.broadcast_to(exact, (3, 24)), atol=0.1)
     text = useless.diagnose().notes["unreliable_evidence"]
-    assert "100% of the rows needed more" in text and "bounds 0.0" in text
+    assert "100% of the rows needed more" in text and re.search(r"bounds -?0\.0\d ±", text)
 
 
 @pytest.mark.slow
