@@ -154,10 +154,8 @@ def as_fit(
         site.value: posterior[site.name].to_numpy().reshape(count, *site.shape)
         for site in layout.variables
     }
-    graphs, draws = (
-        [unconstrained(x, x.value) for x in layout.variables],
-        np.empty((count, size)),
-    )
+    graphs = [unconstrained(x, x.value) for x in layout.variables]
+    draws = np.empty((count, size))
     for number in range(count):
         parts = Interpreter({var: x[number] for var, x in values.items()})(graphs)
         draws[number] = np.concatenate([np.zeros(0), *map(np.ravel, parts)])

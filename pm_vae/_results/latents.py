@@ -79,9 +79,9 @@ def _calibrated(
 ) -> Iterator[tuple[slice, Iterator[Outputs]]]:
     """What `_Moments` gives, from draws of the posterior itself."""
     forward, qs = Forward(fit, seed), fit.program.local_qs
-    shared = [
-        forward.global_values(x) for x in fit.program.global_numbers(seed, n_draws) if derived
-    ]
+    shared = (
+        list(forward.global_draws(fit.program.global_numbers(seed, n_draws))) if derived else []
+    )
 
     def each(part: slice, batches: Iterator[Outputs]) -> Iterator[Outputs]:
         inputs, numbers = rows.dataset.read(part), iter(shared)
