@@ -1,22 +1,30 @@
 """Distributions that autoencoders need and PyMC lacks. They work in any PyMC model."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import numpy as np
+import pymc as pm
+import pytensor
 import pytensor.tensor as pt
 from pymc.distributions.continuous import UnitContinuous
 from pymc.distributions.distribution import Continuous
 from pymc.distributions.shape_utils import rv_size_is_none
+from pymc.pytensorf import collect_default_updates
 from pytensor.graph.basic import Variable
 from pytensor.tensor.random.op import RandomVariable
+from pytensor.tensor.random.type import RandomType
 
-from pm_vae._base import private
+from pm_vae._base import limits, private
 from pm_vae._base.types import TensorLike
 from pm_vae._graph import stable
+from pm_vae._graph.interpret import ShapeReader
+from pm_vae._graph.looping import invariants
+from pm_vae._graph.walk import inputs_of, postorder, substitute
 from pm_vae._model.densities import HALF_LOG_2PI
 from pm_vae._model.support import Support
 
-__all__ = ["ContinuousBernoulli", "DiagonalNormalMixture"]
+__all__ = ["ContinuousBernoulli", "DiagonalNormalMixture", "MarkovChain"]
 
 # Below this logit the closed forms cancel, and their series take over.
 _SERIES_BELOW = 0.1
@@ -145,3 +153,79 @@ class DiagonalNormalMixture(Continuous):
             distance += (pt.sqr(mu) * precision).sum(axis=-1)
         constants = stable.log(w) - (pt.log(sigma) + HALF_LOG_2PI).sum(axis=-1)
         return stable.logsumexp(constants - 0.5 * distance, -1)
+
+
+def _step_like(x: Variable, first: int) -> Variable:
+    """A placeholder with any number of rows, and the lengths that `x` has from an axis on."""
+    return pt.tensor(dtype=x.dtype, shape=(None, *ShapeReader({}).shape(x)[first:]))
+
+
+def MarkovChain(
+    name: str,
+    initial: TensorLike,
+    transition: Callable[..., Variable],
+    steps: int,
+    *,
+    sequences: Sequence[TensorLike] = (),
+    dims: Sequence[str] | None = None,
+) -> Variable:
+    """A chain in each row, of shape (rows, steps, ...): a ``pm.CustomDist`` around a scan.
+
+    PyMC wants all that such a scan reads as an argument, which the layers of `pm_vae.nets` do not
+    allow. This finds their weights, and any variables of the model, by itself.
+
+    Parameters
+    ----------
+    name : str
+    initial : tensor
+        The state before the first step, with the rows first. It may be a variable of the model.
+    transition : callable
+        From the last state, and each sequence's entry at the step, to the next state's ``.dist()``.
+    steps : int
+    sequences : sequence of tensors
+        By (rows, steps, ...).
+    dims : sequence of str, optional
+
+    Examples
+    --------
+    >>> drift = pv.nets.MLP([32, 2])
+    >>> z0 = pm.Normal("z0", shape=(y.shape[0], 2))
+    >>> z = pv.distributions.MarkovChain("z", z0, lambda z: pm.Normal.dist(z + drift(z), 0.3), 50)
+    """
+    count, named = limits.size("steps", steps), set(pm.modelcontext(None).named_vars.values())
+    first = pt.as_tensor(initial).astype(pytensor.config.floatX)
+    traces = [pt.as_tensor(x).swapaxes(0, 1) for x in sequences]
+    if not first.ndim or any(ShapeReader({}).shape(x)[0] != count for x in traces):
+        raise ValueError(
+            f"For {name!r}, initial needs the rows first, and each sequence the rows and then "
+            f"{count} steps. Broadcast them to those shapes."
+        )
+    state, entries = _step_like(first, 1), [_step_like(x, 2) for x in traces]
+    step = transition(state, *entries)
+    own = postorder([step], lambda var: () if var in named else inputs_of(var))
+    generators = [var for var in own if isinstance(var.type, RandomType)]
+    if not generators or step.ndim != state.ndim:
+        raise ValueError(
+            f"The transition of {name!r} must give a distribution with the state's shape, such as "
+            "pm.Normal.dist(0.9 * z, 0.1)."
+        )
+    fixed = invariants([step], [*entries, state, *generators])
+
+    def one_step(*values: Variable) -> tuple[Variable, dict[Variable, Variable]]:
+        fresh = {var: pytensor.shared(np.random.default_rng()) for var in generators}
+        (found,) = substitute([step], dict(zip([*entries, state, *fixed], values)) | fresh)
+        return found.astype(state.dtype), collect_default_updates([found])
+
+    def dist(start: Variable, *others: Variable) -> Variable:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            trace, _ = pytensor.scan(
+                one_step,
+                sequences=others[: len(traces)],
+                outputs_info=[pt.specify_shape(start, state.type.shape)],
+                non_sequences=others[len(traces) : -1],
+                n_steps=count,
+            )
+        return trace.swapaxes(0, 1)
+
+    shape = (first.shape[0], count, *state.type.shape[1:])
+    return pm.CustomDist(name, first, *traces, *fixed, dist=dist, shape=shape, dims=dims)

@@ -18,7 +18,16 @@ from pm_vae._q.families import Family, Params
 from pm_vae._q.flow import Flow
 from pm_vae._q.guide import Guide
 
-__all__ = ["IAF", "Diagonal", "Discrete", "FullRank", "Guide", "LowRank", "set_default"]
+__all__ = [
+    "IAF",
+    "Diagonal",
+    "Discrete",
+    "FullRank",
+    "Guide",
+    "LowRank",
+    "Recurrent",
+    "set_default",
+]
 
 
 @final
@@ -99,6 +108,20 @@ class IAF(Guide):
     def build(self, encoder: Encoder) -> tuple[Family, Params]:
         params = [encoder.loc, encoder.scale, encoder.output("context", self.flow_hidden, gain=1)]
         return Flow(f"{encoder.name}.flow", encoder.size, self.n_flows, self.flow_hidden), params
+
+
+@final
+@dataclass(frozen=True, kw_only=True)
+class Recurrent(Guide):
+    """Reads a series backwards, and draws each state given the one before.
+
+    It is the default for a variable with steps, in a model with a chain and a network. It takes the
+    options of `Guide`. The last of `hidden` is the size of its GRU, by default 32, or 64 for steps
+    of over 8 numbers. Other layers, or a `network`, read each step before that. By default it is
+    `given` the local variables that the model declares before its own.
+    """
+
+    is_recurrent: ClassVar[bool] = True
 
 
 @final

@@ -19,10 +19,11 @@ from pm_vae._base.validate import non_negative, one_of, warn_if_channels_first
 from pm_vae._graph.convolution import IMAGE, RESPONSE, Convolution
 from pm_vae._graph.dropout import Dropped, with_dropout
 from pm_vae._graph.interpret import ShapeReader
+from pm_vae._graph.recurrence import recur
 from pm_vae._graph.walk import leaves
 from pm_vae._model.parameters import Fixed, declare
 
-__all__ = ["MLP", "Conv2D", "ConvTranspose2D", "Dense", "Dropout", "LayerNorm", "Sequential"]
+__all__ = ["GRU", "MLP", "Conv2D", "ConvTranspose2D", "Dense", "Dropout", "LayerNorm", "Sequential"]
 
 _Function = Callable[[Variable], Variable]
 # With these, SELU keeps a mean of 0 and a variance of 1 from layer to layer.
@@ -262,6 +263,57 @@ class ConvTranspose2D(_Convolutional):
             for n, k, s, p in zip(area, self._kernel, self._stride, self._padding)
         ]
         return self._op(IMAGE, image, shape)(weight, x) + bias
+
+
+@final
+class GRU:
+    """A gated recurrent layer (Cho and others 2014), whose first state is zero.
+
+    ``gru(x)`` takes (rows, steps, inputs) and gives (rows, steps, size). In ``gru(x, mask)``, the
+    state passes unchanged through the steps where the mask, by (rows, steps), is false.
+
+    Parameters
+    ----------
+    size : int
+        The size of the state, which is the output at each step.
+    backwards : bool
+        Read from the last step to the first. The outputs stay in the order of the steps.
+    name : str
+        The prefix of its weights in ``approx.point_estimates``.
+    """
+
+    def __init__(self, size: int, *, backwards: bool = False, name: str = "gru") -> None:
+        self._size, self._backwards, self._name = limits.size("size", size), backwards, name
+        # Each gives the reset gate, the update gate and the candidate, side by side.
+        self._of_input = Dense(3 * self._size, lambda x: x, name=f"{name}.input")
+        self._of_state = Dense(3 * self._size, lambda x: x, name=f"{name}.state")
+
+    @property
+    def params(self) -> list[Variable]:
+        """The weights and biases, as shared variables, once the layer has been called."""
+        return [*self._of_input.params, *self._of_state.params]
+
+    def __call__(
+        self, x: Variable | np.ndarray, mask: Variable | np.ndarray | None = None
+    ) -> Variable:
+        tensor, size = pt.as_tensor(x), self._size
+        if tensor.ndim != 3:
+            raise ValueError(
+                f"{self._name!r} needs an input of shape (rows, steps, inputs), but got "
+                f"{tensor.ndim} dimension(s). For one number per step, pass x[..., None]."
+            )
+        driven = self._of_input(tensor)
+        drive, state = (pt.tensor(dtype=driven.dtype, shape=(None, n)) for n in (3 * size, size))
+        sequences, own = {drive: driven.swapaxes(0, 1)}, self._of_state(state)
+        gates = pt.sigmoid(drive[:, : 2 * size] + own[:, : 2 * size])
+        candidate = pt.tanh(drive[:, 2 * size :] + gates[:, :size] * own[:, 2 * size :])
+        following = state + gates[:, size:] * (candidate - state)
+        if mask is not None:
+            is_read = pt.tensor(dtype="bool", shape=(None,))
+            sequences[is_read] = pt.as_tensor(mask).astype("bool").T
+            following = pt.switch(is_read[:, None], following, state)
+        start = pt.zeros((tensor.shape[0], size))
+        return recur(sequences, {state: start}, [following], self._backwards)[0].swapaxes(0, 1)
 
 
 @final

@@ -8,6 +8,7 @@ import xarray as xr
 from scipy import sparse, stats
 
 import pm_vae as pv
+from pm_vae.cells._choice import chosen_cells
 from tests.truth import fit
 
 RNG = np.random.default_rng(0)
@@ -109,13 +110,41 @@ def test_normalized_expression(approx):
 
 
 @pytest.mark.slow
-def test_expression_as_in_another_batch(rng):
-    """Here both donors have the same mix of kinds."""
-    donor = np.arange(N) // (N // 2)
-    counts = rng.poisson(500 * proportions(KIND, donor))
+@pytest.mark.parametrize("donor", [np.arange(N) // (N // 2), DONOR], ids=["balanced", "not"])
+@pytest.mark.parametrize("has_effect", [True, False])
+def test_expression_as_in_another_batch(donor, has_effect, rng):
+    counts = rng.poisson(500 * proportions(KIND, donor * has_effect))
     approx = fit(model=pv.models.count_vae(counts, 2, batch=donor))
     moved = pv.cells.normalized_expression(approx, total=1, like=donor == 0)
     assert np.abs(np.log(moved / proportions(KIND, 0 * donor))).mean().max() < 0.15
+
+
+def test_a_change_that_the_decoder_never_learned_is_found():
+    untrained = fit(0, model=pv.models.count_vae(cells(), 2, layer="counts", batch="donor"))
+    found = pv.cells.differential_expression(untrained, KIND == 1, n_samples=1)
+    true = np.log2(proportions(1, DONOR).mean(axis=0) / proportions(0, DONOR).mean(axis=0))
+    np.testing.assert_allclose(found.log2_fold_change, true, rtol=0.1, atol=0.15)
+    assert (found.probability[:6] > 0.95).all() and (found.probability[6:] < 0.05).all()
+
+
+@pytest.mark.parametrize("is_paired", [True, False])
+def test_donors_are_the_replicates(is_paired, rng):
+    """Each donor, and each of its samples, has effects of its own. Ten genes have changed."""
+    sample = np.arange(1200) // 100
+    is_treated, donor = sample % 2 == 1, sample // 2 if is_paired else sample
+    logs = rng.normal(0, 0.5, (12, 200))[donor] + rng.normal(0, 0.2, (12, 200))[sample]
+    counts = rng.poisson(3 * np.exp(logs + 1.5 * np.outer(is_treated, np.arange(200) < 10)))
+    approx = fit(0, model=pv.models.count_vae(counts, 1, hidden=[]))
+    found = pv.cells.differential_expression(approx, is_treated, donor=donor, n_samples=1)
+    assert (found.probability[:10] > 0.5).sum() >= 9 and (found.probability[10:] > 0.5).sum() <= 2
+    truth = (1.5 * (np.arange(200) < 10) - np.log(0.95 + 0.05 * np.exp(1.5))) / np.log(2)
+    assert np.mean(np.abs(found.log2_fold_change - truth) < 2.5 * found.sd) > 0.85
+    if not is_paired:
+        by_cell = pv.cells.differential_expression(approx, is_treated, n_samples=1)
+        assert (by_cell.probability[10:] > 0.5).sum() > 30
+    for wrong, why in [(is_treated, "1 and 1 donors"), ("who", "not the fit's"), ([1], "shape")]:
+        with pytest.raises(ValueError, match=why):
+            pv.cells.differential_expression(approx, is_treated, donor=wrong)
 
 
 @pytest.mark.slow
@@ -161,7 +190,7 @@ def test_repeated_names_never_pick_other_cells():
         (["f", "a"], [0, 7]),
         (["c", "a", "c"], [0, 2, 4]),
     ]:
-        assert pv.cells._chosen("first", chosen, rows).tolist() == expected
+        assert chosen_cells("first", chosen, rows).tolist() == expected
     for chosen, why in [
         (first_sample, "'c', 'd', which other cells are called too"),
         (["a", "a"], "repeats 'a'"),
@@ -169,7 +198,7 @@ def test_repeated_names_never_pick_other_cells():
         (xr.DataArray(late[::-1]), "another order"),
     ]:
         with pytest.raises(ValueError, match=why):
-            pv.cells._chosen("first", chosen, rows)
+            chosen_cells("first", chosen, rows)
 
 
 @pytest.mark.parametrize("backed", [None, "r"])
@@ -190,3 +219,13 @@ def test_the_raw_of_an_anndata(backed, tmp_path):
             approx.encode(stored.raw[:, ::-1])
     with pytest.raises(ValueError, match="raw has no layers"):
         pv.models.count_vae(stored.raw, layer="counts")
+
+
+def test_genes_that_only_lose_their_share_are_not_called(rng):
+    is_treated, is_changed = np.arange(400) < 200, np.arange(60) < 10
+    counts = rng.poisson(5 * 8.0 ** np.outer(is_treated, is_changed))
+    approx = fit(0, model=pv.models.count_vae(counts, 1, hidden=[]))
+    found = pv.cells.differential_expression(approx, is_treated, n_samples=1)
+    np.testing.assert_array_equal(found.probability > 0.5, is_changed)
+    np.testing.assert_allclose(found.log2_relative_change, 3 * is_changed, atol=0.2)
+    np.testing.assert_allclose(found.log2_fold_change, 3 * is_changed - np.log2(13 / 6), atol=0.2)

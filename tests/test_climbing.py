@@ -100,7 +100,7 @@ def test_rows_generated_under_far_conditions_follow_them(sharp, useless, n_given
 def test_gaps_the_log_likelihood_and_the_diagnosis_climb_too(sharp, useless):
     exact = sharp.evidence()
     np.testing.assert_allclose(useless.gaps(steps=5)["log_evidence"], exact, atol=0.1)
-    found = useless.sample(3, log_likelihood=True).log_likelihood["obs"][0]
+    found = useless.sample(3, log_likelihood=True, calibrate=False).log_likelihood["obs"][0]
     np.testing.assert_allclose(found, np.broadcast_to(exact, (3, 24)), atol=0.1)
     text = useless.diagnose().notes["unreliable_evidence"]
     assert "100% of the rows needed more" in text and re.search(r"bounds -?0\.0\d ±", text)
@@ -122,7 +122,7 @@ def test_global_variables_are_averaged_over_and_each_draw_has_its_own_likelihood
     assert found["mcse"].max() < 0.3
     # The global draws move each row by several sds, so their ratios are noisy, but not biased.
     for n_samples, error in ((200, 0.15), (1600, 0.06)):
-        idata = approx.sample(40, log_likelihood=True, n_samples=n_samples)
+        idata = approx.sample(40, log_likelihood=True, n_samples=n_samples, calibrate=False)
         exact = [truth.evidence(0, shift) for shift in idata.posterior["shift"].values[0]]
         assert np.abs(idata.log_likelihood["obs"].values[0] - exact).mean() < error
 

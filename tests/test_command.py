@@ -11,6 +11,7 @@ import pytest
 from matplotlib.image import imread
 
 from pm_vae.__main__ import _large_digits, _main
+from tests.cases import sampled
 
 ROOT = Path(__file__).parents[1]
 PICTURES = ["elbo_trace.png", "latent_space.png", "reconstructions.png", "samples.png"]
@@ -41,6 +42,7 @@ def test_an_output_folder_that_is_a_file_ends_it_at_once(tmp_path, capsys):
     assert "taken" in capsys.readouterr().err and (tmp_path / "taken").read_text() == "kept"
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_mnist_reaches_minus_100_in_ten_epochs(real_data, tmp_path, capsys):
     _main(["--data", "mnist", "--out", str(tmp_path)])
@@ -48,7 +50,7 @@ def test_mnist_reaches_minus_100_in_ten_epochs(real_data, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", sampled(["wheel", "git"], ["wheel"]))
 def test_an_installed_copy_runs_outside_the_checkout(origin, tmp_path):
     def python(*arguments, **options):
         command = [sys.executable, *map(str, arguments)]

@@ -62,6 +62,7 @@ def test_radiata_pine_on_every_rung(rung, real_data):
     assert_table(pv.compare({name: on_rung(rung, pine(name)) for name in PINE}), PINE)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("rung", ["reweighted", "nuts", "moves", "nutpie"])
 def test_pima_on_every_rung(rung, real_data):
@@ -79,6 +80,7 @@ def test_hundreds_of_skewed_values_from_nutpie_are_annealed(rng):
     assert abs(total - stats.nbinom.logpmf(y, 2, 0.5).sum()) < 3 * error < 1.5
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_switchpoint_from_pymc_has_its_marginal_likelihood(rng):
     y = rng.poisson(np.repeat([4, 1.5], 15))
@@ -199,6 +201,7 @@ def test_a_model_that_reads_what_another_explains_is_refused(rng):
         pv.compare({"one": regression("a", "b"), "other": regression("b", "a")}, data)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_model_without_global_variables_has_a_true_error():
     y = np.tile([0, 0, 1, 3, 10, 10, 5, 2, 0, 9], 30)

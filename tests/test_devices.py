@@ -69,6 +69,7 @@ def test_three_devices_equal_one(single, start, tmp_path):
     assert_same_as_on_one_device(tmp_path / "fit", single)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_two_processes_equal_one_though_one_is_killed_on_the_way(single, start, tmp_path):
     path, port = tmp_path / "fit", free_port()

@@ -55,7 +55,7 @@ def test_collapsed(digits):
 @pytest.mark.slow
 def test_overfitted(digits):
     approx = fit(1000, model=pv.models.vae(digits.x_train[:30], 4))
-    assert "patience" in approx.diagnose(digits.x_test).warnings["overfitted"]
+    assert "Leave out n and epochs" in approx.diagnose(digits.x_test).warnings["overfitted"]
     assert "not checked" in approx.diagnose().notes["overfitted"]
 
 

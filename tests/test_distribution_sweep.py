@@ -18,6 +18,7 @@ from pm_vae._model.validity import invalid_parameters
 from pm_vae._problem.checks import require_sound
 from pm_vae._problem.read import Source, read_structure
 from pm_vae._problem.start import at_priors
+from tests.cases import sampled
 from tests.catalogue import CATALOGUE, exported
 from tests.truth import fit
 
@@ -194,7 +195,7 @@ def test_density_is_pymcs_however_the_rows_are_declared(name, role):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("role", ROLES)
-@pytest.mark.parametrize("part", range(5))
+@pytest.mark.parametrize("part", sampled(range(5), [0]))
 def test_steps_are_finite(role, part):
     names = [name for name in exported() if not is_refused(name, role)][part::5]
     approx = fit(5, model=declare(names, role, WAYS[part]))

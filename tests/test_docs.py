@@ -9,9 +9,12 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
+from tests.cases import sampled
+
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 MANUAL = sorted(ROOT.glob("docs/*.md"))
+SERIES = ROOT / "docs" / "series.md"
 PAGES = [README, *MANUAL]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 OFFLINE = """
@@ -57,6 +60,7 @@ def posterior_of_patients(counts):
     }
 
 
+@pytest.mark.slow
 def test_the_readme_gives_a_fit_and_the_posterior_of_its_patients(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = assert_gives_a_fit(README)
@@ -67,8 +71,37 @@ def test_the_readme_gives_a_fit_and_the_posterior_of_its_patients(tmp_path, monk
         np.testing.assert_allclose(draws.std(("chain", "draw")), sd, rtol=0.12, err_msg=name)
 
 
+def posterior_of_regimes(signal, is_seen):
+    """The means and sds of the manual's hidden Markov model, on a grid."""
+    axes = np.linspace(-0.2, 0.2, 17), np.linspace(1.8, 2.2, 17), np.linspace(0.85, 0.95, 17)
+    points = np.stack(np.meshgrid(*axes), axis=-1).reshape(-1, 3)
+    means, stay = points[:, None, :2], points[:, 2, None, None]
+    mass = np.full((len(points), len(signal), 2), 0.5)
+    for x, seen in zip(signal.T[..., None], is_seen.T[..., None]):
+        mass = mass * np.where(seen, stats.norm.pdf(x - means), 1)
+        mass = stay * mass + (1 - stay) * mass[..., ::-1]
+    log_prior = stats.norm.logpdf(points[:, :2], 0, 3).sum(1) + stats.beta.logpdf(
+        points[:, 2], 2, 2
+    )
+    weights = special.softmax(np.log(mass.sum(axis=2)).sum(axis=1) + log_prior)
+    mean = weights @ points
+    return mean, np.sqrt(weights @ (points - mean) ** 2)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(blocks, MANUAL)), ids=lambda page: page.name)
+def test_the_page_on_series_has_the_posterior_of_its_hidden_markov_model():
+    names = assert_gives_a_fit(SERIES)
+    posterior = names["idata"].posterior
+    draws = np.dstack([posterior["means"], posterior["stay"]]).reshape(-1, 3)
+    mean, sd = posterior_of_regimes(names["signal"], names["is_seen"])
+    np.testing.assert_allclose((draws.mean(axis=0) - mean) / sd, 0, atol=0.15)
+    np.testing.assert_allclose(draws.std(axis=0), sd, rtol=0.12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [x for x in MANUAL if blocks(x) and x != SERIES], ids=lambda page: page.name
+)
 def test_the_code_of_a_page_gives_a_fit(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert_gives_a_fit(page)
@@ -88,7 +121,11 @@ def test_a_notebook_is_stored_with_its_outputs(path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    sampled(NOTEBOOKS, [NOTEBOOKS[2], NOTEBOOKS[5], NOTEBOOKS[7]]),
+    ids=lambda path: path.stem,
+)
 def test_a_notebook_runs_on_packaged_data(path, tmp_path, monkeypatch):
     from nbclient import NotebookClient
 

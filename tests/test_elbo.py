@@ -73,7 +73,9 @@ def test_both_forms_estimate_the_same_bound(linear, kl):
 @pytest.mark.parametrize("batch_size", [10, 100])
 def test_global_mean_matches_its_exact_posterior(batch_size):
     truth = Hierarchy()
-    draws = fit(model=truth.model(), batch_size=batch_size).sample(4000, var_names="mu")
+    draws = fit(model=truth.model(), batch_size=batch_size).sample(
+        4000, var_names="mu", calibrate=False
+    )
     mu = draws.posterior["mu"]
     assert abs(mu.mean() - truth.mean) < 0.25 * truth.sd
     # Mean field has the precision of mu given z.
@@ -87,7 +89,7 @@ def test_a_q_given_the_global_variable_recovers_its_sd():
     approx = fit(model=truth.model(), local_rv={"z": guide})
     exact = stats.multivariate_normal(np.zeros(100), 4 + 1.25 * np.eye(100)).logpdf(truth.y)
     assert approx.elbo(n_samples=2000)["elbo"].sum() == pytest.approx(exact, abs=0.3)
-    mu = approx.sample(4000, var_names="mu").posterior["mu"]
+    mu = approx.sample(4000, var_names="mu", calibrate=False).posterior["mu"]
     assert mu.std() == pytest.approx(truth.sd, rel=0.07)
 
 
@@ -102,7 +104,7 @@ def test_without_local_variables_it_agrees_with_advi(rng):
     with pm.Model():
         beta, sigma = pm.Normal("beta", 0, 3, shape=2), pm.HalfNormal("sigma", 2)
         pm.Normal("obs", pm.Data("x", x) @ beta, sigma, observed=y)
-        ours = fit(batch_size=20, global_guide="meanfield").sample(4000).posterior
+        ours = fit(batch_size=20, global_guide="meanfield").sample(4000, calibrate=False).posterior
         advi = pm.fit(
             15_000, obj_optimizer=pm.adam(learning_rate=1e-3), random_seed=1, progressbar=False
         )
@@ -120,7 +122,7 @@ def test_full_rank_global_guide_finds_the_exact_covariance(rng):
     with pm.Model():
         mean = pm.Normal("a", 0, 3) + pm.Data("x", x) @ pm.Normal("beta", 0, 3, shape=2)
         pm.Normal("obs", mean, 0.7, observed=y)
-        draws = fit(global_guide="fullrank").sample(4000).posterior
+        draws = fit(global_guide="fullrank").sample(4000, calibrate=False).posterior
     design = np.c_[np.ones(80), x]
     cov = np.linalg.inv(np.eye(3) / 9 + design.T @ design / 0.49)
     found = np.c_[draws["a"].values[0], draws["beta"].values[0]]
@@ -145,7 +147,7 @@ def test_posterior_means_agree_with_nuts(rng):
         tau = pm.HalfNormal("tau", 1)
         z = pm.Normal("z", means[pm.Data("group", group)], tau)
         pm.Poisson("obs", pm.math.exp(z)[:, None], observed=pm.Data("y", counts))
-        ours = fit().sample(2000).posterior
+        ours = fit().sample(2000, calibrate=False).posterior
         nuts = pm.sample(1500, chains=2, cores=1, random_seed=1, progressbar=False).posterior
     for name in ("means", "tau", "z"):
         dims = ("chain", "draw")

@@ -29,6 +29,7 @@ def test_identity_for_linear_gaussian(linear, shift, widen):
     assert (found["pareto_k"] < 0.7).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [0.95, 0.2])
 def test_identity_for_gamma_poisson(factor):
     y = np.arange(30)
@@ -63,7 +64,10 @@ def test_pareto_k_flags_a_q_that_is_too_narrow(linear):
 def test_evidence_with_a_global_variable_is_the_predictive_density():
     model = Hierarchy(5).model()
     approx = fit(500, model=model, local_rv={"z": pm.Normal.dist(model["y"], 0.7)})
-    mu, new = approx.sample(20_000, var_names="mu").posterior["mu"].values, np.array([2.0, 3, 4])
+    mu, new = (
+        approx.sample(20_000, var_names="mu", calibrate=False).posterior["mu"].values,
+        np.array([2.0, 3, 4]),
+    )
     exact = stats.norm.logpdf(new, mu.mean(), np.sqrt(1.25 + mu.var()))
     np.testing.assert_allclose(approx.log_evidence(new, 5000)["log_evidence"], exact, atol=0.03)
 
@@ -85,6 +89,7 @@ def test_gaps_split_into_their_exact_parts():
     np.testing.assert_allclose(refined["z_sd"].mean("row"), best_sd, rtol=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "has_global"), [(1, False), (3, False), (3, True)])
 def test_results_do_not_depend_on_chunks_or_company(size, has_global, rng):
     y = rng.normal(size=(size, size))

@@ -106,7 +106,7 @@ def test_written_family(name):
     assert_mean(approx.elbo(n_samples=90)["elbo"], exact_elbo(name, values))
 
     encoded, (mean, variance) = approx.encode(), moments(scipy_q(*values))
-    assert_mean(approx.sample(20).posterior["z"].values.reshape(20 * N, -1), mean)
+    assert_mean(approx.sample(20, calibrate=False).posterior["z"].values.reshape(20 * N, -1), mean)
     if "z_probs" in encoded:
         np.testing.assert_allclose(np.ravel(encoded["z_probs"][0])[: len(values)], values, 1e-5)
     else:
@@ -216,6 +216,7 @@ def test_mixture_prior_learns_the_clusters(rng):
     assert (approx.generate(2000)["obs"] < 0).mean() == pytest.approx((y < 0).mean(), abs=0.04)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 600])
 def test_vamp_prior_is_the_mean_of_q_at_its_inputs(count, rng):

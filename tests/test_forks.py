@@ -23,7 +23,7 @@ ROUTES = {
     "load": lambda approx: pv.load(INHERITED["path"], TRUTH.model()).elbo(),
     "compiled": lambda approx: approx.elbo(),
     "not compiled": lambda approx: approx.log_evidence(),
-    "draws": lambda approx: approx.sample(5),
+    "draws": lambda approx: approx.sample(5, calibrate=False),
     "refine": lambda approx: approx.refine(5, progressbar=False),
     "calibrate": lambda approx: approx.calibrate(progressbar=False),
     "diagnose": lambda approx: approx.diagnose(),

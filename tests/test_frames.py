@@ -52,6 +52,7 @@ def approx():
     return fitted
 
 
+@pytest.mark.slow
 def test_the_fits_own_rows(approx):
     filled = approx.impute(n_samples=10, as_frame=True)
     for frame in (filled, *approx.impute(n_samples=10, draws=2, as_frame=True)):
@@ -89,6 +90,7 @@ def test_covariates_of_a_written_model(form):
     }
 
 
+@pytest.mark.slow
 def test_whole_numbers_with_holes_in_polars():
     frame = pl.DataFrame({"ticks": [None, *TICKS[1:].tolist()], "x": RNG.normal(size=40)})
     approx = fit(0, model=pv.models.tabular_vae(frame, 1, hidden=[4]))

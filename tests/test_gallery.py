@@ -112,7 +112,7 @@ def factor_analysis(rng):
 
 
 def assert_recovers(model, truth):
-    draws = fit(4000, model=model).sample(300, random_seed=0).posterior
+    draws = fit(4000, model=model).sample(300, random_seed=0, calibrate=False).posterior
     for name, value in truth.items():
         found = draws[name].mean(("chain", "draw"))
         np.testing.assert_allclose(found, value, atol=0.15, err_msg=name)

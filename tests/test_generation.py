@@ -62,6 +62,7 @@ def test_complete_rows_leave_nothing_to_draw(linear, untrained):
         np.testing.assert_array_equal(untrained.generate(2, linear.x[:2])["obs"], linear.x[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2.0, 9.0, 40.0])
 def test_both_modes_of_a_condition_are_reached(size):
     """The prior reaches the first condition often, the second seldom and the third never."""
@@ -78,6 +79,7 @@ def test_both_modes_of_a_condition_are_reached(size):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("y", [2.0, 12.0])
 def test_a_cause_is_drawn_given_its_effect_under_a_global_variable(y):
     with pm.Model():
@@ -90,6 +92,7 @@ def test_a_cause_is_drawn_given_its_effect_under_a_global_variable(y):
         assert_follows(np.c_[drawn["x"], drawn["y"]], np.array([1, 2]), cov, [NAN, y])
 
 
+@pytest.mark.slow
 def test_a_class_and_a_positive_value_behind_a_far_condition():
     with pm.Model():
         kind = pm.Categorical("kind", [0.9, 0.1], observed=np.arange(9) % 2)
@@ -157,6 +160,7 @@ def test_a_part_of_a_multinomial_row_is_refused():
             fit(0).generate(5, [[0.2, NAN, NAN]])
 
 
+@pytest.mark.slow
 def test_a_table_is_given_any_of_its_columns(rng):
     is_pro = rng.random(400) < 0.3
     users = pd.DataFrame({"plan": np.where(is_pro, "pro", "free"), "age": rng.normal(40, 5, 400)})

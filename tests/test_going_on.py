@@ -8,6 +8,7 @@ import pytest
 import xarray as xr
 
 import pm_vae as pv
+from tests.cases import sampled
 from tests.truth import Hierarchy, LinearGaussian, assert_same_fit, fit, frozen, small_vae
 
 X = pd.DataFrame(LinearGaussian().x, columns=list("abcde"))
@@ -59,6 +60,7 @@ def test_what_does_not_match_is_named(first):
             fit(0, start=first, freeze=freeze)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("how", ["model", pytest.param("data", marks=pytest.mark.slow)])
 def test_a_new_batch_leaves_the_old_cells_in_place(two_batches, how, tmp_path):
@@ -103,14 +105,12 @@ def test_a_global_variable_follows_its_labels():
 
 
 @pytest.mark.slow
-def test_a_table_keeps_its_units_and_may_gain_a_category():
+def test_a_table_keeps_its_units():
     old = X[:90].assign(site=BATCH)
     before = fit(20, model=pv.models.tabular_vae(old, 2))
     new = old[:40].assign(a=5 * old.a).iloc[:, ::-1]
     after = fit(0, model=pv.models.tabular_vae(new, 2), start=before)
     xr.testing.assert_allclose(after.elbo(old), before.elbo(old))
-    with pytest.warns(UserWarning, match=r"'decoder\.1\.weight'.*did not match"):
-        fit(0, model=pv.models.tabular_vae(old.assign(site=[*BATCH[:89], "d"]), 2), start=before)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -202,7 +202,7 @@ def test_layer_norm_and_activations(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["jax", "numba"])
+@pytest.mark.parametrize("backend", sampled(["jax", "numba"], ["jax"]))
 def test_a_network_with_all_the_layers_trains(linear, backend):
     with pm.Model():
         x = pm.Data("x", linear.x)

@@ -111,6 +111,7 @@ def predictions_beside():
     _observe(u[IDX, 0], u[IDX, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "declare",
     [
@@ -177,6 +178,7 @@ def survival():
     return fit(2, model=model, local_rv=["u"]), own, _integrated(terms)
 
 
+@pytest.mark.slow
 def test_outcomes_and_covariates_at_both_levels(survival):
     approx, _, evidence = survival
     np.testing.assert_allclose(approx.log_evidence()["log_evidence"], evidence, atol=0.02)
@@ -343,7 +345,7 @@ def test_bambi(noncentered):
     assert len(_roles(approx)) == 2
     found = approx.encode(var_names=["1|idx", "t|idx"], n_samples=10)
     assert found["t|idx_mean"]["idx__factor_dim"].values.tolist() == sorted(set(frame.idx))
-    assert approx.sample(5).posterior["1|site"].shape == (1, 5, 3)
+    assert approx.sample(5, calibrate=False).posterior["1|site"].shape == (1, 5, 3)
 
 
 @pytest.mark.slow
@@ -356,6 +358,8 @@ def test_the_correlation_of_intercepts_and_slopes(real_data):
         mean = u[idx, 0] + u[idx, 1] * frame.day.to_numpy() / 365.25
         pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=np.log(frame.bili))
         approx = fit(group="auto")
-    found = approx.sample(500, var_names=["cov_corr"]).posterior["cov_corr"][0, :, 0, 1]
+    found = approx.sample(500, var_names=["cov_corr"], calibrate=False).posterior["cov_corr"][
+        0, :, 0, 1
+    ]
     assert found.values.mean() == pytest.approx(0.42, abs=0.04)
     assert 0.05 < found.std() < 0.1

@@ -97,7 +97,7 @@ def test_future_observations_are_predicted_in_the_order_given(known):
 
 
 def test_draws_serve_pymc_and_have_each_groups_correlation(known):
-    idata, (mean, cov, _) = known.sample(2000), exact(TRAIN, range(60))
+    idata, (mean, cov, _) = known.sample(2000, calibrate=False), exact(TRAIN, range(60))
     u = idata.posterior["u"].values[0] - mean
     found = np.einsum("dgi,dgj->gij", u, u) / 2000
     sd = np.sqrt(np.diagonal(cov, axis1=1, axis2=2))
@@ -137,7 +137,7 @@ def test_global_posterior_and_leaving_a_group_out():
     sd = np.sqrt(np.diag(cov))
     np.testing.assert_array_less(np.abs(approx.mean.eval() - cov @ sum(pulls)) / sd, 0.15)
     np.testing.assert_allclose(approx.std.eval(), sd, rtol=0.1)
-    idata = approx.sample(300, log_likelihood=True, n_samples=10)
+    idata = approx.sample(300, log_likelihood=True, n_samples=10, calibrate=False)
     assert idata.log_likelihood["y"].dims == ("chain", "draw", "patient")
     beta = idata.posterior["beta"].values[0, 7]
     moved = TRAIN.assign(y=TRAIN.y - (beta - BETA) @ np.stack([np.ones(len(TRAIN)), TRAIN.t]))
@@ -235,6 +235,7 @@ def test_data_in_place_of_the_models_own():
     np.testing.assert_allclose(found, exact(labelled)[2], atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_numba_takes_the_same_steps():
     options = {"group": "idx", "batch_size": 16}

@@ -50,6 +50,7 @@ def test_a_forecast_remembers_the_group(approx, form):
         np.testing.assert_array_less(np.abs(found["y"] - mean) / sd, 0.07)
 
 
+@pytest.mark.slow
 def test_every_result_has_the_history_and_only_the_rows_given(approx):
     mean, sd = forecast(NEXT, TRAIN)
     frame = approx.impute(NEXT, 4000, as_frame=True)
@@ -142,6 +143,7 @@ def test_a_date_is_found_in_any_form():
         assert _level_of(approx, "g", label) == pytest.approx(4, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_groups_with_equal_contents_have_errors_of_their_own():
     idx, y = np.repeat(np.arange(400), 3), np.tile([1, 0, 0], 400)
     with pm.Model():

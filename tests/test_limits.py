@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytest
 from hypothesis import given, settings
@@ -55,6 +56,8 @@ def requests(approx):
     yield "latent size", lambda: pv.models.vae(X > 0, 10**6, weight_sigma=1)
     yield "latent size", lambda: pv.models.mixture_vae(X > 0, 10**5, 10**5)
     yield "latent size", lambda: fit(model=pv.models.factor_analysis(X, 10**5))
+    yield "latent size", lambda: pv.models.tabular_vae(pd.DataFrame(X), 10**5)
+    yield "latent size", lambda: pv.models.sequence_vae(X[..., None] > 0, 10**5)
     yield "hidden is", lambda: pv.models.count_vae(fits.COUNTS, hidden=[HUGE])
     yield "n_flows is", lambda: pv.guides.IAF(10**6)
     yield "'z'.*latent size", lambda: written(1, (40, 10**9))

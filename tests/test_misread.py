@@ -244,6 +244,7 @@ def test_codes_are_told_on_every_route(approx):
     assert all(x.count("'rating' has -9 apart") == 1 for x in messages), messages
 
 
+@pytest.mark.slow
 def test_a_named_likelihood_holds_for_the_fit_and_for_new_rows():
     frame = CLEAN.assign(height=with_code(CLEAN.height, -999))
     with warnings.catch_warnings(action="error", category=UserWarning):

@@ -113,7 +113,7 @@ def test_rows_unlike_the_training_rows_get_their_posterior(width, rng, tmp_path)
     sd = (1 + np.isfinite(new).sum(axis=1)) ** -0.5
     mean = np.nansum(new, axis=1) * sd**2
 
-    found, draws = approx.encode(new), approx.sample(2000, new).predictions["z"][0]
+    found, draws = approx.encode(new), approx.sample(2000, new, calibrate=False).predictions["z"][0]
     for means, sds in [(found["z_mean"], found["z_sd"]), (draws.mean("draw"), draws.std("draw"))]:
         np.testing.assert_allclose(((means - mean) / sd)[:6], 0, atol=0.15)
         np.testing.assert_allclose(sds[:6], sd[:6], rtol=0.1)

@@ -125,7 +125,7 @@ def test_a_series_without_local_variables_is_fitted_whole(rng):
     with pm.Model():
         slope = pm.Normal("slope", shape=1)
         pm.AR("obs", slope, 1, init_dist=pm.Normal.dist(), observed=pm.Data("y", y))
-        draws = fit(2000).sample(2000, random_seed=0).posterior["slope"]
+        draws = fit(2000).sample(2000, random_seed=0, calibrate=False).posterior["slope"]
         with pytest.raises(ValueError, match=r"^'obs' cannot be minibatched"):
             fit(1, data=y[:100])
     precision = 1 + y[:-1] @ y[:-1]
@@ -139,7 +139,7 @@ def test_rows_dealt_out_by_a_mask():
         z, high = pm.Normal("z", shape=N), y > 0
         pm.Normal("all", z, 1, observed=y)
         pm.Normal("again", z[high], 1, observed=y[high])
-        draws = fit(3000).sample(4000, random_seed=0).posterior["z"]
+        draws = fit(3000).sample(4000, random_seed=0, calibrate=False).posterior["z"]
     expected = np.where(high, 2 * y / 3, y / 2)
     np.testing.assert_allclose(draws.mean(("chain", "draw")), expected, atol=0.08)
 
@@ -183,7 +183,7 @@ def test_any_name_and_nested_models():
             z = pm.Normal("a b", pm.Normal("x[0]"), shape=N)
         mean = z + pm.Normal("float32") + pm.Normal("1|g_sigma")
         pm.Normal("double", mean, observed=pm.Data("int", Y[:, 0]))
-        assert fit(2).sample(3).posterior["1|part::a b"].shape == (1, 3, N)
+        assert fit(2).sample(3, calibrate=False).posterior["1|part::a b"].shape == (1, 3, N)
 
 
 @pytest.mark.parametrize("initval", [None, np.tile([5.0, 6, 7], (N, 1))], ids=["none", "given"])
@@ -203,7 +203,7 @@ def test_a_transform_on_a_labelled_variable_is_kept(transform, high):
     with pm.Model(coords={"row": range(N), "k": range(3)}):
         z = pmd.Normal("z", dims=("k", "row"), default_transform=transform)
         pmd.Normal("obs", z, observed=pmd.Data("y", Y, dims=("row", "k")), dims=("row", "k"))
-        draws = fit(0).sample(20).posterior["z"]
+        draws = fit(0).sample(20, calibrate=False).posterior["z"]
     assert draws.min() > 0 and draws.max() < high
 
 

@@ -56,6 +56,7 @@ def test_continuous_bernoulli_is_a_distribution(logit):
     assert stats.kstest(draws, lambda v: np.interp(v, x, cdf)).pvalue > 0.01
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_vae_for_grey_pixels_and_with_a_fixed_scale():
     x = pv.datasets.digits().x_train / 255
@@ -65,6 +66,7 @@ def test_vae_for_grey_pixels_and_with_a_fixed_scale():
         assert np.mean((approx.reconstruct(n_samples=10)["obs"] - x) ** 2) < 0.45 * x.var(0).mean()
 
 
+@pytest.mark.slow
 def test_conditional_vae_follows_its_covariate(rng, tmp_path):
     age = rng.uniform(20, 80, 800)
     x = rng.normal(age[:, None] * [0.1, -0.1, 0], 0.5)
@@ -84,7 +86,9 @@ def independent_pixels(digits):
     "build",
     [
         lambda x: pv.models.conv_vae(x, 4, channels=[8, 16]),
-        lambda x: pv.models.vae(x, 4, hidden=[16], weight_sigma=2),
+        pytest.param(
+            lambda x: pv.models.vae(x, 4, hidden=[16], weight_sigma=2), marks=pytest.mark.exhaustive
+        ),
     ],
     ids=["convolutional", "weight priors"],
 )

@@ -59,6 +59,7 @@ def test_convolutions(backend, layer, reference, stride, padding, zeros, rng):
     np.testing.assert_allclose(by_kernel, slope(lambda v: loss(image, v), kernel), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-12), ("float32", 3e-5)])
 @pytest.mark.parametrize(
     ("layer", "padding"), [(Conv2D, "valid"), (Conv2D, (2, 1)), (ConvTranspose2D, (0, 1))]

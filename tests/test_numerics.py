@@ -169,5 +169,5 @@ def test_ordered_cutpoints_are_recovered_whatever_lay_in_memory(monkeypatch):
         cut = pm.Normal("cut", [-1, 0, 1], 2, transform=pm.distributions.transforms.ordered)
         z = pm.Normal("z", shape=(1000, 1))
         pm.OrderedLogistic("obs", z * np.ones(6), cut, observed=answers, compute_p=False)
-        draws = fit(2000).sample(100, random_seed=1).posterior["cut"]
+        draws = fit(2000).sample(100, random_seed=1, calibrate=False).posterior["cut"]
     np.testing.assert_allclose(draws.mean(("chain", "draw")), cuts, atol=0.15)

@@ -45,7 +45,7 @@ def test_files_fit_and_score_exactly(kind, tmp_path):
 def test_each_epoch_has_every_row_once(n_rows, batch_size, kind):
     batch_size = min(batch_size, n_rows)
     dataset = Dataset({"x": Table("x", np.arange(n_rows))}, n_rows)
-    order = kind(dataset, batch_size, 0, np.arange(batch_size))
+    order = kind(dataset, batch_size, 0, np.arange(batch_size), np.zeros(0, int))
     rows = order.read(np.arange(2 * order.steps_per_epoch))["x"].reshape(2, -1)[:, :n_rows]
     np.testing.assert_array_equal(np.sort(rows), [np.arange(n_rows)] * 2)
 

@@ -58,7 +58,7 @@ def test_new_rows_may_leave_the_label_out(classified):
 
 @pytest.mark.slow
 def test_draws_of_a_label(classified):
-    drawn = classified.sample(400).posterior["y"][0].to_numpy()
+    drawn = classified.sample(400, calibrate=False).posterior["y"][0].to_numpy()
     completed = classified.impute(n_samples=50, draws=100)["y"].to_numpy()
     for values in (drawn, completed):
         assert np.all(values[:, ~HIDDEN] == CLASSES[~HIDDEN])
@@ -195,6 +195,7 @@ def test_what_cannot_be_latent_is_refused_by_name():
         fit(1, model=regression("variable"), local_rv={"age": pv.guides.FullRank()})
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_vae_with_few_labels_classifies_digits(digits, tmp_path):
     labels = pd.Series(digits.y_train).where(lambda y: y.groupby(y).cumcount() < 10)

@@ -17,7 +17,7 @@ def test_a_rows_variables_get_one_q_with_correlations():
     with pm.Model():
         a, b = (pm.Normal(name, shape=(200, 1)) for name in "ab")
         pm.Normal("x", a * truth.w[0] + b * truth.w[1] + truth.b, truth.sigma, observed=truth.x)
-        draws = fit(3000).sample(500).posterior
+        draws = fit(3000).sample(500, calibrate=False).posterior
     z = np.concatenate([draws["a"][0], draws["b"][0]], axis=-1) - truth.mean(truth.x)
     np.testing.assert_allclose(np.cov(z.reshape(-1, 2).T), truth.cov, rtol=0.15)
 
@@ -70,7 +70,9 @@ def test_diagnose_says_when_it_could_not_check(tmp_path):
 def test_a_short_fit_is_not_converged_though_its_rate_has_decayed(digits, steps):
     approx = fit(steps, model=pv.models.vae(digits.x_train, 4))
     before = approx.elbo()
-    assert "not_converged" in approx.diagnose().warnings
+    # After 20 epochs, only new rows can tell a gain from overfitting.
+    held_out = digits.x_test if steps > 20 * len(digits.x_train) / 128 else None
+    assert "not_converged" in approx.diagnose(held_out).warnings
     assert len(approx.hist) == steps and approx.elbo().equals(before)
 
 
@@ -103,6 +105,7 @@ def test_raw_covariates_and_exposures(as_points):
         np.testing.assert_allclose(approx.std.eval(), np.diag(cov) ** 0.5, rtol=0.25)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("group", [None, "idx"])
 def test_raw_covariates_beside_local_variables(group, tmp_path):
@@ -122,6 +125,7 @@ def test_raw_covariates_beside_local_variables(group, tmp_path):
     np.testing.assert_allclose(loaded.hist, approx.refine(5, progressbar=False).hist)
 
 
+@pytest.mark.slow
 def test_a_few_precise_units_among_many_vague_ones(rng):
     se = np.ones(5000)
     precise = np.arange(20) * 250
@@ -140,6 +144,7 @@ def test_a_few_precise_units_among_many_vague_ones(rng):
     np.testing.assert_allclose(errors.mean(axis=0), 0, atol=0.15)
 
 
+@pytest.mark.slow
 def test_the_log_likelihoods_of_skewed_groups_add_up(rng):
     group = np.repeat(np.arange(400), 6)
     y = rng.random(2400) < special.expit(rng.normal(-1.5, 4, 400)[group])

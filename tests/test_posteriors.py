@@ -4,12 +4,19 @@ import pytest
 
 import pm_vae as pv
 from benchmarks import gallery, mixed_models, posteriors, stand_in
+from tests.cases import sampled
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
 REAL = ["toenail", "sleepstudy", "pbcseq", "epil", "theoph", "retinopathy"]
 
 
-@pytest.mark.parametrize("name", [*REAL, "random_walk", "measurement_error", "ordered_mixture"])
+@pytest.mark.parametrize(
+    "name",
+    sampled(
+        [*REAL, "random_walk", "measurement_error", "ordered_mixture"],
+        ["toenail", "theoph", "random_walk"],
+    ),
+)
 def test_each_global_mean_and_sd(name, request):
     if name in REAL:
         request.getfixturevalue("real_data")

@@ -56,7 +56,7 @@ def test_a_hierarchy_of_timestamps(prior_mean, rng):
         z = pm.Normal("z", mu, 1, shape=200)
         pm.Normal("obs", z, 0.5, observed=y)
         approx = fit(3000)
-    draws = approx.sample(500).posterior["mu"] - y.mean()
+    draws = approx.sample(500, calibrate=False).posterior["mu"] - y.mean()
     assert abs(draws.mean()) < 0.05 and 0.05 < draws.std() < 0.1
     found = approx.encode()
     np.testing.assert_allclose(found["z_mean"] - y, 0.2 * (y.mean() - y), atol=0.08)
@@ -68,7 +68,7 @@ def test_a_tight_prior_keeps_its_start_away_from_the_data(rng):
     with pm.Model():
         level = pm.Normal("effect", 0, 1) + pm.Flat("base", shape=2)[np.arange(50) % 2]
         pm.Normal("obs", level, observed=EPOCH + rng.normal(size=50))
-        draws = fit(0).sample(100).posterior
+        draws = fit(0).sample(100, calibrate=False).posterior
     assert abs(draws["effect"].mean()) < 0.1 and abs(draws["base"] - EPOCH).max() < 1
 
 

@@ -27,6 +27,7 @@ PAY, ILL = RNG.lognormal(3, 0.5, N), RNG.random(N) < 0.4
 VISITS = np.repeat(np.arange(N), 3)
 SCORES = RNG.normal(PAY[VISITS], 1)
 TABLE = pd.DataFrame({"pay": PAY, "ill": ILL, "score": SCORES[::3]}, PEOPLE)
+HOLED = TABLE.mask(TABLE > 30)
 
 
 def _rows():
@@ -63,6 +64,13 @@ def _long_data():
     return pd.DataFrame({"who": np.array(PEOPLE)[VISITS], "score": SCORES})
 
 
+def _series():
+    visits = _long_data().assign(year=np.repeat(RECORDS, 3) + np.tile([0, 1, 3], N))
+    return pv.models.sequence_vae(
+        visits, 1, hidden=[4], likelihood="normal", unit="who", time="year"
+    )
+
+
 KINDS = {
     "rows": lambda: {"model": _rows(), "validation": 0.2},
     "groups": lambda: {"model": _long(), "group": "who"},
@@ -71,8 +79,9 @@ KINDS = {
     "global groups": lambda: {"model": _long()},
     "whole": lambda: {"model": _whole()},
     "builder": lambda: {"model": pv.models.factor_analysis(TABLE.astype(float), 1)},
-    "table": lambda: {"model": pv.models.tabular_vae(TABLE.mask(TABLE > 30), 2, hidden=[4])},
+    "table": lambda: {"model": pv.models.tabular_vae(HOLED, 2, hidden=[4])},
     "cells": lambda: {"model": _cells()},
+    "series": lambda: {"model": _series()},
 }
 
 
@@ -83,14 +92,15 @@ def _numbers_in(value):
     return [value] if isinstance(value, int | float) else []
 
 
-def assert_holds_no_row(path):
+def assert_holds_no_row(path, columns=(PAY, SCORES, RECORDS)):
     entries = dict(np.load(path))
     header = entries.pop("header").tobytes().decode()
     texts = [str(x.tolist()) for x in entries.values() if x.dtype.kind == "U"]
     assert "secret" not in " ".join([header, *texts])
     arrays = [x * 1.0 for x in entries.values() if x.dtype.kind in "biuf"]
     numbers = np.concatenate([_numbers_in(json.loads(header)), *map(np.ravel, arrays)])
-    for planted in (PAY, SCORES, RECORDS):
+    for planted in columns:
+        # A file does hold the extremes of each column that the fit was given.
         inner = np.sort(planted)[1:-1]
         assert not np.isclose(numbers[:, None], inner, rtol=1e-9, atol=0).any()
         assert not np.isin(numbers, inner.astype("float32")).any()
@@ -98,13 +108,22 @@ def assert_holds_no_row(path):
 
 
 @pytest.mark.filterwarnings("ignore:This model could be grouped")
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(x, marks=[pytest.mark.slow] if x in ("table", "cells", "series") else [])
+        for x in KINDS
+    ],
+)
 def test_a_file_holds_no_label_and_no_value_of_a_row(kind, tmp_path):
     options = KINDS[kind]()
     approx = fit(3, checkpoint=tmp_path / "checkpoint", **options)
     approx.save(tmp_path / "fit")
+    columns = (PAY, SCORES, RECORDS)
+    if kind == "table":
+        columns = (HOLED.pay.dropna(), HOLED.score.dropna())
     for name in ("checkpoint", "fit"):
-        arrays = assert_holds_no_row(tmp_path / name)
+        arrays = assert_holds_no_row(tmp_path / name, columns)
         # Only a global variable with an entry for each row has arrays of that length.
         if kind not in ("global groups", "whole"):
             assert not [x for x in arrays if {N, 3 * N, len(approx._fit.split.train)} & {*x.shape}]
@@ -112,6 +131,7 @@ def test_a_file_holds_no_label_and_no_value_of_a_row(kind, tmp_path):
     assert_same_fit(loaded.refine(2, False), approx.refine(2, False))
 
 
+@pytest.mark.slow
 def test_a_calibrated_file_holds_no_row(tmp_path):
     fit(0, model=_long(), group="who").calibrate(100, progressbar=False).save(tmp_path / "fit")
     assert not [x for x in assert_holds_no_row(tmp_path / "fit") if N in x.shape]
@@ -129,7 +149,10 @@ def test_a_file_of_format_2_loses_its_rows_when_it_is_saved_again(tmp_path):
 @pytest.mark.filterwarnings("ignore:This model could be grouped")
 def test_the_labels_of_a_global_variable_are_checked_by_their_digest(tmp_path):
     fit(0, model=_long()).save(tmp_path / "fit")
-    assert pv.load(tmp_path / "fit", _long()).sample(2).posterior["person"][3] == PEOPLE[3]
+    assert (
+        pv.load(tmp_path / "fit", _long()).sample(2, calibrate=False).posterior["person"][3]
+        == PEOPLE[3]
+    )
     with pytest.raises(ValueError, match="labels of 'person' are not those that were saved"):
         pv.load(tmp_path / "fit", _long(PEOPLE[::-1]))
 

@@ -55,6 +55,7 @@ def test_a_network_has_a_hidden_layer_of_ours_or_a_large_one(decoder, is_network
     assert read.read_structure(read.Source(decoded(decoder))).has_network == is_network
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_flax_network_is_trained_and_then_held_by_sample():
     idata = pv.sample(model=decoded(flax_decoder), random_seed=1, progressbar=False)
@@ -108,6 +109,7 @@ def test_sample_reads_the_model_once_and_draws_from_the_solutions_in_hand(monkey
     np.testing.assert_allclose(start.chol.ravel(), 5**-0.5, rtol=1e-3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_both_runners_start_a_raw_covariate_at_its_slope():
     year = RNG.integers(1940, 2000, 300).astype(float)

@@ -79,7 +79,7 @@ def test_loo_and_compare(idata):
     )
     with pm.Model(coords={"unit": idata.posterior["unit"].values}):
         pm.Normal("obs", pm.Normal("mu"), 5, observed=TRUTH.y, dims="unit")
-        wide = fit(500).sample(400, log_likelihood=True)
+        wide = fit(500).sample(400, log_likelihood=True, calibrate=False)
     assert az.compare({"wide": wide, "true": idata}).index[0] == "true"
 
 

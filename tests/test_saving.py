@@ -152,7 +152,7 @@ def assert_as_recorded(approx, path):
     assert np.isfinite(refined.hist).all()
 
 
-@pytest.mark.parametrize("version", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("version", [1, *(pytest.param(v, marks=pytest.mark.slow) for v in (2, 3))])
 @pytest.mark.parametrize("builder", fits.BUILDERS)
 def test_a_released_file_of_each_builder_opens_and_trains_on(version, builder):
     path = SAVED / f"format{version}_{builder}.npz"
@@ -164,6 +164,10 @@ def test_a_released_file_of_each_builder_opens_and_trains_on(version, builder):
     [
         *((v, x) for v in (1, 2) for x in fits.CHECKPOINTS),
         *((2, x) for x in fits.LATER_CHECKPOINTS),
+        *(
+            pytest.param(3, x, marks=pytest.mark.slow)
+            for x in fits.CHECKPOINTS | fits.LATER_CHECKPOINTS
+        ),
     ],
 )
 def test_a_released_checkpoint_goes_on_from_where_it_stopped(version, name, tmp_path):
@@ -179,17 +183,32 @@ def test_a_released_checkpoint_goes_on_from_where_it_stopped(version, name, tmp_
     assert len(resumed.hist) == 40 and np.isfinite(resumed.hist).all()
 
 
-@pytest.mark.parametrize("version", [2])
-@pytest.mark.parametrize("kind", kinds.KINDS)
+@pytest.mark.parametrize(
+    ("version", "kind"),
+    [
+        *((2, x) for x in kinds.KINDS),
+        *(pytest.param(3, x, marks=pytest.mark.slow) for x in kinds.KINDS),
+        *((3, x) for x in kinds.LATER_KINDS),
+    ],
+)
 def test_a_released_file_of_each_kind_opens_whole(version, kind):
     path = SAVED / f"format{version}_{kind}.npz"
     expected = json.loads(path.with_suffix(".json").read_text())
-    found = kinds.answers(pv.load(path, **kinds.KINDS[kind][1]()))
+    found = kinds.answers(pv.load(path, **(kinds.KINDS | kinds.LATER_KINDS)[kind][1]()))
     assert found.keys() == expected.keys()
     for name, values in expected.items():
         np.testing.assert_allclose(found[name], values, rtol=1e-4, atol=1e-9, err_msg=name)
 
 
+def test_a_released_table_opens_beside_the_model_that_its_call_makes_now(tmp_path):
+    path = shutil.copy(SAVED / "format2_tabular_vae.npz", tmp_path)
+    model, expected = pv.models.tabular_vae(kinds.TABLE, 2, hidden=[4]), pv.load(path)
+    resumed = pv.fit(20, model=model, checkpoint=path, **kinds.COMMON)
+    for approx in (resumed, pv.load(path, model), fit(0, model=model, start=expected)):
+        np.testing.assert_equal(approx.point_estimates, expected.point_estimates)
+
+
+@pytest.mark.slow
 def test_options_that_a_resuming_call_leaves_out_come_from_the_checkpoint(tmp_path):
     def interrupt(approx, losses, i):
         if i == 17:

@@ -120,12 +120,14 @@ def test_a_loaded_fit_can_change_its_optimizer(tmp_path):
     assert optimizer_of(approx.refine(15, progressbar=False), tmp_path) == pv.SOAP()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_both_runners_give_the_same_fit():
     options = {"local_rv": SMALL, "dtype": "float64"}
     assert_same_fit(*(fit(45, model=deep(), backend=x, **options) for x in ("jax", "numba")), 1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.parametrize("builder", fits.BUILDERS)
 def test_it_trains_each_builder_also_with_clipping(builder):

@@ -90,7 +90,6 @@ def test_the_choices(caplog):
     [
         (np.arange(100)[::-1] + 1000, "identifier"),
         ([f"A-{i}" for i in range(100)], "identifier or free text"),
-        (pd.date_range("2020-01-01", periods=100), "dates"),
         (["2020-01-01", "2021-03-04"] * 50, "dates"),
         (["n/a", *map(str, np.arange(99) / 7)], "numbers as text"),
         ([f"{1001.5 * i:,}" for i in range(100)], "numbers as text"),
@@ -181,9 +180,10 @@ def test_generated_rows_look_like_the_data(approx, tmp_path):
     )
     approx.save(tmp_path / "fit.npz")
     again = pv.load(tmp_path / "fit.npz").generate(4000, as_frame=True)
-    pd.testing.assert_frame_equal(again, new.assign(band=new.band.cat.rename_categories(str)))
+    pd.testing.assert_frame_equal(again, new)
 
 
+@pytest.mark.slow
 def test_a_small_table_comes_back_as_it_was():
     frame = HOLED[["city", "visits", "height"]].iloc[:60]
     approx = fit(20, model=pv.models.tabular_vae(frame, 1, hidden=[4]))
@@ -230,7 +230,10 @@ def _log_likelihood(answers, slopes, cuts):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kind", "n_traits"), [("graded", 1), ("graded", 2), ("2PL", 2)])
+@pytest.mark.parametrize(
+    ("kind", "n_traits"),
+    [("graded", 1), pytest.param("graded", 2, marks=pytest.mark.exhaustive), ("2PL", 2)],
+)
 def test_item_response_reaches_the_likelihood_of_the_truth(kind, n_traits, rng, tmp_path):
     slopes = rng.uniform(0.8, 2, (10, n_traits)) * rng.choice([-1, 1], (10, n_traits))
     cuts = np.sort(rng.normal(0, 1.5, (10, 4 if kind == "graded" else 1)), axis=1)

@@ -58,8 +58,10 @@ def test_an_op_that_jax_lacks_is_named_and_runs_on_numba():
     with pm.Model():
         pm.Normal("obs", Twice()(pv.param("half", [0.0])), observed=[3.0, 5.0])
         with pytest.raises(ValueError, match=r'Twice.*backend="numba"'):
-            fit(5)
-        assert fit(600, backend="numba").point_estimates["half"] == pytest.approx(2, abs=0.01)
+            fit(5, backend="jax")
+        approx = fit(600)
+    assert "numba" in repr(approx)
+    assert approx.point_estimates["half"] == pytest.approx(2, abs=0.01)
 
 
 @pytest.mark.slow
@@ -233,7 +235,9 @@ def test_start_is_on_the_variables_own_scale_and_overrules_initval():
     with pm.Model():
         mu, sigma = pm.Normal("mu", initval=-4.0), pm.HalfNormal("sigma", initval=2.0)
         pm.Normal("obs", mu + pm.Normal("other", initval=7.0), sigma, observed=np.ones(3))
-        draws = fit(0, start={mu: 5.0, "sigma": 30.0}).sample(400).posterior.median()
+        draws = (
+            fit(0, start={mu: 5.0, "sigma": 30.0}).sample(400, calibrate=False).posterior.median()
+        )
     found = [float(draws[name]) for name in ("mu", "sigma", "other")]
     np.testing.assert_allclose(found, [5, 30, 7], rtol=0.02)
 

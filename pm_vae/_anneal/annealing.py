@@ -33,7 +33,7 @@ class Weighted(NamedTuple):
         """Points of equal weight, in random order."""
         uniform = hashed.uniform(hashed.key(keys, "resample"), count + 1)
         shares = (np.argsort(uniform[:, 1:], axis=1, kind="stable") + uniform[:, :1]) / count
-        log_weights = np.nan_to_num(self.log_weights, nan=-1e300, neginf=-1e300)
+        log_weights = np.nan_to_num(self.log_weights.astype("float64"), nan=-1e300, neginf=-1e300)
         edges = np.cumsum(np.exp(log_weights - log_weights.max(axis=1, keepdims=True)), axis=1)
         chosen = [np.searchsorted(x, own * x[-1]) for x, own in zip(edges, shares)]
         return self.points[np.arange(len(chosen))[:, None], chosen]

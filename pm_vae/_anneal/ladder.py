@@ -34,6 +34,8 @@ class Effort:
         A row that fails gets up to so many runs, and each multiplies the chains and the steps so.
     kept
         Draws of the density that are kept, for chains to start from.
+    solves
+        Whether the mixture is solved for. One that is near the density already needs only moves.
     """
 
     pilot: int = 64
@@ -43,6 +45,7 @@ class Effort:
     runs: int = 3
     growth: tuple[int, int] = (1, 4)
     kept: int = 128
+    solves: bool = True
 
     def times(self, factor: float) -> "Effort":
         """More work, which goes equally into more chains and longer ones."""
@@ -96,14 +99,14 @@ def _by_importance(densities: Densities, q: Mixture, effort: Effort) -> tuple[Es
 
 @np.errstate(all="ignore")
 def climbed(densities: Densities, start: Mixture, effort: Effort) -> Climbed:
-    q = solved(densities, start, "solved")
+    q = solved(densities, start, "solved") if effort.solves else start
     (estimate, points), lengths = _by_importance(densities, q, effort), np.zeros(len(q.mean), int)
     rows = np.flatnonzero(~estimate.is_good)
     for run in range(effort.runs):
         if not len(rows):
             break
         some, own = densities.select(rows), q.select(rows)
-        if run:
+        if run and effort.solves:
             own = solved(some, own, f"solved {run}")
             q = q.with_rows(rows, own)
         n_chains = effort.chains * effort.growth[0] ** run

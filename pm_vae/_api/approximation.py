@@ -15,7 +15,8 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Variable
 
 from pm_vae._api import bambi
-from pm_vae._api.calibration import calibrated
+from pm_vae._api.calibrate import calibrated
+from pm_vae._api.posterior import posterior_of
 from pm_vae._base import limits
 from pm_vae._base.compat import double_precision
 from pm_vae._base.containers import InferenceData
@@ -29,9 +30,12 @@ from pm_vae._results import (
     container,
     decoding,
     evidence,
+    exported,
+    forecast,
     frames,
     generation,
     latents,
+    long_frames,
     pointwise,
     summary,
     symbolic,
@@ -39,11 +43,14 @@ from pm_vae._results import (
 from pm_vae._results.diagnosis.findings import diagnose
 from pm_vae._results.diagnosis.report import Report
 from pm_vae._results.diagnosis.variance import estimator_variance
+from pm_vae._results.imputations import imputations
+from pm_vae._results.lengths import without_guesses
 from pm_vae._results.questions import questioned, ready_for
 from pm_vae._saving import contents, pickling
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.objective import Objective, closed_forms
 from pm_vae._variational.train import Watchers, plan, train
+from pm_vae._variational.widening import widened
 
 
 def _size(chunk_size: int | None) -> int | None:
@@ -231,7 +238,29 @@ class AmortizedApproximation:
         """
         fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed, known)
         steps = limits.steps("refine", refine, 0)
-        return latents.encode(fit, rows, n_draws, steps, seed, _size(chunk_size), var_names or ())
+        found = latents.encode(fit, rows, n_draws, steps, seed, _size(chunk_size), var_names or ())
+        return without_guesses(found, fit, rows)
+
+    @double_precision()
+    def encoder(self) -> exported.Encode:
+        """`encode` as a pure JAX function, for ``jax.jit`` and ``jax.export``.
+
+        It takes an array with the rows first, or a dict of them by the names of the inputs, and
+        returns a dict of what `encode` gives. The weights are those of now. Unlike `encode` it
+        takes categories as their codes, checks no values, and refines no unusual row. A missing
+        cell gives NaN, unless that input had some in training.
+
+        Raises
+        ------
+        ValueError
+            For a grouped or a calibrated fit.
+
+        Examples
+        --------
+        >>> rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 64"), "float32")
+        >>> content = jax.export.export(jax.jit(approx.encoder()))(rows).serialize()
+        """
+        return exported.encoder(self._fit)
 
     @double_precision()
     def latent_usage(
@@ -270,7 +299,8 @@ class AmortizedApproximation:
         known: bool | None = None,
     ) -> xr.Dataset:
         """Each observed variable's mean, averaged over each row's q."""
-        return completion.reconstruct(*self._ask(data, n_samples, random_seed, known))
+        fit, rows, n_draws, seed = self._ask(data, n_samples, random_seed, known)
+        return without_guesses(completion.reconstruct(fit, rows, n_draws, seed), fit, rows)
 
     @overload
     def impute(
@@ -322,22 +352,31 @@ class AmortizedApproximation:
         """The observed variables with each missing cell filled by its posterior mean.
 
         With `draws`, that many completed data sets along a `draw` dimension, for multiple
-        imputation. Each takes its own `n_samples`, so the time grows with both. Cells are assumed
-        to be missing at random. A row whose importance weights fail climbs as in `log_evidence`.
+        imputation by Rubin's rules. Each has its own draw of the global variables, and its own
+        point estimates from a short refit under the Bayesian bootstrap. The refits together take
+        at most as many steps as the fit did. Cells are assumed to be missing at random. A row whose
+        importance weights fail climbs as in `log_evidence`.
 
         With `as_frame`, a pandas DataFrame with the data's columns, dtypes and labels, or a list of
-        them for `draws`. Observed cells are copied. Means are rounded in columns of whole numbers.
+        them for `draws`. Observed cells are copied. Means are rounded as their column is.
         """
         n_draws, seed = limits.draws("n_samples", n_samples), self._fit.seed(random_seed)
         fit, rows = questioned(self._fit, data, known, tells_of_fitted=True)
-        if as_frame:
+        long = long_frames.long_frame(rows.dataset) if as_frame else None
+        if as_frame and not long:
             frames.require_table(fit)
+
+        def framed(found: xr.Dataset) -> pd.DataFrame:
+            if long:
+                return long_frames.filled(found, *long)
+            return frames.imputed(fit, found, rows.dataset, data)
+
         if draws is None:
-            found = completion.impute(fit, rows, n_draws, seed)
-            return frames.imputed(fit, found, rows.dataset, data) if as_frame else found
-        found = completion.imputations(fit, rows, n_draws, limits.draws("draws", draws), seed)
-        each = (frames.imputed(fit, found.isel(draw=i), rows.dataset, data) for i in range(draws))
-        return list(each) if as_frame else found
+            found = without_guesses(completion.impute(fit, rows, n_draws, seed), fit, rows)
+            return framed(found) if as_frame else found
+        found = imputations(fit, rows, n_draws, limits.draws("draws", draws), seed)
+        found = without_guesses(found, fit, rows)
+        return [framed(found.isel(draw=i)) for i in range(draws)] if as_frame else found
 
     @overload
     def generate(
@@ -386,7 +425,36 @@ class AmortizedApproximation:
         fit = self._fit
         n, seed = whole_number("n", n), fit.seed(random_seed)
         found = generation.generate(fit, n, data, mean, seed, ready_for)
+        frames.warn_of_far_conditions(fit, found)
         return frames.generated(fit, found) if as_frame else found.rows
+
+    @double_precision()
+    def forecast(
+        self,
+        data: DataLike | None = None,
+        steps: int = 1,
+        *,
+        draws: int = 500,
+        random_seed: Seed = None,
+    ) -> xr.Dataset:
+        """Draw the `steps` that follow each series' last observation, given all of that series.
+
+        For a model with a chain in each row. The steps may lie beyond any length seen in training.
+        Covariates of those steps must be in `data`, with NaN for the observations there. Each draw
+        has its own global variables, and point estimates are held as they were trained.
+
+        Returns
+        -------
+        xarray.Dataset
+            Each observed variable, local variable and Deterministic that has steps, by `draw`, row
+            and `step`, which counts from 1. The coordinate `length` says where each series ended,
+            and for a long frame `time` says when each step is.
+        """
+        n_ahead, count = limits.size("steps", steps), limits.draws("draws", draws)
+        fit, rows = questioned(self._fit, data)
+        found = forecast.forecast(fit, rows, n_ahead, count, self._fit.seed(random_seed))
+        long = long_frames.long_frame(rows.dataset)
+        return long_frames.with_times(found, *long) if long else found
 
     @double_precision()
     def sample(
@@ -399,8 +467,12 @@ class AmortizedApproximation:
         n_samples: int = pointwise.IMPORTANCE_DRAWS,
         random_seed: Seed = None,
         known: bool | None = None,
+        calibrate: bool = True,
     ) -> InferenceData:
-        """Draws from q in ArviZ's container, as one chain, with the data and the ELBO trace.
+        """The posterior in ArviZ's container, as one chain, with the data and the ELBO trace.
+
+        The first call does what `calibrate` does, and keeps the result beside this fit, which stays
+        as it is. Without global variables, the point estimates are held as they were trained.
 
         Parameters
         ----------
@@ -415,14 +487,22 @@ class AmortizedApproximation:
             up to six values in a row takes a lattice instead, which grows with `n_samples`. A row
             of the fit with nothing observed is left out. "observation" gives each observation's
             instead, given all the variables.
+        calibrate : bool
+            False gives q's own draws, whose spread can be far too small. Where calibration is out
+            of reach, those are given with a warning.
         """
         count, seed = whole_number("draws", draws), self._fit.seed(random_seed)
         backend, asked = bambi.backend_of(self._fit.model), container.names_of(var_names)
         names = backend.needed_for(asked) if backend and asked else asked
         unit, n_inner = container.unit_of(log_likelihood), limits.draws("n_samples", n_samples)
         extra = {"elbo_trace": self.elbo_trace} if self._fit.state.step else {}
+        wanted = container.Contents(count, names, unit, n_inner)
         fit, rows = questioned(self._fit, data, known)
-        groups = container.groups(fit, rows, container.Contents(count, names, unit, n_inner), seed)
+        if one_of("calibrate", calibrate, (True, False)):
+            container.require_drawable(fit.structure, rows, wanted, is_new=data is not None)
+            if (posterior := posterior_of(self._fit, rows)) is not self._fit:
+                fit = posterior if data is None else widened(posterior, rows)
+        groups = container.groups(fit, rows, wanted, seed)
         idata = container.assembled(groups | extra)
         return backend.finished(idata, asked) if backend else idata
 
@@ -525,7 +605,8 @@ class AmortizedApproximation:
         peak rate is lower where `n` is less than the steps so far. It undoes a calibration.
         """
         stretch = plan(self._fit, limits.steps("n", n, 0))
-        train(self._fit, stretch, Watchers(self, bounds.validation_score, progressbar=progressbar))
+        scores = (bounds.validation_score, evidence.held_out_score)
+        train(self._fit, stretch, Watchers(self, *scores, progressbar=progressbar))
         return self
 
     def update_model(self) -> None:

@@ -1,7 +1,9 @@
 """`fit`: training in one call."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import pymc as pm
 from pytensor.graph.basic import Variable
@@ -22,10 +24,13 @@ from pm_vae._api.request import (
 )
 from pm_vae._base.compat import double_precision
 from pm_vae._base.types import DataLike, Named, Seed, TableLike
+from pm_vae._runners.base import Uncompilable
 from pm_vae._variational.choices import LocalRV
 from pm_vae._variational.objective import Objective
 from pm_vae._variational.optimizer import SOAP, Adam
-from pm_vae._variational.settings import Optimizer
+from pm_vae._variational.settings import Optimizer, Options
+
+_log = logging.getLogger("pymc")
 
 
 @double_precision()
@@ -67,8 +72,9 @@ def fit(
     Parameters
     ----------
     n, epochs : int, optional
-        The number of steps, or of passes over the rows. The default is 10,000 steps, or for a
-        model with a network 200 epochs within 1,000 to 10,000 steps; never under 10 epochs.
+        The number of steps, or of passes over the rows. By default the fit holds its rate until it
+        stops improving, cools down, and says why it stopped. A network is judged on rows that the
+        fit holds out until then, and a mixture tries several starts first.
     model : pm.Model, optional
         By default, the model of the enclosing ``with`` block.
     local_rv : dict or list, optional
@@ -82,27 +88,30 @@ def fit(
     batch_size : int
         Rows in each step. A ``pm.Minibatch`` in the model brings its own.
     objective : ELBO, IWAE or extend.Objective, optional
-        By default ``ELBO()``, unless a builder says otherwise.
+        By default ``ELBO()``, unless a builder says otherwise. Where the ELBO would bias the point
+        estimates of a model without a network, a fit of no given length takes ``IWAE(10)``.
     obj_n_mc : int, optional
         Short for ``objective=ELBO(n_samples=obj_n_mc)``.
     obj_optimizer : Adam, SOAP or callable, optional
         Or one of PyMC's, such as ``pm.adam(learning_rate=1e-4)``. The default is ``SOAP()`` for a
         model with a network on at least 10,000 rows, unless a builder says otherwise, and else
-        ``Adam()``. Both have a warm-up, and a rate that falls to zero over the fit.
+        ``Adam()``. Both have a warm-up, and a rate that falls to zero by the end. If the fit
+        diverges, it goes back to its last good state and halves the rate.
     more_obj_params : list of shared variables, optional
         Further point estimates. Those of `param` and `pm_vae.nets` need no listing.
     more_replacements : dict, optional
         From placeholder tensors to their data, as arrays or ``pm.Minibatch``.
     validation : float or data, optional
         A fraction of the rows to hold out at random, or held-out rows in any form that `data`
-        takes. Their ELBO is recorded after each epoch, or 200 times in a longer fit.
+        takes. Their ELBO is recorded after each epoch, or less often in a long fit. They decide
+        nothing without `patience`.
     callbacks : list of callable, optional
         Called as ``callback(approx, losses, i)`` after each step; ``StopIteration`` ends the fit.
     checkpoint : path, optional
         A file that is kept up to date during the fit. If it exists, the fit resumes from it, and
         takes from it the options that this call leaves out.
     backend : {"jax", "numba"}
-        Numba is slower, and runs any Op.
+        Numba is slower, and runs any Op. By default it takes what JAX cannot compile.
     random_seed : int or Generator, optional
     progressbar : bool
     patience : int, optional
@@ -118,7 +127,7 @@ def fit(
         Clip the norm of the gradient, as in ``pm.fit``.
     dtype : {"float32", "float64"}, optional
         The least precision. By default float32 on JAX, where a fit still takes float64 if its
-        likelihood or its numbers need that. Numba computes in float64.
+        likelihood, its numbers or its scales need that. Numba computes in float64.
     devices : int, "all" or list of JAX devices, optional
         Split each batch over these.
     group : str, optional
@@ -175,9 +184,19 @@ def fit(
         obj_optimizer=obj_optimizer,
         total_grad_norm_constraint=total_grad_norm_constraint,
     )
-    callbacks = callbacks_of(callbacks)
-    with training.checkpoint_at(checkpoint, options) as file:
-        whole, stretch = training.planned(training.drafted_or_resumed(request, options, file))
-        approx = AmortizedApproximation(whole)
-        training.run(approx, stretch, file, callbacks, progressbar)
-    return approx
+    watching = callbacks_of(callbacks)
+
+    def trained(options: Options) -> AmortizedApproximation:
+        with training.checkpoint_at(checkpoint, options) as file:
+            whole, stretch = training.planned(training.drafted_or_resumed(request, options, file))
+            approx = AmortizedApproximation(whole)
+            training.run(approx, stretch, file, watching, progressbar)
+        return approx
+
+    try:
+        return trained(options)
+    except Uncompilable:
+        if options.backend or options.devices is not None or options.dtype == "float32":
+            raise
+    _log.info("JAX cannot compile this model, so the fit runs on Numba.")
+    return trained(replace(options, backend="numba"))

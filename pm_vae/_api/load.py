@@ -26,6 +26,7 @@ from pm_vae._variational.optimizer import SOAP, Adam
 from pm_vae._variational.settings import Optimizer, Options, Settings
 from pm_vae._variational.state import EarlyStopping
 from pm_vae.models._rebuild import rebuild
+from pm_vae.models._redeclare import as_saved
 
 
 def _model(given: pm.Model | None, saved: Saved, path: Path) -> pm.Model:
@@ -115,7 +116,10 @@ def load(
         objective=given.objective or saved.settings.objective,
         optimizer=given.optimizer or saved.settings.optimizer,
     )
-    source = Source(_model(model, saved, Path(path)), data, validation, saved.factor)
+    model, data = as_saved(
+        _model(model, saved, Path(path)), data, saved.origin.recipe, saved.coords
+    )
+    source = Source(model, data, validation, saved.factor)
     request = Request(source, local_rv).with_more(more_obj_params, more_replacements)
     source, choices = request.sorted_out(saved.guides)
     runner = make_runner(settings.backend, settings.dtype, None)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from pm_vae._api import calibration, training
+from pm_vae._api import rungs, training
 from pm_vae._api.approximation import AmortizedApproximation
 from pm_vae._api.request import Request, callbacks_of, options_of, request_of, with_run
 from pm_vae._base.validate import warn
@@ -181,15 +181,15 @@ class Sampling:
         if self._is_ready_for_rows():
             assert self.start is not None
             if whole and self.fit and obstacle(self.fit.problem, Layout.of(self.fit.problem)):
-                return calibration.given_the_weights(self._sampled(whole), self.fit)
-            fit, outcome = calibration.by_rows(self.start, self.run, self.progress, whole)
+                return rungs.given_the_weights(self._sampled(whole), self.fit)
+            fit, outcome = rungs.by_rows(self.start, self.run, self.progress, whole)
             self.fit = fit or self.fit
             if outcome.is_interrupted:
                 raise KeyboardInterrupt
             if fit:
                 return outcome
         assert whole is not None
-        return calibration.with_warnings(self._sampled(whole), outcome)
+        return rungs.with_warnings(self._sampled(whole), outcome)
 
     def _groups_of_rows(self, outcome: Outcome) -> dict[str, xr.Dataset]:
         fit, run = self.fit, self.run
@@ -221,7 +221,7 @@ class Sampling:
         groups = sampled.groups | {"calibration": checks}
         if self._leaves_groups_out(self.whole):
             assert self.start is not None
-            self.fit = calibration.as_fit(sampled, self.start)
+            self.fit = rungs.as_fit(sampled, self.start)
         elif unit:
             self.fit = None
             found = whole_results.log_likelihood(self.whole.model, sampled)

@@ -12,8 +12,9 @@ from rich.theme import Theme
 from pm_vae._api.approximation import AmortizedApproximation, fit_of
 from pm_vae._api.request import Callback, Request
 from pm_vae._base import hashed
+from pm_vae._problem.problem import train_rows
 from pm_vae._problem.read import read_problem
-from pm_vae._results import bounds
+from pm_vae._results import bounds, evidence
 from pm_vae._runners.base import Runner
 from pm_vae._runners.choose import make_runner
 from pm_vae._saving import restore
@@ -24,8 +25,8 @@ from pm_vae._variational.defaults import settled
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.origin import Origin
 from pm_vae._variational.settings import Options
-from pm_vae._variational.train import Stretch, Watchers, plan, train
-from pm_vae.models._redeclare import as_in_earlier_fit
+from pm_vae._variational.train import Stretch, Watchers, plan, rest_of, train
+from pm_vae.models._redeclare import as_in_earlier_fit, as_saved
 
 
 def _runner(options: Options) -> Runner:
@@ -65,7 +66,8 @@ def drafted(request: Request, options: Options) -> Draft:
     problem = read_problem(source, options.seed, runner, earlier.problem if earlier else None)
     if earlier and options.global_guide is None:
         options = replace(options, global_guide=warm.global_guide_from(earlier, problem.structure))
-    settings, n_steps = settled(options, problem.model, problem.structure, problem.n_train, runner)
+    rows = problem.train_rows("be fitted")
+    settings, n_steps = settled(options, problem.model, problem.structure, rows, runner)
     origin = Origin.of(problem, request.start)
     return Draft(problem, choices, settings, origin, runner, n_steps, earlier)
 
@@ -75,9 +77,14 @@ def _resumed(request: Request, options: Options, checkpoint: Checkpoint) -> Fit:
     saved = checkpoint.saved
     assert saved is not None
     options = options.completed_by(saved.settings)
-    if options.n is None and options.epochs is None:
+    if options.n is None and options.epochs is None and saved.course is None:
         options = replace(options, n=saved.cycle.stop)
-    source, choices = _redeclared(request).sorted_out(saved.guides)
+    request = _redeclared(request)
+    model, data = as_saved(
+        request.source.model, request.source.data, saved.origin.recipe, saved.coords
+    )
+    request = replace(request, source=replace(request.source, model=model, data=data))
+    source, choices = request.sorted_out(saved.guides)
     if source.validation is None:
         source = replace(source, validation=options.validation_fraction)
     fit, n_steps = restore.resumed(source, choices, options, _runner(options), saved)
@@ -96,9 +103,9 @@ def drafted_or_resumed(
 def planned(start: Draft | Fit) -> tuple[Fit, Stretch]:
     """A new fit with all its steps before it, or a resumed one with the rest of them."""
     if isinstance(start, Fit):
-        return start, Stretch(start.cycle.stop, start.cycle, start.stopping)
+        return start, rest_of(start)
     fit = begun(start)
-    return fit, plan(fit, start.n_steps)
+    return fit, plan(fit, start.n_steps, is_fresh=start.earlier is None)
 
 
 def continued(
@@ -106,13 +113,13 @@ def continued(
 ) -> tuple[Fit, Stretch]:
     """A copy of a fit with a further run before it, as a second call of ``pm.fit`` asks for."""
     options = options.completed_by(earlier.settings)
-    settings, n_steps = settled(
-        options, earlier.model, earlier.structure, earlier.n_train, earlier.runner
-    )
+    rows = train_rows(earlier.split, "train on")
+    settings, n_steps = settled(options, earlier.model, earlier.structure, rows, earlier.runner)
     fit = earlier.continued(settings)
     if not (checkpoint and checkpoint.saved):
         return fit, plan(fit, n_steps)
-    checkpoint.require_same_fit(fit, request.start, earlier.state.step + n_steps)
+    stop = None if n_steps is None else earlier.state.step + n_steps
+    checkpoint.require_same_fit(fit, request.start, stop)
     restore.put_progress(fit, checkpoint.saved)
     return planned(fit)
 
@@ -126,5 +133,6 @@ def run(
     theme: Theme | None = None,
 ) -> bool:
     """Take the steps. The result says whether they came to an end without a Ctrl-C."""
-    watchers = Watchers(approx, bounds.validation_score, callbacks, checkpoint, progressbar, theme)
+    scores = (bounds.validation_score, evidence.held_out_score)
+    watchers = Watchers(approx, *scores, callbacks, checkpoint, progressbar, theme)
     return train(fit_of(approx), stretch, watchers)

@@ -122,7 +122,8 @@ def psis(log_weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def double_precision() -> Any:
     """Our graphs are float64 whatever the user's floatX. A runner chooses its own precision."""
-    return pytensor.config.change_flags(floatX="float64")
+    # Noting the call stack for each of our own nodes takes a sixth of the time to build a graph.
+    return pytensor.config.change_flags(floatX="float64", traceback__limit=0)
 
 
 def nutpie_low_rank() -> dict[str, object]:

@@ -21,7 +21,7 @@ class Shaped(Protocol):
 
 # A variable of the model, or its name.
 Named: TypeAlias = str | Variable
-# The values of one input, with an entry for each row.
+# The values of one input, with an entry for each row. A path counts, since text is an ArrayLike.
 TableLike: TypeAlias = ArrayLike | Shaped
 # What `data=` takes: one table, or one for each input.
 DataLike: TypeAlias = TableLike | Mapping[Named, TableLike]

@@ -90,10 +90,22 @@ def padded(batch: Batch, n_batches: int, n_rows: int, capacity: Capacity) -> Bat
     return found
 
 
+def _fingerprints(item: Input, values: np.ndarray) -> np.ndarray:
+    """Padding leaves the key of a series as it is."""
+    if not item.time_axis:
+        return hashed.fingerprints(values)
+    steps = np.moveaxis(values, item.time_axis, 1).reshape(
+        len(values), values.shape[item.time_axis], -1
+    )
+    keys = hashed.fingerprints(steps.reshape(-1, steps.shape[2])).reshape(steps.shape[:2])
+    keys = hashed.key(keys, np.arange(steps.shape[1]))
+    return np.sum(keys, axis=1, where=~np.isnan(steps).all(axis=2))
+
+
 def fingerprints(batch: Batch, n_rows: int, inputs: Sequence[Input]) -> np.ndarray:
     """A key for each row from its contents, whatever the order of its observations."""
     items = [item for item in inputs if item in batch]
-    parts = [hashed.fingerprints(batch[item]) for item in items if not item.within]
+    parts = [_fingerprints(item, batch[item]) for item in items if not item.within]
     indices = [item for item in items if item.is_index]
     for index in indices:
         own = [batch[item] for item in items if item.within is index.within and item is not index]

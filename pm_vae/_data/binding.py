@@ -10,6 +10,7 @@ import xarray as xr
 from pm_vae._base.types import TableLike
 from pm_vae._base.validate import quoted, warn
 from pm_vae._data import annotated
+from pm_vae._data.arrow import in_memory
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.labels import can_match, coded, has_labels
 from pm_vae._data.long import declared_groups, labelled_groups
@@ -23,6 +24,8 @@ from pm_vae._model.structure import Input, Structure
 def _table(item: Input, values: TableLike, structure: Structure) -> Table:
     if annotated.is_anndata(values):
         values = annotated.matrix(item.name, values, item.source)
+    if item.convert:
+        values = item.convert(values)
     if item.categories is not None:
         values = coded(item.name, values, item.categories)
     if isinstance(values, xr.DataArray) and set(item.dims) < set(values.dims):
@@ -30,6 +33,30 @@ def _table(item: Input, values: TableLike, structure: Structure) -> Table:
     if structure.observations and np.shape(values) == (0,):
         values = np.zeros((0, *item.shape))
     return Table(item.name, values, item.axis, may_be_empty=bool(structure.observations))
+
+
+def _n_steps(item: Input, table: Table) -> int | None:
+    """How many steps a table has for an input with steps, if its other axes are in place."""
+    if not item.time_axis or len(table.shape) <= item.time_axis:
+        return None
+    return table.shape[item.time_axis]
+
+
+def _conformed(item: Input, table: Table, structure: Structure) -> Table:
+    """Series that are shorter than the model's are padded."""
+    count = _n_steps(item, table)
+    if count is None or count >= structure.n_steps:
+        return table.conform(item.shape, item.dims, structure.coords)
+    shape = tuple(count if i == item.time_axis else n for i, n in enumerate(item.shape, start=1))
+    coords = {dim: x for dim, x in structure.coords.items() if dim != item.dims[item.time_axis - 1]}
+    return table.conform(shape, item.dims, coords).with_shape(item.shape)
+
+
+def n_steps_in(structure: Structure, data: object, needed: Sequence[Input]) -> int:
+    """The most steps that any input has in `data`."""
+    given = {item: x for item, x in by_input(data, structure, needed).items() if item.time_axis}
+    counts = (_n_steps(item, _table(item, x, structure)) for item, x in given.items())
+    return max(filter(None, counts), default=structure.n_steps)
 
 
 def _shared_index(
@@ -88,6 +115,8 @@ def bind(structure: Structure, data: object, needed: Sequence[Input]) -> Dataset
     if data is None:
         given = {item: item.values for item in structure.inputs if item.values is not None}
     else:
+        # A group's observations may lie anywhere in a file.
+        data = in_memory(data) if structure.observations else data
         given = by_input(data, structure, needed)
     tables = {i: _table(i, values, structure) for i, values in given.items() if not i.is_index}
     for item in needed:
@@ -110,17 +139,16 @@ def bind(structure: Structure, data: object, needed: Sequence[Input]) -> Dataset
         index = _shared_index(lengths, {item.name: table.index for item, table in tables.items()})
     if data is None and index is None:
         index = structure.coords.get(structure.row_dim)
-    tables = {
-        item: table.conform(item.shape, item.dims, structure.coords)
-        for item, table in tables.items()
-    }
+    tables = {item: _conformed(item, table, structure) for item, table in tables.items()}
     if structure.observations:
         dataset = _grouped(structure, data, given, tables)
     else:
         dataset = Dataset(tables, n_rows, None if index is None or len(index) != n_rows else index)
     frames = {item: as_frame(item.source or item.name, as_pandas(x)) for item, x in given.items()}
+    series = [x for item, x in given.items() if item.convert and isinstance(x, xr.DataArray)]
     return replace(
         dataset,
+        long=series[0].attrs.get("frame") if series else None,
         columns=list(data.columns) if isinstance(data, pd.DataFrame) else [],
         frames={item: frame for item, frame in frames.items() if frame is not None},
         is_declared=data is None,

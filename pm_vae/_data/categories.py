@@ -22,7 +22,7 @@ def labels_in(column: object) -> list[Hashable]:
     return plain_labels(found.cat.categories).tolist()
 
 
-def _column_levels(column: pd.Series, is_coded: bool) -> list[Hashable] | None:
+def column_levels(column: pd.Series, is_coded: bool = False) -> list[Hashable] | None:
     is_text = pd.api.types.infer_dtype(column) in ("string", "categorical")
     return labels_in(column) if is_coded or is_text else None
 
@@ -35,7 +35,7 @@ def levels_of(covariates: object, coded: Levels | Collection[str] = ()) -> Level
     covariates = as_pandas(covariates)
     if isinstance(covariates, pd.DataFrame):
         names = [key for key, x in coded.items() if x] if isinstance(coded, dict) else coded
-        levels = {str(key): _column_levels(x, str(key) in names) for key, x in covariates.items()}
+        levels = {str(key): column_levels(x, str(key) in names) for key, x in covariates.items()}
         if not any(levels.values()):
             return None
         labels = covariates.columns.map(str)
@@ -46,7 +46,7 @@ def levels_of(covariates: object, coded: Levels | Collection[str] = ()) -> Level
         return levels
     is_column = isinstance(covariates, pd.Series | pd.Categorical | list | np.ndarray)
     if is_column and np.ndim(covariates) == 1:
-        return _column_levels(pd.Series(covariates), bool(coded))
+        return column_levels(pd.Series(covariates), bool(coded))
     return None
 
 

@@ -9,6 +9,8 @@ from pytensor.graph.basic import Constant, Variable
 from pm_vae._base.validate import warn
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
+from pm_vae._data.labels import has_labels
+from pm_vae._data.series import along_steps, any_in_step, lengths_in, seen_steps
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._graph.precision import LARGEST_VALUE
@@ -19,7 +21,7 @@ from pm_vae._model.support import Support, support_of
 
 _FIXES = {
     "binary": "For grey levels, pass data=pv.Binarized(images), threshold them, or use a "
-    "continuous likelihood.",
+    "continuous likelihood. For counts, use a Poisson or a negative binomial one.",
     "counts": "Pass raw counts, not normalized or logged ones, or use a continuous likelihood.",
     "categories": "Code the categories from 0, for example with pd.factorize.",
 }
@@ -93,9 +95,9 @@ def check(
             if not len(values):
                 continue
             has_nan = _check_input(item, values, dataset, item in bounds, refuse)
-            if has_nan and item not in missing:
+            if has_nan and (item.time_axis or item not in missing):
                 if item not in may_lack:
-                    _check_missing(structure, item, values, refuse)
+                    _check_missing(structure, item, _without_gaps(structure, item, batch), refuse)
                 missing.add(item)
         # Binarized rows will be 0 or 1.
         batch |= {i: np.sign(batch[i]) for i, table in dataset.tables.items() if table.binarize}
@@ -137,6 +139,22 @@ def _check_input(
     return has_nan
 
 
+def _without_gaps(structure: Structure, item: Input, batch: Batch) -> np.ndarray:
+    """An input with zeros at those steps of a series for which nothing needs it."""
+    values = batch[item]
+    if not item.time_axis:
+        return values
+    if structure.observers(item):
+        if twins.is_read(structure, item):
+            return values
+        is_needed = any_in_step(~np.isnan(values), item.time_axis)
+    elif item in structure.inputs_of(site.rv for site in structure.locals):
+        is_needed = np.arange(structure.n_steps) < lengths_in(structure, batch)[:, None]
+    else:
+        is_needed = seen_steps(structure, batch)
+    return np.where(along_steps(is_needed, item.time_axis, values.ndim), values, 0.0)
+
+
 def _check_missing(structure: Structure, item: Input, values: np.ndarray, refuse: Refuse) -> None:
     """Missing cells drop out of a likelihood that factorizes, and are latent if they are read."""
     nan = np.isnan(values)
@@ -154,7 +172,13 @@ def _check_missing(structure: Structure, item: Input, values: np.ndarray, refuse
         refuse(nan, values, problem, fix)
 
 
-def _check_support(site: Site, support: Support, values: np.ndarray, refuse: Refuse) -> None:
+def _check_support(
+    site: Site,
+    support: Support,
+    values: np.ndarray,
+    refuse: Refuse,
+    labels: np.ndarray | None = None,
+) -> None:
     if (
         values.dtype.kind != "f"
         and not support.excludes(np.array([values.min(), values.max()])).any()
@@ -162,7 +186,10 @@ def _check_support(site: Site, support: Support, values: np.ndarray, refuse: Ref
         return
     problem = f"The {site.distribution} likelihood of {site.name!r} needs {support}"
     fix = _FIXES.get(support.kind, "Correct the data, or use a likelihood that allows such values.")
-    refuse(support.excludes(values), values, problem, fix)
+    is_outside = support.excludes(values)
+    if labels is not None and has_labels(labels) and is_outside.any():
+        fix = f"That column is {str(labels[np.argwhere(is_outside)[0, 1]])!r}. {fix}"
+    refuse(is_outside, values, problem, fix)
     if support.kind == "simplex":
         totals = values.sum(axis=-1)
         refuse(
@@ -193,7 +220,8 @@ def _check_graphs(
             continue
         values = interpreter.value(site.observed)
         if support.kind != "real" and values.size:
-            _check_support(site, support, values, refuse)
+            labels = structure.coords.get(site.dims[0]) if len(site.dims) == 1 else None
+            _check_support(site, support, values, refuse, labels)
         if not any(site.observed is item.variable for item in batch):
             problem = (
                 f"The observations of {site.name!r}, as the model computes them, must be finite"
@@ -204,7 +232,7 @@ def _check_graphs(
             if site.rv.owner.op.ndim_supp:
                 problem = f"The counts of {site.name!r} must sum to its n"
                 totals = values.sum(axis=-1, dtype="float64")
-                refuse(totals != n, totals, problem, "Set n=x.sum(axis=-1).")
+                refuse((totals != n) & ~np.isnan(totals), totals, problem, "Set n=x.sum(axis=-1).")
             else:
                 problem = f"The counts of {site.name!r} cannot exceed its n"
                 refuse(values > n, values, problem, "Correct the counts or n.")

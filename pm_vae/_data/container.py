@@ -1,7 +1,8 @@
 """`pv.Data`: a ``pm.Data`` that stands for rows which PyMC could not hold."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -11,10 +12,10 @@ from pytensor.graph.basic import Variable
 from pm_vae._base import hashed
 from pm_vae._base.types import Categories, TableLike
 from pm_vae._data import annotated
+from pm_vae._data.arrow import examples, opened
 from pm_vae._data.by_rows import by_rows
 from pm_vae._data.labels import coded, has_labels, plain_labels
 from pm_vae._data.misread import examine_numbers
-from pm_vae._data.native import as_pandas
 from pm_vae._data.table import Table
 
 # PyMC gets a dense copy of a sparse matrix of up to this many cells, which takes about 32 MB.
@@ -53,7 +54,8 @@ def Data(
     >>> site = pv.Data("site", frame["site"], "row", categories=["north", "south"])
     >>> x = pv.Data("x", frame[["height", "weight"]], ("row", "measure"))
     """
-    examine_numbers(name, as_pandas(values), categories)
+    values = opened(values)
+    examine_numbers(name, examples(values), categories)
     return hold(name, values, dims, categories, source)
 
 
@@ -63,8 +65,12 @@ def hold(
     dims: str | Sequence[str] | None,
     categories: Categories | None = None,
     source: str | None = None,
+    convert: Callable[[TableLike], TableLike] | None = None,
 ) -> Variable:
-    """Declare a `Data` for a builder, which has examined its tables already."""
+    """Declare a `Data` for a builder, which has examined its tables already.
+
+    `convert` makes numbers of these values, and of new ones.
+    """
     model = pm.modelcontext(None)
     dims = (dims,) if isinstance(dims, str) else tuple(dims or ())
     if annotated.is_anndata(values):
@@ -72,7 +78,8 @@ def hold(
     elif source is None and isinstance(values, pd.Series) and values.name is not None:
         source = str(values.name)
     values = by_rows(name, values)
-    table = Table(name, values if categories is None else coded(name, values, categories))
+    numbers = convert(cast(TableLike, values)) if convert else values
+    table = Table(name, numbers if categories is None else coded(name, numbers, categories))
     if isinstance(categories, Mapping):
         categories = {str(label): categories.get(str(label)) for label in table.labels[1]}
     if dims and len(dims) != len(table.shape):
@@ -100,4 +107,5 @@ def hold(
     container.tag.pm_vae_data = (container.get_value(borrow=True), values)
     container.tag.pm_vae_categories = categories
     container.tag.pm_vae_source = source
+    container.tag.pm_vae_convert = convert
     return container

@@ -46,6 +46,8 @@ class Dataset:
     # that came as one.
     columns: Sequence[Hashable] = ()
     frames: Mapping[Input, pd.DataFrame] = field(default_factory=dict)
+    # The long frame that series came in.
+    long: pd.DataFrame | None = None
     # Whether these are the rows that the model was declared on.
     is_declared: bool = False
     # This is set if groups have their history from the fit after the observations given.

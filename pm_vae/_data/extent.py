@@ -85,22 +85,27 @@ class Extent(NamedTuple):
         return far.any(axis=1) | (out.mean(axis=1) >= _NOVELTY.share_of_cells)
 
 
+def _empty_cells(item: Input, values: np.ndarray) -> np.ndarray:
+    return np.asarray(np.isnan(values).all(axis=(0, item.time_axis) if item.time_axis else 0))
+
+
 def warn_of_empty_columns(structure: Structure, rows: Rows, sample: Batch) -> None:
     empty: dict[Input, np.ndarray] = {
-        item: np.asarray(np.isnan(sample[item]).all(axis=0)) for item in rows.missing
+        item: _empty_cells(item, sample[item]) for item in rows.missing
     }
     for part in rows.dataset.chunks():
         empty = {item: cells for item, cells in empty.items() if cells.any()}
         if not empty:
             return
         block = rows.dataset.raw(part)
-        empty = {item: cells & np.isnan(block[item]).all(axis=0) for item, cells in empty.items()}
+        empty = {item: cells & _empty_cells(item, block[item]) for item, cells in empty.items()}
     for item, cells in empty.items():
         axes = [structure.coords.get(dim, range(n)) for dim, n in zip(item.dims, item.shape)]
+        axes = [labels for axis, labels in enumerate(axes, start=1) if axis != item.time_axis]
         places = [[axis[i] for axis, i in zip(axes, cell)] for cell in np.argwhere(cells)]
         names = [", ".join(map(str, place)) for place in places]
         if names:
-            where = f" in column {quoted(names)}" if item.shape else ""
+            where = f" in column {quoted(names)}" if axes else ""
             warn(
                 f"{item.name!r} has nothing observed{where}, so what the fit says there comes from "
                 "its priors and starting values alone. Drop it."

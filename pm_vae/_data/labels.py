@@ -1,12 +1,15 @@
 """Labels of rows, columns and categories: their plain form, and their codes."""
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
 
 from pm_vae._base.types import Categories, Labels, TableLike
 from pm_vae._base.validate import quoted
+from pm_vae._data.arrow import ArrowFrame, Coding
 from pm_vae._data.misread import explained_labels
 from pm_vae._data.native import as_pandas
 
@@ -16,6 +19,9 @@ def coded(name: str, labels: object, categories: Categories) -> TableLike:
 
     For a table, `categories` may have an entry for each column, with None for one of numbers.
     """
+    if isinstance(labels, ArrowFrame):
+        function = partial(coded, name, categories=categories)
+        return replace(labels, coding=Coding(repr(categories), function))
     index = labels.index if isinstance(labels, pd.Series | pd.DataFrame) else None
     given = as_pandas(labels)
     if isinstance(categories, Mapping):

@@ -10,14 +10,16 @@ import xarray as xr
 from pm_vae._base.types import Named, TableLike
 from pm_vae._base.validate import quoted
 from pm_vae._data import annotated
+from pm_vae._data.arrow import ArrowFrame, examples, in_memory, opened
 from pm_vae._data.layout import require_layout
 from pm_vae._data.misread import examine_numbers
 from pm_vae._data.native import as_pandas, shape_of
+from pm_vae._data.panel import Long, is_listed, padded
 from pm_vae._model.structure import Input, Structure
 
 
 def columns_of(
-    item: Input, frame: pd.DataFrame, structure: Structure
+    item: Input, frame: pd.DataFrame | ArrowFrame, structure: Structure
 ) -> Hashable | list[Hashable] | None:
     """The label of an input's column, or the list of those that its coords name. None if absent."""
     labels = {str(label): label for label in frame.columns}
@@ -30,7 +32,10 @@ def columns_of(
 
 
 def _from_frame(
-    frame: pd.DataFrame, structure: Structure, needed: Sequence[Input], cells: object = None
+    frame: pd.DataFrame | ArrowFrame,
+    structure: Structure,
+    needed: Sequence[Input],
+    cells: object = None,
 ) -> dict[Input, TableLike]:
     """The columns of each input.
 
@@ -80,7 +85,10 @@ def _from_mapping(data: Mapping[Named, TableLike], structure: Structure) -> dict
 
 
 def _is_read_by_column(
-    frame: pd.DataFrame, structure: Structure, named: Sequence[Input], needed: Sequence[Input]
+    frame: pd.DataFrame | ArrowFrame,
+    structure: Structure,
+    named: Sequence[Input],
+    needed: Sequence[Input],
 ) -> bool:
     """Whether the inputs are columns of a frame, which is otherwise one input as a whole."""
     if structure.observations or len(named) != 1:
@@ -94,14 +102,20 @@ def by_input(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[I
     """The part of `data` for each input. Labels that may be missing may also be left out."""
     required = [x for x in needed if x not in structure.twins] or list(needed)
     named = [item for item in required if item.keys]
+    data = opened(data)
     frame = as_pandas(data)
+    readers = {item: item.convert for item in required if isinstance(item.convert, Long)}
+    if readers and isinstance(frame, pd.DataFrame | ArrowFrame):
+        return {item: read(in_memory(frame)) for item, read in readers.items()}
     if isinstance(frame, pd.DataFrame):
         require_layout(frame)
     if annotated.is_anndata(data):
         found = _from_frame(annotated.obs(data), structure, required, data)
     elif isinstance(data, Mapping):
         found = _from_mapping(data, structure)
-    elif isinstance(frame, pd.DataFrame) and _is_read_by_column(frame, structure, named, needed):
+    elif isinstance(frame, pd.DataFrame | ArrowFrame) and _is_read_by_column(
+        frame, structure, named, needed
+    ):
         found = _from_frame(frame, structure, required)
     elif len(named) == 1:
         found = {named[0]: data}
@@ -111,8 +125,10 @@ def by_input(data: Any, structure: Structure, needed: Sequence[Input]) -> dict[I
             "one array is ambiguous. Pass a dict with an array for each."
         )
     for item, values in found.items():
-        if not item.is_index:
-            examine_numbers(item.name, as_pandas(values), item.categories, as_pandas(item.values))
+        if item.time_axis and is_listed(values):
+            found[item] = padded(item.name, values, item.time_axis)
+        elif not item.is_index:
+            examine_numbers(item.name, examples(values), item.categories, examples(item.values))
     given = next((item for item in found if not item.within), None)
     left_out = [item for item in needed if item in structure.twins and item not in found]
     if given is None or not left_out:

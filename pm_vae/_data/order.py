@@ -20,21 +20,30 @@ class Order:
     """Batches of rows in memory, freshly permuted for each epoch.
 
     An epoch's last batch is filled up with repeated rows. `places` are the positions in a batch
-    that this process reads.
+    that this process reads. The rows in `left_out`, which is sorted, never come.
     """
 
-    def __init__(self, dataset: Dataset, batch_size: int, seed: int, places: np.ndarray) -> None:
+    def __init__(
+        self, dataset: Dataset, batch_size: int, seed: int, places: np.ndarray, left_out: np.ndarray
+    ) -> None:
         self.dataset = dataset
         self.batch_size = batch_size
         self.seed = seed
         self.places = places
-        self.steps_per_epoch = math.ceil(len(dataset) / batch_size)
+        self.n_rows = len(dataset) - len(left_out)
+        # How many rows in use come before each that is left out.
+        self._gaps = left_out - np.arange(len(left_out))
+        self.steps_per_epoch = math.ceil(self.n_rows / batch_size)
         self._permutation = lru_cache(1)(self._permute)
+
+    def _in_dataset(self, rows: np.ndarray) -> np.ndarray:
+        """Where the rows with these numbers among those in use lie."""
+        return rows + np.searchsorted(self._gaps, rows, "right")
 
     def sizes(self, steps: np.ndarray) -> np.ndarray:
         """How many distinct rows each step has."""
         start = steps % self.steps_per_epoch * self.batch_size
-        return np.minimum(self.batch_size, len(self.dataset) - start)
+        return np.minimum(self.batch_size, self.n_rows - start)
 
     def read(self, steps: np.ndarray) -> Batch:
         """The raw rows of consecutive steps, one after another."""
@@ -46,10 +55,10 @@ class Order:
         rows = within[:, None] * self.batch_size + self.places % self.sizes(steps)[:, None]
         for epoch in np.unique(epochs).tolist():
             rows[epochs == epoch] = self._permutation(epoch)[rows[epochs == epoch]]
-        return rows
+        return self._in_dataset(rows)
 
     def _permute(self, epoch: int) -> np.ndarray:
-        return hashed.generator(self.seed, "epoch", epoch).permutation(len(self.dataset))
+        return hashed.generator(self.seed, "epoch", epoch).permutation(self.n_rows)
 
 
 class BlockOrder(Order):
@@ -60,8 +69,10 @@ class BlockOrder(Order):
     lanes go through their blocks, and through the rows of a block, in random order.
     """
 
-    def __init__(self, dataset: Dataset, batch_size: int, seed: int, places: np.ndarray) -> None:
-        super().__init__(dataset, batch_size, seed, places)
+    def __init__(
+        self, dataset: Dataset, batch_size: int, seed: int, places: np.ndarray, left_out: np.ndarray
+    ) -> None:
+        super().__init__(dataset, batch_size, seed, places, left_out)
         arrays = [table.values for table in dataset.tables.values()]
         row_bytes = sum(math.prod(array.shape[1:]) * array.dtype.itemsize for array in arrays)
         # A compressed chunk costs the same to read in part as whole.
@@ -87,20 +98,34 @@ class BlockOrder(Order):
         return hashed.generator(self.seed, "epoch", epoch).permutation(full_blocks)
 
     def _rows(self, epoch: int, depths: np.ndarray, lanes: np.ndarray) -> np.ndarray:
-        n_rows = len(self.dataset)
+        n_rows = self.n_rows
         short = self.steps_per_epoch - 1
         long_lanes = n_rows - short * self.batch_size
         offset = hashed.generator(self.seed, "offset", epoch).integers(n_rows)
-        return (offset + lanes * short + np.minimum(lanes, long_lanes) + depths) % n_rows
+        rows = (offset + lanes * short + np.minimum(lanes, long_lanes) + depths) % n_rows
+        return self._in_dataset(rows)
 
-    def _load(self, epoch: int, window: int) -> Batch:
+    def _depths(self, epoch: int, window: int) -> np.ndarray:
+        """How far into the lanes each step of a window reads."""
         blocks = self._permutation(epoch)
         # What is left after the full blocks comes last.
         start = (blocks[window] if window < len(blocks) else window) * self._block_rows
         length = min(self._block_rows, self.steps_per_epoch - 1 - start)
-        depths = start + hashed.generator(self.seed, "window", epoch, window).permutation(length)
-        lanes = self.places % self.batch_size
+        return start + hashed.generator(self.seed, "window", epoch, window).permutation(length)
+
+    def _load(self, epoch: int, window: int) -> Batch:
+        depths, lanes = self._depths(epoch, window), self.places % self.batch_size
         return self.dataset.raw(self._rows(epoch, depths[:, None], lanes).ravel())
+
+    def rows(self, steps: np.ndarray) -> np.ndarray:
+        found = []
+        for step, size in zip(steps.tolist(), self.sizes(steps)):
+            epoch, depth = divmod(step, self.steps_per_epoch)
+            if depth < self.steps_per_epoch - 1:
+                window, within = divmod(depth, self._block_rows)
+                depth = self._depths(epoch, window)[within]
+            found.append(self._rows(epoch, np.array(depth), self.places % size))
+        return np.array(found)
 
     def _read(self, epoch: int, steps: np.ndarray, positions: np.ndarray) -> Iterator[Batch]:
         last = self.steps_per_epoch - 1

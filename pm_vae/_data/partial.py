@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from pm_vae._base.validate import quoted, warn
+from pm_vae._data.arrow import in_memory
 from pm_vae._data.binding import bind_new
 from pm_vae._data.checks import check
 from pm_vae._data.naming import columns_of
@@ -35,10 +36,13 @@ def _by_columns(structure: Structure, data: object) -> object:
     if isinstance(data, pd.Series) and columns & {x for x in data.index if isinstance(x, str)}:
         data = data.to_dict()
     if not isinstance(data, Mapping) or isinstance(data, xr.Dataset):
+        data = in_memory(data)
         return as_pandas(data) if isinstance(as_pandas(data), pd.DataFrame) else data
     given = {key: [x] if np.ndim(x) == 0 else x for key, x in data.items()}
     names = {str(getattr(key, "name", key)) for key in given}
-    if not names & (columns - keys):
+    # A table's inputs have names that its user never chose.
+    is_table = all(item.name.endswith("_data") and item.shape for item in structure.inputs)
+    if not names & (columns - keys) and (names <= keys or not is_table):
         return given
     if not names <= columns:
         raise ValueError(

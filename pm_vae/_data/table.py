@@ -14,6 +14,7 @@ from pm_vae._base import hashed
 from pm_vae._base.types import TableLike
 from pm_vae._base.validate import quoted
 from pm_vae._data import annotated
+from pm_vae._data.arrow import ArrowFrame, opened
 from pm_vae._data.by_rows import by_rows
 from pm_vae._data.labels import can_match, plain_labels
 from pm_vae._data.misread import explained_names
@@ -43,6 +44,9 @@ class Binarized:
 
     images: TableLike
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "images", opened(self.images))
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of `images`."""
@@ -67,6 +71,7 @@ class Table:
 
     def __init__(self, name: str, data: Any, row_axis: int = 0, may_be_empty: bool = False) -> None:
         self.name = name
+        data = opened(data)
         self.binarize = isinstance(data, Binarized)
         if self.binarize:
             data = data.images
@@ -90,6 +95,9 @@ class Table:
             if isinstance(data, pd.DataFrame):
                 self.labels[1] = data.columns
             data = values if data.ndim == 2 else values[:, 0]
+        elif isinstance(data, ArrowFrame):
+            self.labels = {1: data.columns} if data.ndim == 2 else {}
+            data = data.numbers(name)
         elif isinstance(data, annotated.Labelled):
             self.index = data.index
             self.labels[1] = data.columns
@@ -165,6 +173,21 @@ class Table:
                 f"expects {shape}. Reshape it to {('rows', *shape)}.{hint}"
             )
         table.shape = (len(self), *shape)
+        return table
+
+    def with_shape(self, shape: tuple[int, ...]) -> "Table":
+        """This table with rows of another shape: cut short, or padded with NaN."""
+        if shape == self.shape[1:]:
+            return self
+        is_view = isinstance(self.values, np.ndarray) and not self._selections
+        values = self.values.reshape(self.shape) if is_view else self.raw(slice(None))
+        values = values[(slice(None), *map(slice, shape))]
+        if values.shape[1:] != shape:
+            added = [(0, 0), *((0, n - m) for n, m in zip(shape, values.shape[1:]))]
+            values = np.pad(np.ma.filled(values * 1.0, np.nan), added, constant_values=np.nan)
+        table = copy.copy(self)
+        table.values, table.shape, table._selections, table.labels = values, values.shape, {}, {}
+        table.on_disk = isinstance(values, np.memmap)
         return table
 
     def _positions(self, given: pd.Index, wanted: np.ndarray, dim: str) -> np.ndarray:

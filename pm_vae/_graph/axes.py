@@ -28,6 +28,7 @@ from pytensor.tensor.special import LogSoftmax, Softmax
 from pm_vae._base import compat
 from pm_vae._graph import random, scan
 from pm_vae._graph.interpret import PASS_THROUGH, ShapeReader, operands
+from pm_vae._graph.recurrence import Recurrence
 from pm_vae._graph.walk import inline, one_step, op_of, postorder
 
 Axis = tuple[Variable, int]
@@ -134,6 +135,8 @@ class Axes:
                 self.align(_axes(buffer), _axes(output))
             self._body(node, *one_step(node), scan.targets(node))
             return [axis for output in node.outputs for axis in _axes(output)[:1]]
+        if isinstance(op, Recurrence):
+            return self._recurrence(node)
         if isinstance(op, Einsum):
             return self._einsum(node)
         if isinstance(op, Blockwise):
@@ -180,6 +183,14 @@ class Axes:
         for output, target in zip(outputs, targets):
             self.align(_axes(output), _axes(target))
         return []
+
+    def _recurrence(self, node: Apply) -> list[Axis]:
+        """That of a recurrent layer, whose steps have the rows first."""
+        sequences, starts, _ = node.op.split(node.inputs)
+        stacks = [*sequences, *node.outputs]
+        self.join(*((x, 0) for x in stacks))
+        self.join(*((x, 1) for x in stacks), *((x, 0) for x in starts))
+        return [(x, 0) for x in stacks]
 
     def _distribution(self, node: Apply) -> list[Axis]:
         parameters = random.parameters(node)

@@ -23,6 +23,7 @@ from pm_vae._base import compat, private
 from pm_vae._base.types import Storage
 from pm_vae._graph import scan
 from pm_vae._graph.looping import Until
+from pm_vae._graph.recurrence import Recurrence
 from pm_vae._graph.walk import inline, inputs_of, one_step, op_of, postorder
 
 # Ops that hand on their first input; the others only describe it.
@@ -81,7 +82,7 @@ class Interpreter:
             return self.inside(op, inputs)
         if isinstance(op, Scan):
             return self._scan(op, inputs)
-        if isinstance(op, Until):
+        if isinstance(op, Until | Recurrence):
             return op.run(lambda *xs: Interpreter(dict(zip(op.inputs, xs)))(op.outputs), inputs)
         if isinstance(op, Blockwise) and not (
             op.gufunc_spec or getattr(op.core_op, "gufunc_spec", None)

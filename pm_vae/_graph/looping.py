@@ -1,6 +1,6 @@
 """Repeating a step on some state until it says that it is done."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -53,17 +53,21 @@ def until(
 ) -> list[Variable]:
     """The last state. The keys of `start` are its placeholders in `following`."""
     outputs = [old.type.filter_variable(new) for old, new in zip(start, following)]
-    changing = set(start)
-    for var in postorder(outputs):
-        if changing.intersection(inputs_of(var)):
-            changing.add(var)
-    # What the state does not reach is computed once, outside.
-    body = postorder(outputs, lambda var: inputs_of(var) if _is_inner(var, changing) else ())
-    fixed = [v for v in body if not (_is_inner(v, changing) or isinstance(v, Constant))]
+    fixed = invariants(outputs, start)
     inner = {var: var.type() for var in fixed}
     op = Until([*start, *inner.values()], substitute(outputs, dict(inner)), len(start), limit)
     first = (var.type.filter_variable(value) for var, value in start.items())
     return op(*first, *fixed, return_list=True)
+
+
+def invariants(outputs: Sequence[Variable], placeholders: Iterable[Variable]) -> list[Variable]:
+    """What a loop reads and its placeholders do not reach, which is computed once, outside."""
+    changing = set(placeholders)
+    for var in postorder(outputs):
+        if changing.intersection(inputs_of(var)):
+            changing.add(var)
+    body = postorder(outputs, lambda var: inputs_of(var) if _is_inner(var, changing) else ())
+    return [v for v in body if not (_is_inner(v, changing) or isinstance(v, Constant))]
 
 
 def _is_inner(var: Variable, changing: set[Variable]) -> bool:

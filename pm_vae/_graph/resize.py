@@ -63,11 +63,20 @@ class Resizer:
     def row_axes(self, var: Variable) -> list[int]:
         return [axis for axis in range(getattr(var.type, "ndim", 0)) if self.is_row((var, axis))]
 
+    def lengths_of(self, var: Variable) -> tuple[int, ...]:
+        """A variable's shape on the declared number of rows."""
+        return self.reader.shape(var)
+
+    def array_for(self, var: Variable, values: np.ndarray) -> np.ndarray:
+        """Some values of a variable, for its place in the rebuilt graphs."""
+        return values
+
     def shape(self, var: Variable) -> list[Variable]:
-        lengths = [pt.constant(length, dtype="int64") for length in self.reader.shape(var)]
+        declared = self.lengths_of(var)
+        lengths = [pt.constant(length, dtype="int64") for length in declared]
         for axis in self.row_axes(var):
             length = self.lengths[cast(Axis, self.kind((var, axis)))]
-            times, _ = self.multiple((var, axis))
+            times = declared[axis] // self.axes.length(cast(Axis, self.kind((var, axis))))
             lengths[axis] = length if times == 1 else length * times
         return lengths
 
@@ -153,6 +162,9 @@ class Resizer:
             return pt.constant(np.array(value, var.dtype))
         return var.type.make_constant(value)
 
+    def _inputs(self, node: Apply) -> list[Variable]:
+        return [self.memo.get(var, var) for var in node.inputs]
+
     def _rebuild(self, node: Apply) -> Sequence[Variable]:
         op = op_of(node.outputs[0])
         out = node.outputs[0]
@@ -164,7 +176,7 @@ class Resizer:
         if isinstance(op, Second):
             return [pt.broadcast_to(self.memo[node.inputs[1]], self.shape(out))]
 
-        inputs = [self.memo.get(var, var) for var in node.inputs]
+        inputs = self._inputs(node)
         entry = self.axes.gathers.get(node)
         if entry is not None:
             inputs = [self.index(x) if x is entry else new for x, new in zip(node.inputs, inputs)]

@@ -25,7 +25,7 @@ class Parts(NamedTuple, Generic[T]):
     fixed: list[T]
 
 
-def _taps(op: Scan) -> list[Sequence[int]]:
+def taps(op: Scan) -> list[Sequence[int]]:
     return [*op.info.mit_mot_in_slices, *op.info.mit_sot_in_slices, *op.info.sit_sot_in_slices]
 
 
@@ -33,8 +33,8 @@ def _written(op: Scan) -> list[tuple[int, int]]:
     """The buffer of each recurrent output of a step, and how far ahead of the step it lies."""
     given = op.info.mit_mot_out_slices
     return [
-        (i, tap - min(taps))
-        for i, taps in enumerate(_taps(op))
+        (i, tap - min(own))
+        for i, own in enumerate(taps(op))
         for tap in (given[i] if i < len(given) else [0])
     ]
 
@@ -42,14 +42,14 @@ def _written(op: Scan) -> list[tuple[int, int]]:
 def parts(op: Scan, inputs: Sequence[T]) -> Parts[T]:
     info = op.info
     rest = iter(inputs[1:])
-    n_states = len(inputs) - 1 - info.n_seqs - len(_taps(op)) - info.n_nit_sot - info.n_non_seqs
-    counts = (info.n_seqs, len(_taps(op)), n_states, info.n_nit_sot, info.n_non_seqs)
+    n_states = len(inputs) - 1 - info.n_seqs - len(taps(op)) - info.n_nit_sot - info.n_non_seqs
+    counts = (info.n_seqs, len(taps(op)), n_states, info.n_nit_sot, info.n_non_seqs)
     return Parts(inputs[0], *([next(rest) for _ in range(count)] for count in counts))
 
 
 def entries(op: Scan, given: Parts[T], at: Callable[[T, int], T]) -> list[T]:
     """What changes from step to step. `at(x, k)` is the entry of x that lies k after the step."""
-    past = [at(x, tap - min(taps)) for x, taps in zip(given.buffers, _taps(op)) for tap in taps]
+    past = [at(x, tap - min(own)) for x, own in zip(given.buffers, taps(op)) for tap in own]
     return [*(at(x, 0) for x in given.sequences), *past, *given.states]
 
 
@@ -62,7 +62,7 @@ def some_entries(node: Apply) -> list[Variable]:
 def targets(node: Apply) -> list[Variable]:
     """The output of the scan that each output of a step goes to."""
     recurrent = [node.outputs[i] for i, _ in _written(node.op)]
-    return recurrent + list(node.outputs[len(_taps(node.op)) :])
+    return recurrent + list(node.outputs[len(taps(node.op)) :])
 
 
 def advance(

@@ -19,13 +19,13 @@ from pytensor.graph.basic import Variable
 from pm_vae._graph.looping import until
 
 # In standard deviations. Three such points along an axis are Gauss and Hermite's rule.
-_REACH = math.sqrt(3)
+REACH = math.sqrt(3)
 # Steps after which a row counts as unsettled.
 _MOST_NEWTON_STEPS = 100
 # Up to this size, a matrix product is written out.
 LARGEST_WRITTEN_OUT = 8
 # A row is done when its next step is under this many standard deviations.
-_TOLERANCE = 0.05
+TOLERANCE = 0.05
 
 
 class Solution(NamedTuple):
@@ -58,15 +58,16 @@ def product(a: Variable, b: Variable) -> Variable:
     return (a[:, :, :, None] * b[:, None]).sum(axis=2) if is_small else a @ b
 
 
-def inverse_cholesky(precision: Variable, size: int) -> Variable:
+def inverse_cholesky(precision: Variable, size: int, is_strict: bool = False) -> Variable:
     """A lower triangular U with U Uᵀ the inverse of `precision`, by Gaussian elimination.
 
-    Along a direction in which that is not positive, U doubles, to get out of a heavy tail.
+    Along a direction in which that is not positive, U doubles, to get out of a heavy tail. If it
+    `is_strict`, U is NaN there.
     """
     basis, columns = pt.constant(np.eye(size)[None]), []
     for k in reversed(range(size)):
         pivot = precision[:, k, k]
-        scale = pt.sqrt(pt.switch(pivot > 1e-12, pivot, 0.25))[:, None]
+        scale = pt.sqrt(pivot if is_strict else pt.switch(pivot > 1e-12, pivot, 0.25))[:, None]
         row, column = precision[:, k] * (np.arange(size) < k) / scale, basis[:, :, k] / scale
         precision = precision - row[:, :, None] * row[:, None]
         basis = basis - column[:, :, None] * row[:, None]
@@ -90,7 +91,7 @@ def _evaluate(
     density: Callable[[Variable], Variable], mean: Variable, chol: Variable
 ) -> _Evaluation:
     size = mean.type.shape[1]
-    arms = _REACH * chol.mT
+    arms = REACH * chol.mT
     points = pt.concatenate([mean[:, None], mean[:, None] + arms, mean[:, None] - arms], axis=1)
     flat = pt.specify_shape(points.reshape((-1, size)), (None, size))
     values = density(flat)
@@ -98,11 +99,11 @@ def _evaluate(
     gradients = product(pt.specify_shape(gradients, (None, n_points(size), size)), chol)
     values = values.reshape((-1, n_points(size)))
     up, down = slice(1, size + 1), slice(size + 1, None)
-    bend = (values[:, up] + values[:, down] - 2 * values[:, :1]) / _REACH**2
+    bend = (values[:, up] + values[:, down] - 2 * values[:, :1]) / REACH**2
     skew = (gradients[:, up] + gradients[:, down] - 2 * gradients[:, :1]).sum(axis=1) / (
-        2 * _REACH**2
+        2 * REACH**2
     )
-    precision = (gradients[:, down] - gradients[:, up]) / (2 * _REACH)
+    precision = (gradients[:, down] - gradients[:, up]) / (2 * REACH)
     stretch = inverse_cholesky((precision + precision.mT) / 2, size)
     whitened = (stretch * (gradients[:, 0] + skew)[:, :, None]).sum(axis=1)
     return _Evaluation(
@@ -156,7 +157,7 @@ def solve(
     new_rate = pt.switch(is_better | is_lost, pt.minimum(3 * rate, 1), rate / 4)
     new_rate = pt.switch(done, rate, new_rate)
     length = _Evaluation(*kept[2:]).length * pt.switch(is_better, 1, new_rate)
-    is_done = done | (~is_lost & (length < (np.inf if is_linear else _TOLERANCE)))
+    is_done = done | (~is_lost & (length < (np.inf if is_linear else TOLERANCE)))
     start = dict(zip(state, first)) | {pt.scalar(dtype="bool"): pt.gt(skip, 0)}
     last = until(start, [*kept, new_rate, is_done, is_done.all()], _MOST_NEWTON_STEPS)
     mean, chol, *seen, rate, done, _ = map(disconnected_grad, last)

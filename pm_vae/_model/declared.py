@@ -18,7 +18,7 @@ from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Constant, Variable
 from pytensor.tensor.random.type import RandomType
 
-from pm_vae._base.types import Categories
+from pm_vae._base.types import Categories, TableLike
 from pm_vae._graph import masks, random
 from pm_vae._graph.interpret import Interpreter, ShapeReader
 from pm_vae._graph.walk import duplicate, inputs_of, leaves, op_of, postorder, substitute, uncast
@@ -37,6 +37,7 @@ class Container:
     batch_size: int | None = None
     categories: Categories | None = None
     source: str | None = None
+    convert: Callable[[TableLike], TableLike] | None = None
 
 
 def _stand_in(var: Variable) -> tuple[Variable, Variable]:
@@ -62,13 +63,17 @@ def _container(source: object) -> Container:
     name = source.name if isinstance(source, SharedVariable) else None
     if stored is not values:  # pm.set_data has put other rows there
         return Container(name, values)
-    return Container(name, original, None, source.tag.pm_vae_categories, source.tag.pm_vae_source)
+    tag = source.tag
+    return Container(
+        name, original, None, tag.pm_vae_categories, tag.pm_vae_source, tag.pm_vae_convert
+    )
 
 
 class Declared:
     """The graphs of `model`, and of `extra` (hand-written q), on stand-ins.
 
     `shape_of_data` gives the shape of what `data=` holds for a name, for bare placeholders.
+    Unless it `may_be_series`, a chain in each row is read like any other variable.
     """
 
     def __init__(
@@ -78,7 +83,9 @@ class Declared:
         replacements: Mapping[Variable, object],
         parameters: Parameters,
         shape_of_data: Callable[[Sequence[str]], tuple[int, ...] | None],
+        may_be_series: bool = True,
     ) -> None:
+        self.may_be_series = may_be_series
         self.model = model
         self._shape_of_data = shape_of_data
         self.reader = ShapeReader({})

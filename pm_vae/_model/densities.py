@@ -218,8 +218,8 @@ def log_density(rv: Variable, value: Variable, in_support: bool = False) -> Vari
 
 
 def _is_ours(rv: Variable) -> bool:
-    """Whether this is one of `pv.distributions`, which are written for float32."""
-    return type(op_of(rv)).__module__ == "pm_vae.distributions"
+    """Whether this is one of our own distributions, which are written for float32."""
+    return type(op_of(rv)).__module__.startswith("pm_vae.") and hasattr(op_of(rv), "rng_fn")
 
 
 def is_single(rv: Variable, value: Variable) -> bool:

@@ -7,6 +7,7 @@ layers too, as in ``(z * exp(x @ a)) @ b``, so those that are not ours must also
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import pytensor.scalar as ps
 from pytensor.graph.basic import Constant, Variable
@@ -22,10 +23,17 @@ _LINEAR = (ps.Add, ps.Sub, ps.Neg, ps.Mul, ps.TrueDiv, ps.Cast, ps.Identity, ps.
 # Up to so many weights can be estimated like any parameters, with standard errors.
 _MOST_PLAIN_WEIGHTS = 2000
 
-ByVariable = Mapping[Variable, Parameter]
+
+class _Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
-def _weights_in(operands: Sequence[Variable], parameters: ByVariable) -> set[Parameter]:
+# A point estimate, or a global variable.
+W = TypeVar("W", bound=_Shaped)
+
+
+def _weights_in(operands: Sequence[Variable], parameters: Mapping[Variable, W]) -> set[W]:
     """The parameters behind those operands that are made of parameters and constants alone."""
     found = set()
     for operand in operands:
@@ -40,7 +48,7 @@ def _is_wrapped_jax(var: Variable) -> bool:
     return type(op_of(var)).__name__ == "JAXOp"
 
 
-def _weights_of_layer(var: Variable, parameters: ByVariable) -> set[Parameter]:
+def _weights_of_layer(var: Variable, parameters: Mapping[Variable, W]) -> set[W]:
     """The weights with which a layer makes `var`. The set is empty if no layer makes it."""
     op = op_of(var)
     if not (isinstance(getattr(op, "core_op", op), Dot | Convolution) or _is_wrapped_jax(var)):
@@ -53,11 +61,10 @@ def _is_activation(var: Variable) -> bool:
     return var.owner and isinstance(var.owner.op, Elemwise) and not isinstance(op_of(var), _LINEAR)
 
 
-def _foreign_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]) -> set[Parameter]:
-    """The weights and biases of the layers that others have written, if they make a network."""
-    by_variable = {p.variable: p for p in parameters}
-    found: set[Parameter] = set()
-    has_hidden_layer = False
+def _layers(by_variable: Mapping[Variable, W], graphs: Sequence[Variable]) -> tuple[set[W], bool]:
+    """The unknowns that are the weights and biases of layers, and whether a layer is hidden."""
+    found: set[W] = set()
+    is_hidden = False
     layers: set[Variable] = set()
     # What depends on a layer's output, and what depends on an activation of that.
     after_layer: set[Variable] = set()
@@ -72,12 +79,22 @@ def _foreign_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]
             found |= _weights_in(operands, by_variable)
         if weights := _weights_of_layer(var, by_variable):
             found |= weights
-            has_hidden_layer |= var in after_activation or _is_wrapped_jax(var)
+            is_hidden |= var in after_activation or _is_wrapped_jax(var)
             layers.add(var)
             after_layer.add(var)
+    return found, is_hidden
+
+
+def has_hidden_layer(unknowns: Mapping[Variable, W], graphs: Sequence[Variable]) -> bool:
+    return _layers(unknowns, graphs)[1]
+
+
+def _foreign_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]) -> set[Parameter]:
+    """The weights and biases of the layers that others have written, if they make a network."""
+    found, is_hidden = _layers({p.variable: p for p in parameters}, graphs)
     found = {p for p in found if p.declaration.role == "value"}
     is_large = sum(math.prod(p.shape) for p in found) > _MOST_PLAIN_WEIGHTS
-    return found if has_hidden_layer and is_large else set()
+    return found if is_hidden and is_large else set()
 
 
 def network_weights(parameters: Sequence[Parameter], graphs: Sequence[Variable]) -> list[Parameter]:

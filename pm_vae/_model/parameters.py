@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,21 +43,27 @@ class Fixed:
 class Declaration:
     """What marks a shared variable as trainable. It rides on the tag, which PyMC's clones keep.
 
-    `role` is "weight", "bias" or "output_bias" in a network, "spread" for the log scale of a
-    global variable's q, and otherwise "value".
+    `role` is "weight", "bias" or "output_bias" in a network, "direct" for a linear path past it,
+    "spread" for the log scale of a global variable's q, and otherwise "value".
     """
 
     name: str
     initializer: Initializer
     role: str = "value"
     transform: Any = None
+    # For each axis the labels of its entries, if it has any, by which a later fit matches them.
+    labels: Sequence[Sequence[Hashable] | None] = ()
     serial: int = field(default_factory=lambda: next(_serial_numbers))
 
 
 def declare(
-    name: str, initializer: Initializer, role: str = "value", transform: Any = None
+    name: str,
+    initializer: Initializer,
+    role: str = "value",
+    transform: Any = None,
+    labels: Sequence[Sequence[Hashable] | None] = (),
 ) -> SharedVariable:
-    declaration = Declaration(name, initializer, role, transform)
+    declaration = Declaration(name, initializer, role, transform, labels)
     value = np.array(initializer(np.random.default_rng(declaration.serial)), pytensor.config.floatX)
     shared = pytensor.shared(value, name=name, shape=value.shape, borrow=True)
     shared.tag.pm_vae = declaration

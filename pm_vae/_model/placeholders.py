@@ -32,10 +32,12 @@ class Placeholders:
     ) -> None:
         self.declared = declared
         self.model = declared.model
-        self.shape = declared.reader.shape
+        self.shape = resize.lengths_of
         self.resize = resize
         self.structure = structure
         self._observations = observations
+        # The declared variable behind each input.
+        self.sources: dict[Input, Variable] = {}
         structure.inputs += [axis.index for axis in observations.values()]
         joint = [
             *declared.rvs.values(),
@@ -125,7 +127,9 @@ class Placeholders:
                 is_contained = any(held.name == twin.name for held in declared.containers.values())
                 twin.has_twin |= is_contained and var in self.in_joint
             elif is_uniform:
-                self.resize.memo[var] = pt.broadcast_to(first, self.resize.shape(var))
+                self.resize.memo[var] = pt.broadcast_to(
+                    self.resize.array_for(var, first), self.resize.shape(var)
+                )
             else:
                 self._replace_input(var, Container(None, values))
 
@@ -160,8 +164,9 @@ class Placeholders:
         item = Input(name, variable, shape, dims, container.values, keys, order[0])
         item.categories = container.categories
         item.within = self.within(var)
-        item.source = container.source
+        item.source, item.convert = container.source, container.convert
         self.structure.inputs.append(item)
+        self.sources[item] = var
         self.structure.batch_size = self.structure.batch_size or container.batch_size
         self.resize.memo[var] = self._as_declared(var, item)
 

@@ -17,6 +17,8 @@ from pm_vae._base import private
 from pm_vae._graph import masks, random
 from pm_vae._graph.axes import Axis
 from pm_vae._graph.orient import orient
+from pm_vae._graph.resize import Resizer
+from pm_vae._graph.stretch import Stretcher, Time, Unstretchable
 from pm_vae._graph.walk import leaves, op_of, postorder, substitute
 from pm_vae._model import broadcasting
 from pm_vae._model.declared import Declared
@@ -31,6 +33,7 @@ from pm_vae._model.refusals import CoupledRows, Mistake, Refusal, blaming, coupl
 from pm_vae._model.rows import find_rows, local_names
 from pm_vae._model.structure import Deterministic, Factor, Observations, Quantity, Site, Structure
 from pm_vae._model.support import with_floor
+from pm_vae._model.timing import as_series, time_of
 
 
 class _Reader:
@@ -40,15 +43,20 @@ class _Reader:
         parameters: Parameters,
         whole: bool = False,
         factor: Factor | None = None,
+        stretched: tuple[Stretcher, str] | None = None,
     ) -> None:
         self.declared = declared
         self.model = declared.model
-        self.shape = declared.reader.shape
         observations: dict[Axis, Observations] = {}
-        if factor is None:
+        self.resize: Resizer
+        dim: str | None
+        if stretched:
+            self.resize, dim = stretched
+        elif factor is None:
             self.resize, dim = find_rows(declared, whole)
         else:
             self.resize, dim, observations = find_groups(declared, factor)
+        self.shape = self.resize.lengths_of
         coords = {d: np.asarray(c) for d, c in self.model.coords.items() if c is not None}
         self.structure = Structure(
             self.resize.n_rows, dim or "row", coords, parameters, self.resize.axes.n_rows
@@ -232,7 +240,8 @@ class _Reader:
             site.transform = _lacking_transform(site)
         site.initval = self.model.rvs_to_initial_values.get(original)
         if not isinstance(site.initval, str | Variable | None) and order != sorted(order):
-            site.initval = np.broadcast_to(site.initval, self.shape(declared.values[name]))
+            shape = declared.reader.shape(declared.values[name])
+            site.initval = np.broadcast_to(site.initval, shape)
             site.initval = site.initval.transpose(order)
         site.rv, site.ruled_out = with_floor(rv, [item.variable for item in self.structure.inputs])
         return site
@@ -320,11 +329,24 @@ def read_grouped(declared: Declared, parameters: Parameters, factor: Factor) -> 
     return _Reader(declared, parameters, factor=factor).read()
 
 
+def _with_steps(declared: Declared, like: Structure, time: Time, n_steps: int) -> Structure:
+    """The model that `like` was read from, with another number of steps."""
+    for name, var in declared.values.items():
+        if time.axes_of(var) and not time.resizer.row_axes(var):
+            raise Unstretchable(f"{name!r} has an entry for each of its {time.n_steps} steps")
+    for p in like.parameters:
+        if time.axes_of(p.origin):
+            raise Unstretchable(f"{p.name!r} has an entry for each of its {time.n_steps} steps")
+    reader = _Reader(declared, like.parameters, stretched=(Stretcher(time, n_steps), like.row_dim))
+    read_again = partial(_with_steps, declared, like, time)
+    return as_series(reader.read(), reader.placeholders, time, read_again)
+
+
 def read(declared: Declared, parameters: Parameters) -> Structure:
     """The model by rows; or whole, if they depend on each other and no encoder is lost by it."""
     reader = _Reader(declared, parameters)
     try:
-        return reader.read()
+        structure = reader.read()
     except CoupledRows as error:
         has_locals = local_names(declared, reader.resize) and not error.is_split
         if has_locals or declared.extra or not declared.holds_all_data():
@@ -332,3 +354,8 @@ def read(declared: Declared, parameters: Parameters) -> Structure:
         structure = _Reader(declared, parameters, whole=True).read()
         structure.whole_because = error.reason
         return structure
+    time = time_of(structure, reader.placeholders) if declared.may_be_series else None
+    if time is None:
+        return structure
+    read_again = partial(_with_steps, declared, structure, time)
+    return as_series(structure, reader.placeholders, time, read_again)

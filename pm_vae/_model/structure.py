@@ -16,7 +16,10 @@ import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
 from pm_vae._base import private
+from pm_vae._base.cache import Cache
+from pm_vae._base.types import TableLike
 from pm_vae._graph.walk import leaves
+from pm_vae._model.chain import Chain, chain_of
 from pm_vae._model.densities import log_density
 from pm_vae._model.networks import network_weights
 from pm_vae._model.parameters import Parameter, Parameters
@@ -45,6 +48,10 @@ class Input:
     within: "Observations | None" = None
     # The column of a frame, or the layer of an AnnData, that holds it in new data.
     source: str | None = None
+    # What makes numbers of the user's data, where that holds times.
+    convert: Callable[[TableLike], TableLike] | None = None
+    # Where the rows are series: the axis of their steps, with the rows first, or 0 for none.
+    time_axis: int = 0
 
     @property
     def is_index(self) -> bool:
@@ -105,6 +112,7 @@ class Quantity:
     user_dims: tuple[str, ...]
     # As for an input.
     within: Observations | None = field(default=None, kw_only=True)
+    time_axis: int = field(default=0, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -153,12 +161,29 @@ class Site(Quantity):
         return private.print_name(op, op.name)
 
     @cached_property
+    def chain(self) -> Chain | None:
+        found = chain_of(self.rv, self.shape) if self.time_axis and self.observed is None else None
+        return found if found and found.axis == self.time_axis else None
+
+    @cached_property
     def log_density(self) -> Variable:
         if self.own_density is not None:
             return self.own_density
         # Data is checked against the support when it is read.
         is_data = self.observed is not None and self.observed.owner is None
         return log_density(self.rv, self.value, in_support=is_data)
+
+
+class Series(NamedTuple):
+    """The rows of a model with a chain in each."""
+
+    n_steps: int
+    # How many steps back any term reads a local variable.
+    reach: int
+    # It reads the same model with another number of steps, and without twins.
+    read: Callable[[int], "Structure"]
+    # What has been read so, and what has been found out by it.
+    known: Cache
 
 
 @dataclass(eq=False)
@@ -197,6 +222,12 @@ class Structure:
     twins: dict[Input, Site] = field(default_factory=dict)
     # The structure without them, where there are any.
     as_declared: "Structure | None" = None
+    series: Series | None = None
+
+    @property
+    def n_steps(self) -> int:
+        """The length of a series, padding included. Any other row counts as one step."""
+        return self.series.n_steps if self.series else 1
 
     @property
     def latents(self) -> list[Site]:
@@ -243,7 +274,7 @@ class Structure:
         return [site for site in self.sites if site.value in used]
 
     @property
-    def _joint_density(self) -> list[Variable]:
+    def joint_density(self) -> list[Variable]:
         return (
             [site.rv for site in self.sites]
             + [site.own_density for site in self.sites if site.own_density is not None]
@@ -254,13 +285,14 @@ class Structure:
     @cached_property
     def used_parameters(self) -> list[Parameter]:
         """The point estimates and weights of the joint density, without those of a q."""
-        used = set(leaves(self._joint_density))
+        used = set(leaves(self.joint_density))
         return [p for p in self.parameters if p.variable in used]
 
     @cached_property
     def network_weights(self) -> list[Parameter]:
         """Those of `used_parameters` that belong to a network, which has a hidden layer."""
-        return network_weights(self.used_parameters, self._joint_density)
+        transitions = [site.chain.transition.graph for site in self.locals if site.chain]
+        return network_weights(self.used_parameters, self.joint_density + transitions)
 
     @property
     def has_network(self) -> bool:
@@ -274,7 +306,7 @@ class Structure:
     @cached_property
     def model_inputs(self) -> list[Input]:
         """The inputs that the joint density reads."""
-        return self.inputs_of(self._joint_density + [x.index.variable for x in self.observations])
+        return self.inputs_of(self.joint_density + [x.index.variable for x in self.observations])
 
     @cached_property
     def fit_inputs(self) -> list[Input]:

@@ -13,6 +13,7 @@ from scipy.special import logit
 
 from pm_vae._data.batch import Batch
 from pm_vae._data.sample import moments
+from pm_vae._data.series import as_steps
 from pm_vae._graph import random, stable
 from pm_vae._graph.walk import op_of
 from pm_vae._model.structure import Site, Structure
@@ -25,7 +26,8 @@ def output_biases(structure: Structure, sample: Batch) -> dict[str, np.ndarray]:
     """For networks that feed a likelihood, the last bias at which it has the data's mean."""
     biases = {p.variable: p for p in structure.parameters if p.declaration.role == "output_bias"}
     found = {}
-    for item, values in sample.items():
+    for item, rows in sample.items():
+        values = as_steps(item, rows) if item.time_axis == 1 else rows
         for site in structure.observers(item):
             mean = moments(values)[0]
             for predictor, target in _predictors(site, mean, floor=0.5 / max(len(values), 1)):

@@ -19,6 +19,9 @@ def _where_observed(site: Site) -> Variable:
         # A stand-in inside the support keeps the gradient finite where it is then dropped.
         filler = disconnected_grad(deterministic(support_point(site.rv)).astype("float64"))
         (density,) = substitute([density], {site.value: pt.switch(missing, filler, site.value)})
+    if density.ndim < missing.ndim:
+        # A step of a multivariate likelihood is missing as a whole.
+        missing = missing.any(axis=list(range(density.ndim, missing.ndim)))
     return pt.switch(missing, 0.0, density)
 
 

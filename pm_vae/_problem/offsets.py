@@ -35,11 +35,11 @@ def least_offset(structure: Structure, scaling: Scaling) -> float:
     return float(np.concatenate([[max(LARGE, widest / LEAST_SPREAD)], *offsets]).min())
 
 
-def _location(site: Site) -> Variable | None:
-    op = op_of(site.rv)
+def location_of(rv: Variable) -> Variable | None:
+    op = op_of(rv)
     if isinstance(op, pm.StudentT):
-        return random.params(site.rv)[1]
-    return random.params(site.rv)[0] if isinstance(op, _LOCATED) else None
+        return random.params(rv)[1]
+    return random.params(rv)[0] if isinstance(op, _LOCATED) else None
 
 
 def _summands(x: Variable) -> Iterator[Variable]:
@@ -52,12 +52,12 @@ def _summands(x: Variable) -> Iterator[Variable]:
         yield x
 
 
-def _chains(site: Site, movable: Mapping[Variable, Site]) -> Iterator[list[Site]]:
+def chains_above(site: Site, movable: Mapping[Variable, Site]) -> Iterator[list[Site]]:
     """Variables that carry a site's location along when they move together, the topmost first."""
-    if (location := _location(site)) is None:
+    if (location := location_of(site.rv)) is None:
         return
     for parent in (movable[x] for x in _summands(location) if x in movable):
-        yield from ([*chain, parent] for chain in _chains(parent, movable))
+        yield from ([*chain, parent] for chain in chains_above(parent, movable))
         yield [parent]
 
 
@@ -96,10 +96,10 @@ def centred_on_data(
 
     for item, values in sample.items():
         for site in structure.observers(item):
-            chains = list(_chains(site, movable))
+            chains = list(chains_above(site, movable))
             if not (chains and is_offset(*moments(values)).any()):
                 continue
-            gap, spread = moments(values - at_start(_location(site), starts))
+            gap, spread = moments(values - at_start(location_of(site.rv), starts))
             gap = np.where(is_offset(gap, spread), gap, 0)
             if not gap.any():
                 continue

@@ -9,6 +9,7 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._base.limits import require_room_for
 from pm_vae._base.types import DataLike, TableLike
+from pm_vae._data.arrow import opened
 from pm_vae._data.binding import bind, column_labels
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.extent import warn_of_empty_columns
@@ -23,7 +24,7 @@ from pm_vae._model.rejoin import rejoined
 from pm_vae._model.structure import Factor, Structure
 from pm_vae._model.support import support_of
 from pm_vae._model.twins import completable, completed
-from pm_vae._problem import scaling, start
+from pm_vae._problem import scaling, shears, start
 from pm_vae._problem.biases import output_biases
 from pm_vae._problem.checks import require_sound
 from pm_vae._problem.offsets import centred_on_data
@@ -54,6 +55,10 @@ class Source:
     with_own_q: Collection[str] = ()
     # Whether bounded counts are read as categories, which only the marginal method can use.
     lists_counts: bool = False
+
+    def __post_init__(self) -> None:
+        # Opened once, so that each column is decoded once.
+        object.__setattr__(self, "data", opened(self.data))
 
     def shape_of_data(self, names: Sequence[str]) -> tuple[int, ...] | None:
         """The shape of what `data` holds under any of these names."""
@@ -86,7 +91,9 @@ def _require_supported_latents(structure: Structure, local_names: Collection[str
             )
 
 
-def read_structure(source: Source, advises_groups: bool = True) -> Structure:
+def read_structure(
+    source: Source, advises_groups: bool = True, may_be_series: bool = True
+) -> Structure:
     """With `advises_groups`, a model that could be grouped and is not gets a warning."""
     parameters = Parameters(source.more_obj_params)
     declared = Declared(
@@ -95,6 +102,7 @@ def read_structure(source: Source, advises_groups: bool = True) -> Structure:
         source.more_replacements,
         parameters,
         source.shape_of_data,
+        may_be_series,
     )
     structure = read_model(declared, parameters, source.group, source.local_names, advises_groups)
     if source.lists_counts:
@@ -160,7 +168,7 @@ def read_problem(source: Source, seed: int, runner: Runner, earlier: Problem | N
 
     The problem of an `earlier` fit lends its columns' labels, and which inputs may be missing.
     """
-    structure = read_structure(source)
+    structure = read_structure(source, may_be_series=not earlier or bool(earlier.structure.series))
     if earlier:
         structure = _with_columns_of(earlier.structure, structure)
     structure, rows = read_rows(source, structure, seed, runner)
@@ -173,6 +181,7 @@ def read_problem(source: Source, seed: int, runner: Runner, earlier: Problem | N
     start.require_globals(structure, source.start)
     examples = sample(rows.train.dataset)
     weights = first_weights(structure.parameters, seed) | output_biases(structure, examples)
+    weights = shears.standardized(weights, shears.of_layers(structure, examples))
     starts = start.at_priors(structure, examples, weights, source.start)
     require_sound(structure, examples, weights, starts)
     starts = centred_on_data(structure, examples, weights, starts, source.start)

@@ -10,6 +10,7 @@ import numpy as np
 from pm_vae._base.private import HurdleRV
 from pm_vae._data.batch import Batch, count, with_sizes
 from pm_vae._data.sample import Scale, moments
+from pm_vae._data.series import as_steps
 from pm_vae._graph.precision import is_constant
 from pm_vae._graph.walk import op_of
 from pm_vae._model.structure import Input, Observations, Structure
@@ -104,6 +105,13 @@ def _scale(values: np.ndarray, are_counts: bool) -> Scale:
     return Scale(centre, np.where(constant, np.maximum(np.abs(centre), 1), spread))
 
 
+def _at_each_step(item: Input, scale: Scale) -> Scale:
+    if not item.time_axis or np.shape(scale.centre) == item.shape:
+        return scale
+    parts = (np.expand_dims(x, item.time_axis - 1) for x in scale)
+    return Scale(*(np.array(np.broadcast_to(x, item.shape)) for x in parts))
+
+
 def of_inputs(structure: Structure, sample: Batch) -> Scaling:
     """The scaling of the inputs, measured on a sample of the rows. It has no variables yet."""
     inputs, log_inputs, sample = {}, {}, with_sizes(sample, count(sample))
@@ -113,7 +121,9 @@ def of_inputs(structure: Structure, sample: Batch) -> Scaling:
             inputs[item.name] = Scale(np.asarray(values.mean()), np.asarray(values.max() + 1))
         elif kind != "codes":
             values = values if len(values) else np.zeros((1, *item.shape))
-            inputs[item.name] = _scale(values, are_counts=kind == "counts")
+            if item.time_axis and len(steps := as_steps(item, values)):
+                values = steps
+            inputs[item.name] = _at_each_step(item, _scale(values, are_counts=kind == "counts"))
             if structure.has_network and _is_positive(structure, item):
-                log_inputs[item.name] = _log_scale(values)
+                log_inputs[item.name] = _at_each_step(item, _log_scale(values))
     return Scaling(inputs, log_inputs, {})

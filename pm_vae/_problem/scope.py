@@ -14,11 +14,12 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile import SharedVariable
 from pytensor.graph.basic import Apply, Constant, Variable
+from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import DimShuffle, Elemwise
-from pytensor.tensor.math import Dot
+from pytensor.tensor.math import Dot, Sum
 
 from pm_vae._graph import dropout, stable
-from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder, substitute
+from pm_vae._graph.walk import inputs_of, leaves, op_of, postorder, substitute, uncast
 from pm_vae._model.structure import Input, Structure
 
 
@@ -33,8 +34,14 @@ def repeat(x: Variable, times: int) -> Variable:
     if times == 1:
         return x
     rest = [x.type.shape[axis] or x.shape[axis] for axis in range(1, x.ndim)]
-    spread = pt.broadcast_to(x[:, None], (x.shape[0], times, *rest))
+    # broadcast_to would copy the whole graph behind x, at each call, to infer its shape.
+    spread = pt.second(np.zeros((times, *[1] * len(rest)), "int8"), x[:, None])
     return spread.reshape((x.shape[0] * times, *rest))
+
+
+def _is_solve_by_row(var: Variable) -> bool:
+    is_solve = type(var.owner.op.core_op).__name__ == "SolveTriangular"
+    return is_solve and var.ndim == 3 and var.type.shape[0] is None
 
 
 class Scope:
@@ -74,8 +81,8 @@ class Scope:
                 memo[var] = self.lift(self.values[var], copies)
 
         def build(node: Apply, inputs: list[Variable]) -> Sequence[Variable]:
-            if isinstance(op_of(node.outputs[0]), ps.IsNan) and node.inputs[0] in masks:
-                mask = masks[node.inputs[0]]
+            if isinstance(op_of(node.outputs[0]), ps.IsNan) and uncast(node.inputs[0]) in masks:
+                mask = masks[uncast(node.inputs[0])]
                 return [pt.zeros_like(inputs[0], dtype="bool") if mask is None else memo[mask]]
             if (
                 self.dropout
@@ -88,21 +95,24 @@ class Scope:
         return [Value(tensor, copies) for tensor in substitute(templates, memo, build)]
 
     def _mask(self, x: Variable, mask: Variable, copies: int) -> Variable:
-        read = [var for var in leaves([x]) if var in self.values and self.values[var].copies]
-        if self.indices or not read:
+        used = leaves([x])
+        read = [var for var in used if var in self.values and self.values[var].copies]
+        if self.indices or not (read or self.n_rows in used):
             raise ValueError(
                 "Dropout acts on a tensor with the model's rows first, in a fit without groups. "
                 "Leave it out here."
             )
         return repeat(mask, copies)
 
-    def hoist(self, templates: Sequence[Variable]) -> list[Variable]:
+    def hoist(self, templates: Sequence[Variable], only_costly: bool = False) -> list[Variable]:
         """The templates with a placeholder for each part that needs computing only once per row.
 
-        Those are what elementwise functions and matrix products make of data and global values.
+        Those are what elementwise functions, matrix products and sums within a row make of data
+        and global values. With `only_costly`, a part stays unless it holds a sum or a solve.
         """
         shared: set[Variable] = set()
         by_row: set[Variable] = set()
+        worthwhile: set[Variable] = set()
         for var in postorder(templates):
             inputs, op, value = inputs_of(var), getattr(var.owner, "op", None), self.values.get(var)
             if value is not None and value.copies == 1 and var not in self.indices:
@@ -119,14 +129,19 @@ class Scope:
                 (isinstance(op, Elemwise) and var.type.shape[0] is None)
                 or (isinstance(op, DimShuffle) and op.new_order[:1] == (0,))
                 or (isinstance(op, Dot) and inputs[0].ndim == 2 and inputs[1] in shared)
+                or (isinstance(op, Blockwise) and _is_solve_by_row(var))
+                or (isinstance(op, Sum) and op.axis is not None and 0 not in op.axis)
             ):
                 by_row.add(var)
+                if (
+                    not only_costly
+                    or isinstance(op, Sum | Blockwise)
+                    or not worthwhile.isdisjoint(inputs)
+                ):
+                    worthwhile.add(var)
         used = {x for var in postorder(templates) if var not in by_row for x in inputs_of(var)}
-        memo = {
-            var: var.type()
-            for var in postorder(templates)
-            if var.owner and var in by_row and var in used
-        }
+        worthwhile &= used
+        memo = {var: var.type() for var in postorder(templates) if var in worthwhile}
         self.values |= {new: self.fill_one(old) for old, new in memo.items()}
         return substitute(templates, memo)
 

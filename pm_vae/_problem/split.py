@@ -6,11 +6,12 @@ import numpy as np
 
 from pm_vae._base import hashed
 from pm_vae._data.batch import fingerprints
-from pm_vae._data.binding import bind_new
+from pm_vae._data.binding import bind_new, n_steps_in
 from pm_vae._data.checks import check
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.rows import Rows, Split
 from pm_vae._model.structure import Structure
+from pm_vae._problem.lengths import with_steps
 from pm_vae._runners.base import Runner
 
 
@@ -53,6 +54,9 @@ def split(
     if validation is None:
         return Split(given, every, None)
     if (fraction := fraction_of(validation)) is None:
+        if structure.series:
+            n_steps = n_steps_in(structure, validation, structure.fit_inputs)
+            structure = with_steps(structure, max(n_steps, structure.n_steps))
         held_out = bind_new(structure, validation, structure.fit_inputs)
         return Split(given, every, _checked(structure, held_out, runner))
     if dataset.on_disk:

@@ -51,6 +51,10 @@ def at_priors(
             unit = np.minimum(_prior_scale(site, point), data_scale) * np.ones_like(centre)
             if site.per_row:
                 centre, unit = centre.mean(axis=0), unit.mean(axis=0)
+            if site.time_axis:
+                # The start must hold for series of any length.
+                means = (x.mean(axis=site.time_axis - 1, keepdims=True) for x in (centre, unit))
+                centre, unit = [x + np.zeros_like(centre) for x in means]
             starts[site.name] = Scale(centre, unit)
     require_rows(declared, point.values)
     return starts | of_twins(structure, sample, {})

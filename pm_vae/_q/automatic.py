@@ -37,21 +37,18 @@ def automatic(
     if site.discrete != guide.discrete:
         fix = "pv.guides.Discrete" if site.discrete else "a continuous guide such as Diagonal"
         raise ValueError(f"{type(guide).__name__} does not fit {site.name!r}. Use {fix}.")
-    name, parents = f"{site.label}_encoder", _parents(structure, site, guide)
+    name, parents = f"{site.label}_encoder", parents_of(structure, site, guide)
     inputs = read_by(structure, site, features, parents, solved)
     width = scaling.encoder_widths.get(name)
     of_row, is_linear = trunk(name, structure, inputs, guide.hidden, guide.network, width)
     hidden = pt.tensor(dtype="float64", shape=(None, of_row.type.shape[1]))
     hoisted = {hidden: parameters.adopt([of_row])[0]}
 
-    def as_feature(parent: Site) -> Variable:
-        if parent.per_row:
-            return _standardized(parent, scaling)
-        deviation = gaussians[parent].deviation
-        return pt.broadcast_to(deviation, (structure.n_rows, deviation.type.shape[1]))
-
     if parents:
-        both = [hidden, side_by_side(list(map(as_feature, parents)))]
+        both = [
+            hidden,
+            side_by_side([as_feature(structure, x, scaling, gaussians) for x in parents]),
+        ]
         mixed = [] if is_linear else [hidden_layers(f"{name}.given", side_by_side(both), [64])]
         hidden = side_by_side([*both, *mixed])
 
@@ -103,7 +100,7 @@ def _checked(
     )
 
 
-def _parents(structure: Structure, site: Site, guide: Guide) -> list[Site]:
+def parents_of(structure: Structure, site: Site, guide: Guide) -> list[Site]:
     if guide.given is None:
         return structure.local_parents(site)
     labels = [x for x in structure.observed if x.discrete and x.per_row and not x.within]
@@ -114,6 +111,16 @@ def _parents(structure: Structure, site: Site, guide: Guide) -> list[Site]:
             f"variable or an observed label. Use {quoted(others) or 'no given'}."
         )
     return [others[name] for name in guide.given]
+
+
+def as_feature(
+    structure: Structure, parent: Site, scaling: Scaling, gaussians: Mapping[Site, Gaussian]
+) -> Variable:
+    """The draw of a variable, for an encoder that is given it."""
+    if parent.per_row:
+        return _standardized(parent, scaling)
+    deviation = gaussians[parent].deviation
+    return pt.broadcast_to(deviation, (structure.n_rows, deviation.type.shape[1]))
 
 
 def _standardized(site: Site, scaling: Scaling) -> Variable:

@@ -34,7 +34,7 @@ def require_independent_qs(
     graphs = [
         (f"local_rv[{q.site.name}]", param)
         for q in program.local_qs
-        if q not in program.solved
+        if q not in (*program.solved, *program.shaped)
         for param in substitute(q.params, dict(q.hoisted))
     ]
     if not graphs:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -18,7 +18,11 @@ from pm_vae._problem.outcomes import every_outcome
 from pm_vae._problem.scope import Scope, Value, batch_inputs, with_data
 from pm_vae._q.program import Program
 from pm_vae._q.q import Q
+from pm_vae._q.shaped import ShapedNoise
 from pm_vae._q.shift import shifted
+
+# Open-ended noise is made in runs of this length.
+_RUN = 16
 
 # For some local q, an amount for each row by which to move each of its parameters.
 Offsets = Mapping[Q, Sequence[Variable]]
@@ -37,6 +41,8 @@ class NoiseInput:
     paired: bool
     # For a calibrated global variable: the draws, of which a key picks one for all variables.
     table: np.ndarray | None
+    # Whether its first numbers are the same however many follow, as a series' padding asks.
+    is_open_ended: bool = False
 
     def stacked(self) -> "NoiseInput":
         """The same noise with another axis in front."""
@@ -48,7 +54,12 @@ class NoiseInput:
         if self.table is not None:
             return self.table[keys % np.uint64(len(self.table))].reshape(*keys.shape, *self.shape)
         generate = hashed.normal if self.kind == "normal" else hashed.uniform
-        values = generate(hashed.key(keys, self.name), math.prod(self.shape))
+        own, count = hashed.key(keys, self.name), math.prod(self.shape)
+        if self.is_open_ended:
+            runs = hashed.key(own[..., None], np.arange(math.ceil(count / _RUN)))
+            values = generate(runs, _RUN).reshape(*keys.shape, -1)[..., :count]
+        else:
+            values = generate(own, count)
         return values.reshape(*keys.shape, *self.shape)
 
 
@@ -110,11 +121,29 @@ class Draws:
         copy = unbound(self.program, self.plan, self.inputs, self.offsets)
         copy = replace(copy, noise=self.noise, solution=self.solution)
         copy.scope.dropout = self.scope.dropout
-        for q in self.program.qs:
+
+        def base_of(q: Q) -> Value:
             base, copies = self.base(q)
-            copy._bind_parameters(q)
-            copy._bind(q, Value(disconnected_grad(base) if q.has_path else base, copies))
+            return Value(disconnected_grad(base) if q.has_path else base, copies)
+
+        copy.bind_all(self.program.qs, base_of)
         return copy
+
+    def bind_all(self, qs: Sequence[Q], base_of: Callable[[Q], Value]) -> None:
+        """Give each variable its value. One that is shaped may read the noise of later ones."""
+        shaped = [q for q in qs if isinstance(q, ShapedNoise)]
+        for noise in shaped:
+            self._bind_parameters(noise)
+            self.scope.values[noise.base] = base_of(noise)
+        for q in qs:
+            if isinstance(q, ShapedNoise):
+                shaping = q.shaping
+                once = shaping.once if self.plan.solve else shaping.unsolved or shaping.once
+                self.scope.values.update(zip(once, self.scope.fill(list(once.values()), 1)))
+            else:
+                self._bind_parameters(q)
+                self.scope.values[q.base] = base_of(q)
+            self.scope.values[q.site.value] = self.scope.fill_one(q.value)
 
     def _dropout_mask(self, marker: Variable) -> Variable:
         """One for each row, which all of its draws share."""
@@ -138,10 +167,6 @@ class Draws:
             params = shifted(q.family, params, placeholders)
         scope.values.update(zip(q.slots, scope.fill(params, at_least=q.site.per_row)))
 
-    def _bind(self, q: Q, base: Value) -> None:
-        self.scope.values[q.base] = base
-        self.scope.values[q.site.value] = self.scope.fill_one(q.value)
-
     def _draw(self, q: Q) -> Value:
         site, scope, numbers = q.site, self.scope, itertools.count()
         own_copies = self.plan.n_draws * site.per_row
@@ -154,7 +179,8 @@ class Draws:
             shape, name = (*q.shape, *extra), f"{site.name}/{next(numbers)}"
             variable = pt.tensor(dtype="float64", shape=(None, *shape))
             kind = one_of("The kind of noise", kind, ("normal", "uniform"))
-            self.noise.append(NoiseInput(variable, kind, shape, site.per_row, name, paired, table))
+            made = NoiseInput(variable, kind, shape, site.per_row, name, paired, table)
+            self.noise.append(replace(made, is_open_ended=isinstance(q, ShapedNoise)))
             return scope.lift(Value(variable, own_copies), copies)
 
         base, log_density = q.family.draw([param.tensor for param in params], noise)
@@ -180,19 +206,14 @@ def draw(program: Program, plan: Plan, offsets: Offsets | None = None) -> Draws:
     draws = unbound(program, plan, None, offsets)
     draws.scope.dropout = cache(draws._dropout_mask) if plan.dropout else None
     listed = every_outcome([q.site for q in draws.enumerated], plan.batch_size, plan.n_draws)
-    for q in program.qs:
-        draws._bind_parameters(q)
-        draws._bind(q, listed[q.site] if q.site in listed else draws._draw(q))
+    draws.bind_all(program.qs, lambda q: listed[q.site] if q.site in listed else draws._draw(q))
     return draws
 
 
 def draw_globals(program: Program, plan: Plan) -> Draws:
     """Draws in which the local variables have no values yet."""
     draws = unbound(program, plan)
-    for q in program.qs:
-        if not q.site.per_row:
-            draws._bind_parameters(q)
-            draws._bind(q, draws._draw(q))
+    draws.bind_all([q for q in program.qs if not q.site.per_row], draws._draw)
     return draws
 
 

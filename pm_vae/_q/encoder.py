@@ -18,6 +18,8 @@ from pm_vae._model.support import Support, support_of
 
 # Rows up to this size also reach q's mean by a linear path, which is exact for linear models.
 _NARROW = 128
+# A step of more features than this gets a larger recurrent layer.
+_NARROW_STEP = 16
 
 
 def _flat(x: Variable) -> Variable:
@@ -81,6 +83,24 @@ def trunk(
     return side_by_side(
         [hidden, inputs]
     ) if width <= _NARROW and not is_linear else hidden, is_linear
+
+
+def read_backwards(
+    name: str,
+    steps: Variable,
+    is_live: Variable,
+    sizes: Sequence[int] | None = None,
+    network: Callable[[Variable], Variable] | None = None,
+) -> tuple[Variable, Variable]:
+    """By (row, step): a summary of that step and all later ones, and what it has read of the step.
+
+    The last of the sizes is the GRU's.
+    """
+    *before, last = sizes or [64 if steps.type.shape[2] > _NARROW_STEP else 32]
+    read = hidden_layers(name, network(steps) if network else steps, before)
+    states = nets.GRU(last, backwards=True, name=f"{name}.gru")(read, is_live)
+    length = steps.type.shape[1]
+    return pt.specify_shape(states, (None, length, last)), read
 
 
 @final

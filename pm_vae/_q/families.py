@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, ClassVar, final
 
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
@@ -114,6 +115,10 @@ class LogNormal(Family):
         return mean, mean**2 * pt.expm1(params[1] ** 2)
 
 
+# The most dimensions of a Cholesky factor that is inverted, and not solved with.
+_MOST_INVERTED = 64
+
+
 @final
 class MvNormal(Family):
     """Its parameters are the mean and a Cholesky factor. The density comes dimension by
@@ -134,9 +139,14 @@ class MvNormal(Family):
 
     def log_density(self, base: Variable, params: Params) -> Variable:
         mu, chol = params
-        return self._density(
-            pt.linalg.solve_triangular(chol, base - mu, lower=True, b_ndim=1), chol
-        )
+        size = chol.type.shape[-1]
+        if size is None or size > _MOST_INVERTED:
+            eps = pt.linalg.solve_triangular(chol, base - mu, lower=True, b_ndim=1)
+        else:
+            # A row's draws can share the inverse.
+            inverse = pt.linalg.solve_triangular(chol, np.eye(size)[None], lower=True, b_ndim=2)
+            eps = (inverse * (base - mu)[..., None, :]).sum(axis=-1)
+        return self._density(eps, chol)
 
     def rv(self, params: Params) -> Variable:
         return self.distribution.rv_op(params[0], covariance(params[1]))

@@ -25,8 +25,8 @@ class GuideChoice:
         """Behind a network, correlations gain little and solving costs too much."""
         if structure.has_network:
             return cls(full_rank, correlated=False, solved="none")
-        solved: Literal["none", "unchosen"] = "unchosen" if structure.observations else "none"
-        return cls(full_rank, correlated=True, solved=solved)
+        is_solved = structure.observations or structure.series
+        return cls(full_rank, correlated=True, solved="unchosen" if is_solved else "none")
 
 
 @dataclass(frozen=True, eq=False)

@@ -36,6 +36,8 @@ class Guide(Described):
     given: Sequence[str] | None = None
     # Whether it is for Bernoulli and Categorical variables.
     discrete: ClassVar[bool] = False
+    # Whether it draws a series step by step.
+    is_recurrent: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if self.hidden is not None and self.network is not None:

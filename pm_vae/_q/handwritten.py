@@ -32,6 +32,8 @@ class Choices:
     with_default: Collection[str]
     # The default in place of `defaults` where a row has few values.
     correlated: Guide
+    # The default for a variable with steps, unless it is solved for.
+    recurrent: Guide
 
 
 def for_each_row(
@@ -55,7 +57,13 @@ def for_each_row(
     return param if param.type.shape[1:] == shape else pt.specify_shape(param, (None, *shape))
 
 
-def handwritten(structure: Structure, site: Site) -> Q:
+def as_exact(q: Variable) -> Variable:
+    """Mark a builder's q as the posterior of a discrete variable, given the variables it reads."""
+    q.tag.pm_vae_is_exact = True
+    return q
+
+
+def handwritten(structure: Structure, site: Site, choices: Choices) -> Q:
     graphs = structure.written_q[site.label]
     support = support_of(site.rv)
     if len(graphs) == 2:
@@ -86,4 +94,5 @@ def handwritten(structure: Structure, site: Site) -> Q:
     last = (int(support.high) + 1,) if site.discrete else site.shape[-1:]
     shapes = [site.shape + last * extra for extra in family.extra_axes]
     params = [for_each_row(structure, site, x, shape) for x, shape in zip(params, shapes)]
-    return Q(site, family, params, site.shape)
+    is_exact = hasattr(choices.graphs[site.label][0].tag, "pm_vae_is_exact")
+    return Q(site, family, params, site.shape, is_exact=is_exact)

@@ -3,12 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pymc as pm
+import pytensor.scalar as ps
 import pytensor.tensor as pt
-from pytensor.graph.basic import Variable
+from pytensor.graph.basic import Constant, Variable, equal_computations
+from pytensor.tensor.math import Dot
 
 from pm_vae._graph import random, stable
-from pm_vae._graph.walk import op_of
+from pm_vae._graph.interpret import Interpreter
+from pm_vae._graph.walk import leaves, op_of
 
 Params = Sequence[Variable]
 Rule = Callable[[Params, Params], Variable]
@@ -99,15 +103,30 @@ def kl_divergence(q: Variable, p: Variable) -> Variable:
 
 
 def covariance(chol: Variable) -> Variable:
-    """chol @ chol.T, in a form from which `cholesky_of` gets the factor back."""
-    cov = chol @ chol.mT
-    cov.tag.pm_vae_cholesky = chol
-    return cov
+    """chol @ chol.T, in a form from which `cholesky_of` gets the factor back, in any copy."""
+    size = chol.type.shape[-1] or chol.shape[-1]
+    lower = pt.switch(np.tri(size, dtype=bool) if isinstance(size, int) else pt.tri(size), chol, 0)
+    return lower @ lower.mT
+
+
+def _is_lower(x: Variable) -> bool:
+    """Whether a graph itself sets the entries above the diagonal to zero."""
+    if not isinstance(op_of(x), ps.Switch):
+        return False
+    mask, _, other = x.owner.inputs
+    if not all(isinstance(leaf, Constant) for leaf in leaves([mask, other])):
+        return False
+    mask, other = Interpreter({})([mask, other])
+    return mask.shape[-2] == mask.shape[-1] and not (np.triu(mask, 1).any() or other.any())
 
 
 def cholesky_of(cov: Variable) -> Variable:
-    known = getattr(cov.tag, "pm_vae_cholesky", None)
-    return pt.linalg.cholesky(cov) if known is None else known
+    op = op_of(cov)
+    if isinstance(getattr(op, "core_op", op), Dot):
+        left, right = cov.owner.inputs
+        if _is_lower(left) and equal_computations([right], [left.mT]):
+            return left
+    return pt.linalg.cholesky(cov)
 
 
 def _log_determinant(chol: Variable) -> Variable:

@@ -39,6 +39,7 @@ def needed(program: Program, sample: Batch) -> Precision:
     return max(
         # Solving compares sums of densities that differ in their last digits.
         Precision.MIXED if has_gamma or program.joint else Precision.SINGLE,
+        Precision.DOUBLE if program.chained else Precision.SINGLE,
         Precision.SINGLE if program.basis is None else Precision.MIXED,
         Precision.SINGLE if program.preconditioner.steps is None else Precision.DOUBLE,
         precision.of_values(precision.constants(graphs)),

@@ -32,6 +32,9 @@ class Q:
     weights: Mapping[Variable, Variable] = field(default_factory=dict)
     # For a twin: `params` as they would be if nothing were observed.
     unpinned: Sequence[Variable] = field(default=(), kw_only=True)
+    # A discrete variable's posterior given its parents. Every draw from it has the same weight, so
+    # it needs neither summing out nor a score-function gradient.
+    is_exact: bool = field(default=False, kw_only=True)
 
     @classmethod
     def on_unconstrained_scale(
@@ -106,6 +109,8 @@ class Q:
     def closed_form_kl(self) -> Variable | None:
         """KL from the prior given both one's parents, if a rule gives it."""
         if self.unconstrained or self.shape != self.site.shape or self.site.completes:
+            return None
+        if self.is_exact:
             return None
         q = self.family.rv(self.slots)
         if q is None or not kl.has_rule(q, self.site.rv):

@@ -61,9 +61,15 @@ class Terms:
         # The total of a term of the model, by (row, draw, outcome).
         return self._elements(self.scope.fill_one(template, at_least=per_row)).sum(axis=-1)
 
+    def _hoisted(self, templates: list[Variable]) -> list[Variable]:
+        """What is costly, and the same for all of a row's draws, is computed once."""
+        if self.plan.n_draws == 1 or self.structure.observations:
+            return templates
+        return self.scope.hoist(templates, only_costly=True)
+
     def _log_q(self, q: Q) -> Value:
         if self.path_only and not q.site.discrete:
-            density = self.scope.fill_one(q.log_density)
+            density = self.scope.fill_one(self._hoisted([q.log_density])[0])
             memo = {p.variable: disconnected_grad(p.variable) for p in self.program.parameters}
             # A local q's dependence on the local draws before it is part of the path.
             peers = [other for other in self.program.qs if other.site.per_row == q.site.per_row]
@@ -108,6 +114,7 @@ class Terms:
 
     def _likelihood(self, per_row: bool) -> dict[str, Variable]:
         templates = likelihood(self.structure, self.plan.missing, per_row)
+        templates = dict(zip(templates, self._hoisted(list(templates.values()))))
         return {name: self.sum_of(template, per_row) for name, template in templates.items()}
 
     def log_q_of(self, qs: Collection[Q]) -> Variable:

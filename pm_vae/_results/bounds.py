@@ -11,6 +11,7 @@ from pm_vae._q.terms import Terms, total
 from pm_vae._results import kernels
 from pm_vae._results.collect import by_row
 from pm_vae._results.kernels import Query
+from pm_vae._results.lengths import by_length
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.objective import closed_forms
 from pm_vae._variational.objectives import ELBO
@@ -40,13 +41,17 @@ def elbo(
 ) -> xr.Dataset:
     # An objective that samples even the global KL terms has asked for no closed form at all.
     kl = fit.settings.objective.sampling().global_kl if kl is None else kl
-    query = Query(_elbo_terms, closed_forms(fit.program, ELBO(kl=kl).sampling()))
-    means = kernels.means(fit, query, rows, n_draws, seed, chunk_size, refine)
-    qs = sorted(fit.program.qs, key=lambda q: not q.site.per_row)
-    kls = {f"kl_{q.site.name}": means[q] / (1 if q.site.per_row else fit.n_train) for q in qs}
-    likelihood = means["likelihood"] + means["once"] / fit.n_train
-    terms = {"elbo": likelihood - sum(kls.values()), "expected_log_likelihood": likelihood, **kls}
-    return by_row(fit.structure, terms, rows)
+
+    def score(fit: Fit, rows: Rows) -> xr.Dataset:
+        query = Query(_elbo_terms, closed_forms(fit.program, ELBO(kl=kl).sampling()))
+        means = kernels.means(fit, query, rows, n_draws, seed, chunk_size, refine)
+        qs = sorted(fit.program.qs, key=lambda q: not q.site.per_row)
+        kls = {f"kl_{q.site.name}": means[q] / (1 if q.site.per_row else fit.n_train) for q in qs}
+        likelihood = means["likelihood"] + means["once"] / fit.n_train
+        terms = {"elbo": likelihood - sum(kls.values()), "expected_log_likelihood": likelihood}
+        return by_row(fit.structure, terms | kls, rows)
+
+    return by_length(fit, rows, score)
 
 
 def validation_score(fit: Fit, rows: Rows) -> float:

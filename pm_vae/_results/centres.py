@@ -78,6 +78,11 @@ def _mean(rv: Variable) -> Variable:
     op, inputs = rv.owner.op, rv.owner.inputs
     if type(op) in _MEANS:
         return _MEANS[type(op)](*(x.astype("float64") for x in random.params(rv)))
+    if isinstance(op, pm.NegativeBinomial):
+        n, p = random.params(rv)
+        # Near a Poisson, 1 - p has no digits left.
+        if (logit := stable.known_logit(p, positive=True)) is not None:
+            return n * pt.exp(-logit)
     if isinstance(op, BaseMixtureRV) and len(inputs) > 3 and not op.ndim_supp:
         return sum(inputs[1][..., i] * _mean(part) for i, part in enumerate(inputs[2:]))
     if isinstance(op, TruncatedRV) and isinstance(op.base_rv_op, pm.Poisson | pm.NegativeBinomial):

@@ -18,13 +18,14 @@ from pm_vae._data.rows import Rows
 from pm_vae._graph.precision import Precision
 from pm_vae._model.structure import Input, Site
 from pm_vae._problem.chunks import Chunk
-from pm_vae._problem.unconstrained import unconstrained, unconstrained_shape
+from pm_vae._problem.outcomes import n_outcomes
+from pm_vae._problem.unconstrained import size_of, unconstrained, unconstrained_shape
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
 from pm_vae._results.collect import Outputs, all_of
 from pm_vae._results.kernels import Query
 from pm_vae._results.refinement import chunks
-from pm_vae._results.row_densities import CHAINS_PER_CALL, RowDensities
+from pm_vae._results.row_densities import CHAINS_PER_CALL, RowDensities, unshaped
 from pm_vae._variational.fit import Fit
 
 # Draws of q, whose moments are where the search for a row's Gaussian begins.
@@ -34,27 +35,41 @@ _MOVES = 3
 _MOVES_WITH_GLOBALS = 8
 # Numbers in the chains that are moved together.
 _NUMBERS_AT_ONCE = 2**20
+# The higher rungs sum over a row's discrete outcomes at every move.
+_MOST_OUTCOMES = 64
+_AMPLE_DRAWS = 128
 
 
-def _unconstrained(terms: Terms) -> dict[None, Variable]:
-    values = [unconstrained(site, site.value) for site in terms.structure.continuous_locals]
+def _side_by_side(terms: Terms, values: list[Variable]) -> dict[None, Variable]:
     flat = [x.reshape((terms.structure.n_rows, -1)) for x in values]
     return {None: terms.draws.arrange(terms.scope.fill_one(pt.concatenate(flat, axis=1)))[:, :, 0]}
 
 
-# A row's continuous variables side by side, as q draws them.
+def _unconstrained(terms: Terms) -> dict[None, Variable]:
+    sites = terms.structure.continuous_locals
+    return _side_by_side(terms, [unconstrained(site, site.value) for site in sites])
+
+
+def _coordinates(terms: Terms) -> dict[None, Variable]:
+    values = [unconstrained(site, site.value) for site in unshaped(terms.program)]
+    return _side_by_side(terms, [*values, *(q.base for q in terms.program.shaped)])
+
+
+# A row's continuous variables side by side, as q draws them; and as points of `RowDensities`.
 UNCONSTRAINED = Query(_unconstrained, enumerate=False)
+_COORDINATES = Query(_coordinates, enumerate=False)
 
 
 def can_climb(fit: Fit) -> bool:
     """Whether a row has continuous variables, and few enough outcomes to sum out the others."""
     is_summed = not any(q.site.per_row for q in fit.program.scored)
+    is_summed &= n_outcomes(fit.structure.discrete_locals) <= _MOST_OUTCOMES
     return bool(fit.structure.continuous_locals) and is_summed
 
 
 def effort_for(fit: Fit, factor: float = 1.0) -> Effort:
     """Each chain has one draw of the global variables, so those call for more chains."""
-    effort = Effort().times(factor)
+    effort = Effort(solves=not fit.program.shaped).times(factor)
     if fit.structure.globals:
         return replace(effort, chains=2 * effort.chains, growth=(2, 2))
     return effort
@@ -69,12 +84,22 @@ class FirstRung:
         # Such a q is solved for each global draw, and no rung would even out the weights of those.
         is_solved = len(fit.program.solved) == len(fit.structure.continuous_locals)
         self._follows_globals = is_solved and bool(fit.structure.globals)
+        # A rare long step has an unbounded weight under a Gaussian q, which its draws seldom show.
+        chains = [site.chain for site in fit.structure.locals if site.chain]
+        self._hides_a_tail = not all(chain.has_normal_steps for chain in chains)
 
     def judge(self, rows: slice | np.ndarray, log_weights: np.ndarray) -> None:
         found = weights.of_draws(log_weights, weights.FROM_Q, self._precision)
         if self._follows_globals:
             found = found._replace(is_good=found.is_reliable)
+        if self._hides_a_tail:
+            found.is_good[:] = False
         self.estimate.put(rows, found)
+
+    def accept_for_draws(self) -> None:
+        """Sound weights with as many effective draws as a higher rung would give need no other."""
+        estimate = self.estimate
+        estimate.is_good[:] |= estimate.is_reliable & (estimate.error**2 * _AMPLE_DRAWS < 1)
 
     def watching(self, rows: slice | np.ndarray, draws: Iterator[Outputs]) -> Iterator[Outputs]:
         """The same draws, whose output None has the log weights."""
@@ -132,6 +157,15 @@ class Climb:
             yield given.values_at(points, hashed.uniform(keys, 1)[..., 0])
 
 
+def _start_in_noise(fit: Fit, chunk: Chunk, draws: np.ndarray) -> Mixture:
+    """Noise is standard normal, unless the row's q has been refined."""
+    mean, sd = draws.mean(axis=1, dtype="float64"), draws.std(axis=1, dtype="float64")
+    if not chunk.offsets:
+        first = size_of(unshaped(fit.program))
+        mean[:, first:], sd[:, first:] = 0, 1
+    return Mixture.diagonal(mean[:, None], np.where(sd > 1e-7 * np.abs(mean), sd, 1.0)[:, None])
+
+
 def _start(fit: Fit, densities: RowDensities, draws: np.ndarray) -> Mixture:
     scales = [(fit.program.scaling.variables[x.name], x) for x in fit.structure.continuous_locals]
     centre, unit = (
@@ -160,7 +194,7 @@ class Climber:
     ) -> None:
         self.fit, self.missing, self.seed = fit, missing, seed
         self.effort, self.with_potentials = effort or effort_for(fit), with_potentials
-        self.kernel = kernels.kernel(fit, UNCONSTRAINED, missing, _DRAWS_FOR_A_START)
+        self.kernel = kernels.kernel(fit, _COORDINATES, missing, _DRAWS_FOR_A_START)
 
     @np.errstate(all="ignore")
     def of_chunk(self, chunk: Chunk, rows: np.ndarray, numbers: np.ndarray | None = None) -> Climb:
@@ -172,7 +206,10 @@ class Climber:
         is_single = densities.precision is Precision.SINGLE
         if is_single and kernels.is_coarse(densities(draws[:, :1])[0]):
             densities = replace(densities, precision=Precision.MIXED)
-        start = _start(fit, densities, draws)
+        if fit.program.shaped:
+            start = _start_in_noise(fit, chunk, draws)
+        else:
+            start = _start(fit, densities, draws)
         return Climb(rows, densities, ladder.climbed(densities, start, self.effort))
 
     def __call__(

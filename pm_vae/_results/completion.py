@@ -7,19 +7,16 @@ import numpy as np
 import xarray as xr
 from pytensor.graph.basic import Variable
 
-from pm_vae._base import hashed
 from pm_vae._base.limits import require_memory
 from pm_vae._data.batch import Batch
 from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Site
-from pm_vae._problem.chunks import Chunk
 from pm_vae._q.terms import Terms
 from pm_vae._results import kernels
 from pm_vae._results.centres import (
     Centres,
     has_classes,
     of_twins,
-    row_likelihoods,
     summarize,
     template,
 )
@@ -27,16 +24,12 @@ from pm_vae._results.climbing import FirstRung, climbs
 from pm_vae._results.collect import (
     Collector,
     Outputs,
-    all_of,
-    dims_of,
-    label,
     mean_of,
     shape_of,
     within_of,
 )
 from pm_vae._results.forward import Forward
-from pm_vae._results.kernels import Query
-from pm_vae._results.refinement import chunks
+from pm_vae._results.kernels import Query, weighted_latents
 from pm_vae._variational.fit import Fit
 
 # Draws of a row's posterior whose mean is imputed, where a higher rung has found that.
@@ -56,12 +49,6 @@ def _means(terms: Terms, reweighted: bool = False) -> dict[Any, Variable]:
 
 def _weighted_means(terms: Terms) -> dict[Any, Variable]:
     return {None: terms.log_weights, **_means(terms, reweighted=True)}
-
-
-def _weighted_latents(terms: Terms) -> dict[Any, Variable]:
-    values = {site: terms.draws.value(site) for site in terms.structure.locals}
-    latents = {site: terms.draws.arrange(value)[:, :, 0] for site, value in values.items()}
-    return {None: terms.log_weights, **latents}
 
 
 def _owners(key: object, inputs: Batch) -> np.ndarray | slice:
@@ -86,16 +73,16 @@ def _self_normalized(draws: Iterator[Outputs], inputs: Batch) -> Outputs:
     return {key: np.moveaxis(x / total[_owners(key, inputs)], -1, 0) for key, x in sums.items()}
 
 
-def _count(part: Part) -> int:
+def count_of(part: Part) -> int:
     return part.stop - part.start if isinstance(part, slice) else len(part)
 
 
-def _observations(forward: Forward, sites: list[Site], rows: Rows, part: Part) -> Outputs:
-    interpreter = forward.interpreter(_count(part), rows.dataset.read(part), {})
+def observed_in(forward: Forward, sites: list[Site], rows: Rows, part: Part) -> Outputs:
+    interpreter = forward.interpreter(count_of(part), rows.dataset.read(part), {})
     return {site: interpreter.value(site.observed) for site in sites}
 
 
-def _have_holes(observations: Outputs, inputs: Batch, n_rows: int) -> np.ndarray:
+def have_holes(observations: Outputs, inputs: Batch, n_rows: int) -> np.ndarray:
     found = np.zeros(n_rows, bool)
     for site, x in observations.items():
         has_holes = np.isnan(x).reshape(len(x), -1).any(axis=1)
@@ -127,7 +114,7 @@ def _centres_by_draw(
     if not centres.drawn:
         return kernels.run(fit, query, rows, n_draws, seed)
     forward = Forward(fit, seed)
-    latents = kernels.run(fit, Query(_weighted_latents, enumerate=False), rows, n_draws, seed)
+    latents = kernels.run(fit, Query(weighted_latents, enumerate=False), rows, n_draws, seed)
     return (
         (part, _centres_at(forward, centres, rows.dataset.read(part), batches, n_draws))
         for part, batches in latents
@@ -154,8 +141,8 @@ def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
         def fill(part: Part, draws: Iterator[Outputs]) -> None:
             inputs = rows.dataset.read(part)
             guesses = _self_normalized(draws, inputs)
-            observations = _observations(forward, centres.sites, rows, part)
-            first.estimate.is_good[part] |= ~_have_holes(observations, inputs, _count(part))
+            observations = observed_in(forward, centres.sites, rows, part)
+            first.estimate.is_good[part] |= ~have_holes(observations, inputs, count_of(part))
             for site, x in observations.items():
                 missing, guess = np.isnan(x), guesses[fit.structure.twin_of(site) or site]
                 if has_classes(site):
@@ -164,6 +151,7 @@ def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
 
         for part, draws in _centres_by_draw(fit, centres, query, rows, n_draws, seed):
             fill(part, first.watching(part, draws))
+        first.accept_for_draws()
         count = max(_DRAWS_FOR_A_MEAN, n_draws // 8)
         for climb in climbs(fit, rows, first.estimate, seed):
             latents = climb.draws(np.arange(count))
@@ -171,52 +159,3 @@ def impute(fit: Fit, rows: Rows, n_draws: int, seed: int) -> xr.Dataset:
         return result.arrays
 
     return summarize(fit, compute, rows.dataset)
-
-
-def _resample(outputs: Outputs, chunk: Chunk, number: int) -> dict[Variable, np.ndarray]:
-    """One draw for each row, chosen in proportion to its weight by the Gumbel trick."""
-    log_weights = outputs[None]
-    keys = hashed.key(chunk.keys[: len(chunk)], "resample", number)
-    gumbel = -np.log(-np.log(hashed.uniform(keys, log_weights.shape[1])))
-    chosen = np.argmax(log_weights + gumbel, axis=1)
-    return {site.value: x[np.arange(len(chunk)), chosen] for site, x in outputs.items() if site}
-
-
-def imputations(fit: Fit, rows: Rows, n_draws: int, count: int, seed: int) -> xr.Dataset:
-    """Completed data sets. Each has its own draw of the global variables, shared by its rows."""
-    sites, forward = row_likelihoods(fit), Forward(fit, seed)
-    shapes = {site.name: (count, *shape_of(rows.dataset, site)) for site in sites}
-    latent = sum(site.size for site in fit.structure.locals)
-    candidates = {"n_samples": (min(len(rows), 256), n_draws, 2 + latent)}
-    require_memory(shapes | candidates, "Ask for fewer draws, or pass fewer rows.")
-    result = {name: np.empty(shape) for name, shape in shapes.items()}
-    query = Query(_weighted_latents, enumerate=False)
-    kernel = kernels.kernel(fit, query, rows.missing, n_draws, shared_globals=True)
-    first = FirstRung(fit, len(rows))
-
-    def fill(part: Part, latents: Iterator[dict[Variable, np.ndarray]]) -> None:
-        observations, inputs = _observations(forward, sites, rows, part), rows.dataset.read(part)
-        for number, own in enumerate(latents):
-            values = forward.global_values(number) | own
-            interpreter = forward.interpreter(_count(part), inputs, values)
-            guesses = {site: forward.observe(site, interpreter) for site in sites}
-            for site, x in observations.items():
-                places = rows.dataset.places(part, site.within)
-                result[site.name][number, places] = np.where(np.isnan(x), guesses[site], x)
-        first.estimate.is_good[part] |= ~_have_holes(observations, inputs, _count(part))
-
-    def from_q(chunk: Chunk) -> Iterator[dict[Variable, np.ndarray]]:
-        for number in range(count):
-            draws = kernel.draws(fit, chunk, n_draws, seed, group=number)
-            outputs = all_of(draws if number else first.watching(chunk.rows, draws))
-            yield _resample(outputs, chunk, number)
-
-    for chunk in chunks(fit, rows, kernel.n_rows, seed):
-        fill(chunk.rows, from_q(chunk))
-    for climb in climbs(fit, rows, first.estimate, seed):
-        draws = all_of(climb.draws(np.arange(count)))
-        fill(climb.rows, ({s.value: x[:, i] for s, x in draws.items()} for i in range(count)))
-    variables = {
-        site.name: (("draw", *dims_of(fit.structure, site)), result[site.name]) for site in sites
-    }
-    return label(fit.structure, variables, rows.dataset)

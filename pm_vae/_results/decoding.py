@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pm_vae._base.validate import quoted
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.labels import coded
 from pm_vae._data.table import Table
+from pm_vae._graph import random
 from pm_vae._model.structure import Site
 from pm_vae._model.support import support_of
 from pm_vae._results.centres import Centres, summarize
@@ -21,14 +23,21 @@ from pm_vae._variational.fit import Fit
 _GLOBAL_DRAWS_IN_A_MEAN = 100
 
 
-def _given_values(fit: Fit, values: Any) -> dict[Site, np.ndarray]:
+def _links(fit: Fit) -> list[Site]:
+    """A table's copies of its categories. One that is not given takes its likeliest level."""
+    return [q.site for q in fit.program.local_qs if q.is_exact]
+
+
+def _given_values(fit: Fit, values: Any) -> tuple[dict[Site, np.ndarray], dict[Site, pd.Index]]:
+    """The values, and the labels of their rows where they have any."""
     structure = fit.structure
     if not isinstance(values, Mapping):
-        if len(structure.declared_locals) != 1:
+        own = [site for site in structure.declared_locals if site not in _links(fit)]
+        if len(own) != 1:
             raise ValueError("Pass decode a dict from the names of local variables to values.")
-        values = {structure.declared_locals[0].name: values}
+        values = {own[0].name: values}
     sites = {site.label: site for site in structure.latents}
-    given = {}
+    given, labels = {}, {}
     for key, value in values.items():
         name = getattr(key, "name", key)
         if name not in sites:
@@ -42,12 +51,23 @@ def _given_values(fit: Fit, values: Any) -> dict[Site, np.ndarray]:
         if not np.isfinite(array).all() or outside.any():
             raise ValueError(f"The values of {name!r} must be finite {support_of(site.rv)}.")
         given[site] = (array if site.per_row else array[0]).astype(site.value.dtype)
-    return given
+        if site.per_row and table.index is not None:
+            labels[site] = table.index
+    return given, labels
+
+
+def _in_order(values: np.ndarray, labels: pd.Index, dataset: Dataset) -> np.ndarray:
+    """Rows that have the labels of the data's are matched by those."""
+    wanted = pd.Index([] if dataset.index is None else dataset.index)
+    is_alike = labels.is_unique and len(labels) == len(wanted) and set(labels) == set(wanted)
+    return values[labels.get_indexer(wanted)] if is_alike else values
 
 
 def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
-    structure, means, given = fit.structure, Centres(fit).graphs, _given_values(fit, values)
-    parents = structure.sites_of(means)
+    structure, means = fit.structure, Centres(fit).graphs
+    given, labels = _given_values(fit, values)
+    links = [site for site in _links(fit) if site not in given]
+    parents = [x for x in structure.sites_of([*means, *(x.rv for x in links)]) if x not in links]
     for item, twin in structure.twins.items() if data is not None else ():
         if twin in parents and twin not in given:
             found = fit.rows(data, [item]).dataset.whole()[item]
@@ -61,6 +81,8 @@ def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
             "one row of it for each row of values."
         )
     rows = None if data is None else fit.rows(data, needed)
+    if rows:
+        given |= {site: _in_order(given[site], x, rows.dataset) for site, x in labels.items()}
     lengths = {len(x) for site, x in given.items() if site.per_row} | (
         {len(rows)} if rows else set()
     )
@@ -87,6 +109,9 @@ def decode(fit: Fit, values: Any, data: Any, seed: int) -> xr.Dataset:
             for number in range(n_draws):
                 shared = forward.global_values(number) if is_random else {}
                 interpreter = forward.interpreter(part.stop - part.start, inputs, shared | known)
+                for link in links:
+                    chances = interpreter.value(random.params(link.rv)[0])
+                    interpreter.values[link.value] = chances.argmax(axis=-1)
                 for site, x in centres.at(forward, interpreter, n_draws).items():
                     totals[site] = totals.get(site, 0) + x / n_draws
             result[part] = totals

@@ -1,22 +1,26 @@
 """Each row's evidence, and its gap from the ELBO."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 from pytensor.graph.basic import Variable
+from scipy.special import logsumexp
 
 from pm_vae._anneal.weights import Estimate
 from pm_vae._base.limits import require_memory
 from pm_vae._base.validate import quoted, warn
 from pm_vae._data.rows import Rows
+from pm_vae._problem.chunks import even_size
 from pm_vae._problem.new_rows import require_rows
 from pm_vae._q.terms import Terms
 from pm_vae._results import climbing, kernels
 from pm_vae._results.climbing import FirstRung
 from pm_vae._results.collect import Collector, all_of, by_row
 from pm_vae._results.kernels import Query
+from pm_vae._results.lengths import by_length, parts_of
 from pm_vae._results.refinement import chunks
 from pm_vae._variational.fit import Fit
 
@@ -24,6 +28,9 @@ from pm_vae._variational.fit import Fit
 USUAL_DRAWS = 1000
 # Fewer weights cannot tell whether a row must climb.
 _FEWEST_TO_JUDGE = 100
+# A fit judges itself with the most of these draws that keep a score within so many numbers.
+_DRAWS_FOR_A_SCORE = (10, 30, 100, 300, 1000)
+_NUMBERS_FOR_A_SCORE = 2**23
 
 
 def _weight_terms(terms: Terms) -> dict[str | None, Variable]:
@@ -71,18 +78,29 @@ def _climb(fit: Fit, rows: Rows, estimate: Estimate, n_draws: int, seed: int) ->
         pass
 
 
+def _evidence(
+    fit: Fit, rows: Rows, n_draws: int, seed: int, chunk_size: int | None, climbs: bool
+) -> Evidence:
+    found = Evidence(Estimate.blank(len(rows)), np.zeros(len(rows)))
+    count = max(n_draws, _FEWEST_TO_JUDGE) if climbs else n_draws
+    for positions, own, some in parts_of(fit, rows):
+        estimate, found.elbo[positions] = _from_q(own, some, count, seed, chunk_size)
+        if climbs:
+            _climb(own, some, estimate, n_draws, seed)
+        found.estimate.put(positions, estimate)
+    return found
+
+
 def by_ladder(
     fit: Fit, rows: Rows, n_draws: int, seed: int, chunk_size: int | None = None
 ) -> Evidence:
-    found = _from_q(fit, rows, max(n_draws, _FEWEST_TO_JUDGE), seed, chunk_size)
-    _climb(fit, rows, found.estimate, n_draws, seed)
-    return found
+    return _evidence(fit, rows, n_draws, seed, chunk_size, climbs=True)
 
 
 def log_evidence(
     fit: Fit, rows: Rows, n_draws: int, seed: int, chunk_size: int | None, climbs: bool
 ) -> xr.Dataset:
-    estimate, elbo = (by_ladder if climbs else _from_q)(fit, rows, n_draws, seed, chunk_size)
+    estimate, elbo = _evidence(fit, rows, n_draws, seed, chunk_size, climbs)
     columns = {
         "log_evidence": estimate.log_integral,
         "mcse": estimate.error,
@@ -94,9 +112,31 @@ def log_evidence(
     return by_row(fit.structure, columns, rows).assign_attrs(n_samples=n_draws)
 
 
+def held_out_score(fit: Fit, rows: Rows) -> float:
+    """The mean of the rows' importance-weighted bounds, which a poor encoder hardly lowers.
+
+    The draws are the same at each call, so that two states of a fit compare closely.
+    """
+    n_draws = 1
+    if fit.structure.latents:
+        affordable = _NUMBERS_FOR_A_SCORE // (len(rows) * fit.program.width)
+        n_draws = max((x for x in _DRAWS_FOR_A_SCORE if x <= affordable), default=10)
+    total, seed = 0.0, fit.settings.seed
+    for _, own, some in parts_of(fit, rows):
+        size = even_size(len(some), kernels.kernel(own, WEIGHTS, some.missing, n_draws).n_rows)
+        for _, draws in kernels.run(own, WEIGHTS, some, n_draws, seed, size, refine=0):
+            bounds = logsumexp(all_of(draws)[None], axis=1) - math.log(n_draws)
+            total += bounds.sum(dtype="float64")
+    return total / len(rows)
+
+
 def gaps(fit: Fit, rows: Rows, n_draws: int, steps: int, seed: int) -> xr.Dataset:
     if not fit.structure.locals:
         raise ValueError("The model has no local variables, so there is no row's q to refine.")
+    return by_length(fit, rows, lambda own, some: _gaps(own, some, n_draws, steps, seed))
+
+
+def _gaps(fit: Fit, rows: Rows, n_draws: int, steps: int, seed: int) -> xr.Dataset:
     kernel = kernels.kernel(fit, WEIGHTS, rows.missing, n_draws)
     require_room_for_weights(min(len(rows), kernel.n_rows), 2 * n_draws)
     bounds, first = Collector(rows.dataset), FirstRung(fit, len(rows))

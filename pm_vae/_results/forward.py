@@ -10,7 +10,7 @@ from pm_vae._base import hashed
 from pm_vae._data.batch import Batch
 from pm_vae._graph import random
 from pm_vae._graph.interpret import Interpreter
-from pm_vae._graph.walk import op_of, postorder
+from pm_vae._graph.walk import inputs_of, op_of, postorder
 from pm_vae._model.structure import Site
 from pm_vae._q.draws import Plan, draw
 from pm_vae._results import symbolic
@@ -38,15 +38,19 @@ class Forward:
             )
         return Interpreter({**known, **values})
 
-    def draw(self, site: Site, interpreter: Interpreter) -> np.ndarray:
-        """A new draw each time, for which the parameters are not computed again."""
-        for var in postorder([site.rv]):
-            if random.is_random(op_of(var)):
+    def draw(
+        self, site: Site, interpreter: Interpreter, part: Variable | None = None
+    ) -> np.ndarray:
+        """A new draw of a variable, or of a `part`. Its parameters are not computed again."""
+        graph, is_random = site.rv if part is None else part, set[Variable]()
+        for var in postorder([graph]):
+            if random.is_random(op_of(var)) or not is_random.isdisjoint(inputs_of(var)):
+                is_random.add(var)
                 interpreter.values.pop(var, None)
             elif isinstance(var.type, RandomType) and var.owner is None:
                 interpreter.values[var] = self.rng.spawn(1)[0]
         try:
-            return interpreter.value(site.rv)
+            return interpreter.value(graph)
         except (NotImplementedError, RuntimeError, ValueError) as error:
             raise ValueError(
                 f"{site.name!r} cannot be drawn from its {site.distribution} distribution "

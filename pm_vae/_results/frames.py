@@ -7,10 +7,14 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from pm_vae._base.validate import warn
+from pm_vae._data.arrow import in_memory
 from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.labels import plain_labels
 from pm_vae._data.native import as_pandas
+from pm_vae._data.rounding import rounded
+from pm_vae._data.times import as_times
 from pm_vae._model.structure import Input, Site
 from pm_vae._model.support import support_of
 from pm_vae._results.centres import row_likelihoods
@@ -66,16 +70,32 @@ def _within_support(x: np.ndarray, site: Site, spec: Spec, dtype: Any) -> np.nda
         return x >= 0.5 if dtype == "object" else (x >= 0.5) * 1
     if site.discrete:
         return np.round(x).astype("int64")
-    if spec.get("is_whole"):
-        x = (
-            np.maximum(np.round(x), 1)
-            if spec["kind"] == "positive" and not spec["zeros"]
-            else np.round(x)
-        )
-    return x if spec.get("is_signed", True) else x.clip(0, 1 if spec["is_fraction"] else None)
+    if "rounding" not in spec:
+        return x
+    low, high = spec["range"]
+    x = rounded(np.asarray(x, "float64"), **spec["rounding"])
+    return x.clip(-np.inf if low is None else low, np.inf if high is None else high)
+
+
+def _times(x: np.ndarray, spec: Spec, dtype: Any) -> pd.Series:
+    """A column that was set to NaN has lost its dtype."""
+    dtype = _dtype_of(spec) if pd.api.types.is_float_dtype(dtype) else dtype
+    found = as_times(x, spec["clock"])
+    if spec["clock"]["kind"] == "period":
+        found = found.dt.to_period(_dtype_of(spec).freq)
+    if found.dtype.kind == "M" and dtype.kind == "M" and getattr(dtype, "tz", None) is None:
+        found = found if isinstance(dtype, pd.ArrowDtype) else found.dt.tz_localize(None)
+    return found.astype(dtype)
+
+
+def _interval(text: str) -> pd.Interval:
+    closed = {"(]": "right", "[)": "left", "[]": "both", "()": "neither"}[text[0] + text[-1]]
+    return pd.Interval(*pd.to_numeric(text[1:-1].split(", ")).tolist(), closed)
 
 
 def _dtype_of(spec: Spec) -> Any:
+    if spec.get("has_intervals"):
+        return pd.CategoricalDtype(list(map(_interval, spec["levels"])), spec["is_ordered"])
     if spec.get("dtype") == "category":
         return pd.CategoricalDtype(spec["levels"], spec["is_ordered"]) if spec["levels"] else None
     return pd.api.types.pandas_dtype(spec["dtype"]) if spec else None
@@ -100,6 +120,9 @@ def _with_given_cells(filled: pd.Series, given: pd.Series) -> pd.Series:
     """A given cell is copied, since its way through the model's floats could change it."""
     is_given = given.notna().to_numpy()
     cells = given[is_given]
+    if isinstance(filled.dtype, pd.DatetimeTZDtype) and getattr(cells.dtype, "tz", 0) == 0:
+        # Times without a zone are read by the model's wall clock.
+        cells = cells.dt.tz_localize(filled.dtype.tz) if cells.dtype.kind == "M" else cells
     has_fractions = pd.api.types.is_float_dtype(cells) and np.any(cells.astype(float) % 1)
     if has_fractions and pd.api.types.is_integer_dtype(filled):
         filled = filled.astype("float64")
@@ -164,7 +187,7 @@ def _columns(
             x = _decoded(_within_support(x, observed, spec, dtype) if observed else x, levels)
             examples = [_own_columns(item, training).get(str(label)), kept]
             x = _as_written(x, [column for column in examples if column is not None])
-            filled = pd.Series(_cast(x, dtype))
+            filled = _times(x, spec, dtype) if spec.get("clock") else pd.Series(_cast(x, dtype))
             label = spec.get("label", label) if pattern is None else pattern.name
             yield label, filled if kept is None else _with_given_cells(filled, kept)
 
@@ -179,7 +202,7 @@ def imputed(fit: Fit, found: xr.Dataset, dataset: Dataset, data: Any) -> pd.Data
     """A frame that was passed keeps the columns that the model does not read."""
     dataset = dataset.joined.given if dataset.joined else dataset
     frame = _frame(fit, _columns(fit, found, dataset.whole(), dataset, dataset), dataset)
-    within, given = require_table(fit)[0].within, as_pandas(data)
+    within, given = require_table(fit)[0].within, as_pandas(in_memory(data))
     index = dataset.members[within].labels if within else dataset.index
     frame.index = frame.index if index is None else index
     if not (isinstance(given, pd.DataFrame) and len(given) == len(frame)):
@@ -188,6 +211,23 @@ def imputed(fit: Fit, found: xr.Dataset, dataset: Dataset, data: Any) -> pd.Data
     for label in frame:
         whole[label] = frame[label].set_axis(given.index)
     return whole
+
+
+def warn_of_far_conditions(fit: Fit, new: Generated) -> None:
+    """A table's model knows nothing of a column beyond its range."""
+    specs, given = _specs(fit), new.conditions.whole() if new.conditions else {}
+    for item, values in given.items():
+        labels = _labels(fit, item, item.name, item.dims, values[0].size) if specs else []
+        for label, x in zip(labels, values.reshape(len(values), -1).T):
+            low, high = specs.get(str(label), {}).get("range", (None, None))
+            slack = 1e-6 * np.abs(x)
+            if (low is not None and any(x + slack < low)) or (
+                high is not None and any(x - slack > high)
+            ):
+                warn(
+                    f"The condition on {str(label)!r} lies outside the range of that column, so "
+                    "what is drawn beside it is an extrapolation. Keep it within the values seen."
+                )
 
 
 def generated(fit: Fit, new: Generated) -> pd.DataFrame:

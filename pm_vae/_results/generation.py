@@ -1,6 +1,6 @@
 """Drawing new rows from the fitted model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,8 @@ from pm_vae._data.batch import Batch
 from pm_vae._data.dataset import Dataset
 from pm_vae._data.partial import partial_rows, read_by_rows
 from pm_vae._data.rows import Rows
-from pm_vae._model.structure import Site
+from pm_vae._model.structure import Input, Site
+from pm_vae._problem.new_rows import suited_to
 from pm_vae._results.ancestral import Ancestral, Drawn
 from pm_vae._results.causes import Causes
 from pm_vae._results.centres import Centres, has_classes, row_likelihoods, summarize
@@ -20,6 +21,7 @@ from pm_vae._results.collect import Collector, Outputs, dims_of, label
 from pm_vae._results.forward import Forward
 from pm_vae._results.given_cells import with_given
 from pm_vae._variational.fit import Fit
+from pm_vae._variational.widening import at_length
 
 
 class Generated(NamedTuple):
@@ -68,10 +70,19 @@ def _centres(centres: Centres, ancestral: Ancestral, drawn: Drawn) -> Outputs:
     return found
 
 
+def _given(fit: Fit, data: object) -> list[Input]:
+    """The inputs that `data` must hold. Unless it is a dict, it has the covariates or else all."""
+    structure = fit.structure
+    needed = [item for item in read_by_rows(structure) if not structure.observers(item)]
+    return needed if needed or isinstance(data, Mapping) else structure.model_inputs
+
+
 def generate(
     fit: Fit, n: int, data: object, mean: bool, seed: int, ready_for: Callable[[Fit, Rows], Fit]
 ) -> Generated:
     """`ready_for` gives a fit whose q can read rows that lack what no training row lacked."""
+    if data is not None and fit.program.is_any_length:
+        fit = at_length(fit, suited_to(fit.structure, data, _given(fit, data)).n_steps)
     structure, observed = fit.structure, row_likelihoods(fit)
     shapes = {site.name: (n, *site.shape) for site in observed}
     require_memory(shapes, "Ask for fewer rows in n.", copies=2)

@@ -12,6 +12,7 @@ from pm_vae._problem.unconstrained import size_of
 from pm_vae._results import kernels, symbolic
 from pm_vae._results.climbing import UNCONSTRAINED, Climber
 from pm_vae._results.forward import Forward
+from pm_vae._results.series_draws import series_draws
 from pm_vae._variational.fit import Fit
 
 # Draws from an encoder, whose mean is the guess of where a row's posterior lies.
@@ -58,6 +59,9 @@ def local_draws(fit: Fit, rows: Rows, n_draws: int, seed: int) -> DrawsByChunk:
     """Draws of the local variables from their posterior, given each global draw."""
     assert fit.program.posterior is not None
     numbers = fit.program.global_numbers(seed, n_draws)
+    if obstacle(fit.structure) and fit.program.shaped:
+        found = series_draws(fit, rows, n_draws, seed, may_repeat=False)
+        return ((part, iter([{site: x[site][:, numbers] for site in x}])) for part, x in found)
     if obstacle(fit.structure):
         climbs = Climber(fit, rows.missing, seed)(rows, np.arange(len(rows)))
         return ((slice(x.rows[0], x.rows[-1] + 1), x.draws(numbers)) for x in climbs)

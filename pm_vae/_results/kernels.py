@@ -31,6 +31,8 @@ _NUMBERS_PER_CALL = 2**21
 # Bounds on the rows of a call. Fewer would waste it, and short data would be mostly filler in more.
 _FEWEST_ROWS = 16
 _MOST_ROWS = 256
+# The same for series, whose calls may have this many times the numbers.
+_FEWEST_SERIES, _MOST_SERIES, _MORE_FOR_SERIES = 2, 32, 2
 # Up to so many numbers in a row, float64 costs little.
 _NARROW = 128
 # From this size on, a float32 result may be off by 0.01.
@@ -44,6 +46,12 @@ class Query:
     outputs: Callable[[Terms], Mapping[Any, Variable]]
     closed_form: frozenset[Q] = frozenset()
     enumerate: bool = True
+
+
+def weighted_latents(terms: Terms) -> dict[Any, Variable]:
+    values = {site: terms.draws.value(site) for site in terms.structure.locals}
+    latents = {site: terms.draws.arrange(value)[:, :, 0] for site, value in values.items()}
+    return {None: terms.log_weights, **latents}
 
 
 @dataclass
@@ -150,8 +158,13 @@ def kernel(
     if not separate and capacity // wanted >= _FEWEST_ROWS and wanted > 10:
         # More draws of fewer rows: the encoder runs less often, and short data has less filler.
         n_rows = capacity // wanted
+    if fit.program.shaped and not separate:
+        # Reading a series costs as much as many of its draws.
+        capacity *= _MORE_FOR_SERIES
+        n_rows = max(capacity // wanted, _FEWEST_SERIES)
     few_groups = max(_FEWEST_ROWS, fit.n_train) if fit.structure.observations else n_rows
-    n_rows = chunk_size or min(_MOST_ROWS, n_rows, few_groups)
+    most_rows = _MOST_SERIES if fit.program.shaped else _MOST_ROWS
+    n_rows = chunk_size or min(most_rows, n_rows, few_groups)
     require_memory({"chunk_size": (n_rows, fit.program.width)}, "Lower it.", "A chunk", copies=3)
     most = capacity // n_rows
     if separate:

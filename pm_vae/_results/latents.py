@@ -14,7 +14,9 @@ from pm_vae._data.rows import Rows
 from pm_vae._model.structure import Deterministic, Quantity
 from pm_vae._problem.outcomes import n_classes
 from pm_vae._q import families
+from pm_vae._q.program import Program
 from pm_vae._q.q import Q
+from pm_vae._q.shaped import ShapedNoise
 from pm_vae._q.terms import Terms
 from pm_vae._results import integrals, kernels
 from pm_vae._results.collect import Collector, Outputs, dims_of, label, with_categories
@@ -28,6 +30,8 @@ _ACTIVE_VARIANCE = 0.01
 
 
 def _exact_moments(q: Q) -> tuple[Variable, Variable] | None:
+    if isinstance(q, ShapedNoise):
+        return q.shaping.moments
     is_merged = q.site.completes and not q.site.discrete
     moments = None if q.unconstrained or is_merged else q.family.moments(q.slots)
     if moments is None or q.shape == q.site.shape:
@@ -36,8 +40,16 @@ def _exact_moments(q: Q) -> tuple[Variable, Variable] | None:
     return mean, variance
 
 
+def has_exact_moments(program: Program) -> bool:
+    """Whether the moments of every local variable need no draws."""
+    return all(
+        _exact_moments(q) is not None and set(program.parents[q]) <= set(program.enumerable)
+        for q in program.local_qs
+    )
+
+
 @dataclass(frozen=True)
-class _Moments:
+class Moments:
     """For each draw of a variable's parents, its mean and variance given them."""
 
     derived: tuple[Deterministic, ...]
@@ -77,7 +89,7 @@ def _derived(fit: Fit, rows: Rows, names: Sequence[str]) -> tuple[Deterministic,
 def _calibrated(
     fit: Fit, rows: Rows, derived: Sequence[Deterministic], n_draws: int, seed: int
 ) -> Iterator[tuple[slice, Iterator[Outputs]]]:
-    """What `_Moments` gives, from draws of the posterior itself."""
+    """What `Moments` gives, from draws of the posterior itself."""
     forward, qs = Forward(fit, seed), fit.program.local_qs
     shared = (
         list(forward.global_draws(fit.program.global_numbers(seed, n_draws))) if derived else []
@@ -135,11 +147,8 @@ def encode(
     if not qs:
         raise ValueError("The model has no local variables to encode. Use approx.sample().")
     derived = _derived(fit, rows, names)
-    is_exact = not derived and all(
-        _exact_moments(p) is not None and set(program.parents[p]) <= set(program.enumerable)
-        for p in qs
-    )
-    query, count = Query(_Moments(derived)), 1 if is_exact else n_draws
+    is_exact = not derived and has_exact_moments(program)
+    query, count = Query(Moments(derived)), 1 if is_exact else n_draws
     if fit.calibration:
         parts = _calibrated(fit, rows, derived, n_draws, seed)
     else:

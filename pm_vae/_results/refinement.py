@@ -6,11 +6,23 @@ import numpy as np
 
 from pm_vae._data.batch import with_sizes
 from pm_vae._data.rows import Rows
+from pm_vae._data.series import any_in_step, lengths_in
+from pm_vae._model.structure import Input
 from pm_vae._problem.chunks import Chunk, Chunker
 from pm_vae._results.refiner import Refiner
 from pm_vae._variational.fit import Fit
 
 _STEPS_FOR_UNLIKE_ROWS = 400
+
+
+def _has_odd_steps(fit: Fit, item: Input, values: np.ndarray, chunk: Chunk) -> np.ndarray:
+    """Whether each series has a step that is far out, or a gap where training had no holes."""
+    extent, steps = fit.origin.extents[item.name], np.moveaxis(values, item.time_axis, 1)
+    is_odd = extent.is_far(steps.reshape(-1, *steps.shape[2:])).reshape(steps.shape[:2])
+    if item not in fit.program.masked:
+        is_live = np.arange(steps.shape[1]) < lengths_in(fit.structure, chunk.unfilled)[:, None]
+        is_odd |= any_in_step(np.isnan(steps), 1) & is_live
+    return np.asarray(is_odd.any(axis=1))
 
 
 def _unlike_training(fit: Fit, chunk: Chunk) -> np.ndarray:
@@ -22,6 +34,9 @@ def _unlike_training(fit: Fit, chunk: Chunk) -> np.ndarray:
         if item not in fit.structure.fit_inputs or not len(x):
             continue
         extent = fit.origin.extents[item.name]
+        if item.time_axis:
+            unlike |= _has_odd_steps(fit, item, x, chunk)
+            continue
         found = extent.has_new_holes(x)
         # A q that the user wrote may be a formula that holds everywhere.
         if not fit.structure.written_q:

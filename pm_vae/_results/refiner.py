@@ -19,7 +19,7 @@ from pm_vae._q.terms import Terms, total
 from pm_vae._runners.base import Loop, StepGraph
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.objectives import elbo_of_rows
-from pm_vae._variational.optimizer import Cycle
+from pm_vae._variational.schedule import Cycle
 
 _DRAWS_PER_STEP = 10
 _STEPS_PER_CALL = 25
@@ -69,7 +69,10 @@ class Refiner:
                     growth = group[i + 1]
                     least = pt.exp(growth if growth.ndim == offset.ndim else diagonal(growth))
                     most = 1e6 * pt.maximum(least, 1)
-                updates |= _updates(offset, slopes[offset], rate, least, most)
+                if q.is_exact:
+                    updates[offset] = offset
+                else:
+                    updates |= _updates(offset, slopes[offset], rate, least, most)
 
         used = set(leaves(updates.values()))
         self.noise = [item for item in draws.noise if item.variable in used]

@@ -24,7 +24,10 @@ from pm_vae._model.structure import Input, Site
 from pm_vae._problem.chunks import Chunk, Chunker
 from pm_vae._problem.outcomes import every_outcome, n_outcomes
 from pm_vae._problem.scope import Value
-from pm_vae._q.draws import Plan, draw_globals
+from pm_vae._problem.unconstrained import size_of
+from pm_vae._q.draws import Draws, Plan, draw_globals
+from pm_vae._q.program import Program
+from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms, total
 from pm_vae._results import kernels
 from pm_vae._runners.base import Function
@@ -46,9 +49,37 @@ _Call = tuple[tuple[slice, slice], list[ArrayLike]]
 def _rows_per_call(fit: Fit, n_rows: int) -> int:
     structure = fit.structure
     width = fit.program.scaling.row_width(structure) * n_outcomes(structure.discrete_locals)
+    width = max([width, *(q.shaping.width // 4 for q in fit.program.shaped)])
     capacity = _NUMBERS_PER_CALL // (CHAINS_PER_CALL * width)
     usual = 2 ** int(math.log2(np.clip(capacity, _FEWEST_ROWS, _MOST_ROWS)))
     return usual if n_rows > usual // 8 else _FEW_ROWS
+
+
+def unshaped(program: Program) -> list[Site]:
+    """The continuous local variables that are coordinates themselves.
+
+    They come first in a point. Then comes the noise of each q that shapes noise, since only there
+    can a long chain move freely.
+    """
+    shaped = [q.site for q in program.shaped]
+    return [site for site in program.structure.continuous_locals if site not in shaped]
+
+
+def _bind(draws: Draws, points: Value) -> list[Variable]:
+    """Give each continuous variable its value, and return the templates of the points' density."""
+    program, priors = draws.program, []
+    sites = unshaped(program)
+    if sites:
+        density = RowDensity(program.structure, sites, program.scaling)
+        density.bind(draws.scope, points)
+        priors += density.log_priors
+    noise: dict[Q, Value] = {}
+    first = size_of(sites)
+    for q in program.shaped:
+        own = points.tensor[:, first : first + math.prod(q.shape)].reshape((-1, *q.shape))
+        noise[q], first = Value(own, points.copies), first + math.prod(q.shape)
+    draws.bind_all(program.shaped, lambda q: noise[q])
+    return priors + [q.log_prior for q in program.shaped]
 
 
 class _Kernel:
@@ -62,15 +93,14 @@ class _Kernel:
         self._draws = draws = draw_globals(program, Plan(self.n_rows, copies, missing))
         for site, value in every_outcome(structure.discrete_locals, self.n_rows, copies).items():
             draws.scope.values[site.value] = value
-        density = RowDensity(structure, structure.continuous_locals, program.scaling)
-        self._points = pt.tensor(shape=(self.n_rows, copies, density.size))
+        self._points = pt.tensor(shape=(self.n_rows, copies, size_of(structure.continuous_locals)))
         self._uniform = pt.tensor(shape=(self.n_rows, copies))
-        density.bind(draws.scope, Value(self._points.reshape((-1, density.size)), copies))
+        log_priors = _bind(draws, Value(self._points.reshape((self.n_rows * copies, -1)), copies))
         terms, potentials = Terms(draws), [x.name for x in structure.potentials]
         parts = [
             x for name, x in terms.likelihood.items() if with_potentials or name not in potentials
         ]
-        priors = [*density.log_priors, *(site.log_density for site in structure.discrete_locals)]
+        priors = [*log_priors, *(site.log_density for site in structure.discrete_locals)]
         parts += [terms.sum_of(prior, per_row=True) for prior in priors]
         self._by_outcome = terms.zeros + total(parts)
         self.noise = [item.stacked() for item in draws.noise]

@@ -39,8 +39,13 @@ def _lines(fit: Fit) -> list[str]:
         best = fit.stopping.best
         at, score = (best.step, fit.stopping.best_score) if best else max(scores.items())
         lines.append(f"Validation ELBO per row at step {at:,}: {score:,.5g}")
-    if len(history.skipped):
-        lines.append(f"Skipped steps: {len(history.skipped):,}")
+    if fit.course and fit.course.stage == "done":
+        lines.append(f"Stopped by itself, since {fit.course.reason}")
+    if undone := fit.recovery.undone:
+        steps = ", ".join(f"{stop:,}" for _, stop in undone)
+        lines.append(f"Diverged, went back and halved the rate at step {steps}")
+    if len(fit.skipped):
+        lines.append(f"Skipped steps: {len(fit.skipped):,}")
     if fit.calibration:
         lines += calibration.lines(fit.calibration) + fit.calibration.warnings
     if count := sum(math.prod(p.shape) for p in fit.program.parameters if not p.internal):
@@ -63,7 +68,7 @@ def _kinds_of_q(program: Program) -> dict[Site, str]:
             found[q.site] += ", transformed"
     for q in program.solved:
         found[q.site] += ", joint"
-    return found
+    return found | {q.site: q.shaping.kind for q in program.shaped}
 
 
 def _table(fit: Fit, kl_forms: Mapping[str, str]) -> pd.DataFrame:

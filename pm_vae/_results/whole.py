@@ -8,6 +8,7 @@ from pm_vae._base import compat
 from pm_vae._base.limits import require_memory
 from pm_vae._marginal.run import Run
 from pm_vae._model.views import without_initial_values
+from pm_vae._results.pointwise import without_holes
 from pm_vae._whole.groups import Sampled
 
 
@@ -33,4 +34,8 @@ def log_likelihood(model: pm.Model, sampled: Sampled) -> xr.Dataset:
     require_memory(shapes, "Ask for fewer draws.", "The log-likelihood", 2)
     idata = compat.inference_data({"posterior": posterior})
     found = pm.compute_log_likelihood(idata, model=without_initial_values(model), progressbar=False)
-    return compat.groups_of(found)["log_likelihood"]
+    terms = compat.groups_of(found)["log_likelihood"]
+    for name, term in terms.items():
+        cells = observed[name]
+        terms[name] = term.where(cells.notnull().all(cells.dims[term.ndim - 2 :]).to_numpy())
+    return without_holes(terms)

@@ -33,6 +33,7 @@ from pm_vae._graph.convolution import Convolution
 from pm_vae._graph.interpret import PASS_THROUGH, Interpreter
 from pm_vae._graph.looping import Until
 from pm_vae._graph.mapping import Map
+from pm_vae._graph.recurrence import Recurrence
 from pm_vae._graph.walk import op_of
 from pm_vae._runners.base import Uncompilable
 from pm_vae._runners.jax_convolution import convolve
@@ -101,6 +102,22 @@ def _until(tracer: type[Interpreter], op: Until, inputs: list[Array]) -> Sequenc
 
     start: tuple[Any, ...] = (0, *map(jnp.asarray, inputs[: op.n_state]))
     return jax.lax.while_loop(goes_on, step, start)[1:]
+
+
+def _recurrence(tracer: type[Interpreter], op: Recurrence, inputs: list[Array]) -> Sequence[Array]:
+    sequences, starts, fixed = op.split(inputs)
+
+    def step(
+        states: list[jax.Array], entries: list[jax.Array]
+    ) -> tuple[list[jax.Array], list[jax.Array]]:
+        found = tracer(dict(zip(op.inputs, [*entries, *states, *fixed])))(op.outputs)
+        following = [jnp.broadcast_to(x, y.shape).astype(y.dtype) for x, y in zip(found, states)]
+        return following, [*following, *map(jnp.asarray, found[len(states) :])]
+
+    sequences, starts = ([jnp.asarray(x) for x in group] for group in (sequences, starts))
+    if not starts:
+        return jax.vmap(lambda entries: step([], entries)[1])(sequences)
+    return jax.lax.scan(step, starts, sequences, reverse=op.backwards)[1]
 
 
 def _scan(tracer: type["Tracer"], op: Scan, inputs: list[Array]) -> Sequence[Array]:
@@ -236,6 +253,8 @@ class Tracer(Interpreter):
             return _blockwise(type(self), node, inputs)
         if isinstance(op, Until):
             return _until(type(self), op, inputs)
+        if isinstance(op, Recurrence):
+            return _recurrence(type(self), op, inputs)
         if isinstance(op, Map):
             return _map(type(self), op, inputs)
         if isinstance(op, compat.GET_ITEM + compat.SET_ITEM):

@@ -40,7 +40,7 @@ class Checkpoint:
             self._failing = True
         self._due = now + max(1.0, 30 * (time.monotonic() - now))
 
-    def require_same_fit(self, fit: Fit, start: Mapping[str, ArrayLike], stop: int) -> None:
+    def require_same_fit(self, fit: Fit, start: Mapping[str, ArrayLike], stop: int | None) -> None:
         """Compare all that decides the result, beyond the model, which has been compared."""
         saved, split = self.saved, fit.split
         assert saved is not None and split is not None
@@ -50,7 +50,7 @@ class Checkpoint:
             "validation rows": saved.origin.validation_fingerprint
             in ("unknown", split.validation.fingerprint if split.validation else None),
             "start": not _changed(saved.origin.start, digests_of(start)),
-            "number of steps": stop == saved.cycle.stop,
+            "number of steps": stop == (None if saved.course else saved.cycle.stop),
         }
         if changed := [name for name, same in is_same.items() if not same]:
             raise verify.Mismatch(f"This fit differs in its {', '.join(changed)}")

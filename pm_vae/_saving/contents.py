@@ -17,9 +17,9 @@ from pm_vae._saving.archive import Document
 from pm_vae._saving.saved import Saved
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.history import History, Statistic
-from pm_vae._variational.optimizer import Cycle
 from pm_vae._variational.origin import Origin, TrainProbe
-from pm_vae._variational.state import EarlyStopping, Slot, TrainState
+from pm_vae._variational.schedule import Cycle
+from pm_vae._variational.state import Course, EarlyStopping, Recovery, Slot, TrainState
 
 _KINDS_OF_SCALES = ("inputs", "log_inputs", "variables")
 
@@ -49,6 +49,33 @@ def _describe_state(state: TrainState) -> Document:
 def _restore_state(state: Document) -> TrainState:
     slots = {Slot(x["parameter"], x["number"]): x["value"] for x in state["optimizer"]}
     return TrainState(state["step"], state["weights"], slots)
+
+
+def _describe_course(course: Course) -> Document:
+    return vars(course) | {
+        "base": course.base and _describe_state(course.base),
+        "best": course.best and _describe_state(course.best),
+        "scores": np.array(list(course.scores.items()), "float64").reshape(-1, 2),
+    }
+
+
+def _restore_course(found: Document) -> Course:
+    states: Document = {x: found[x] and _restore_state(found[x]) for x in ("base", "best")}
+    scores: Document = {"scores": {int(step): score for step, score in found["scores"].tolist()}}
+    return Course(**found | states | scores)
+
+
+def _describe_recovery(recovery: Recovery) -> Document:
+    return {
+        "good": recovery.good and _describe_state(recovery.good),
+        "undone": [{"start": start, "stop": stop} for start, stop in recovery.undone],
+        "needs_float64": recovery.needs_float64,
+    }
+
+
+def _restore_recovery(found: Document) -> Recovery:
+    undone = tuple((run["start"], run["stop"]) for run in found["undone"])
+    return Recovery(found["good"] and _restore_state(found["good"]), undone, found["needs_float64"])
 
 
 def _describe_calibration(found: Calibration) -> Document:
@@ -83,6 +110,7 @@ def save(fit: Fit, path: Path, is_locked: bool = False) -> None:
         "local_rv": {name: options.describe_guide(x) for name, x in program.chosen.items()},
         "settings": options.describe_settings(fit.settings),
         "group": fit.structure.factor and fit.structure.factor._asdict(),
+        "is_series": bool(fit.structure.series),
         "guiding": vars(program.guiding),
         "preconditioner": vars(program.preconditioner),
         "posterior": program.posterior and vars(program.posterior),
@@ -105,7 +133,9 @@ def save(fit: Fit, path: Path, is_locked: bool = False) -> None:
         "probe": {"rows": rows, "terms": probe.probe(program, weights, rows)},
         "train_probe": origin.train_probe and origin.train_probe._asdict(),
         "state": _describe_state(fit.state),
-        "cycle": {"start": fit.cycle.start, "stop": fit.cycle.stop, "peak": fit.cycle.peak},
+        "cycle": vars(fit.cycle),
+        "course": fit.course and _describe_course(fit.course),
+        "recovery": _describe_recovery(fit.recovery),
         "stopping": {
             "best": stopping.best and _describe_state(stopping.best),
             "best_score": np.array(stopping.best_score),
@@ -139,6 +169,7 @@ def _restore(document: Document, version: int) -> Saved:
         ),
         guides={name: options.restore_guide(x) for name, x in document["local_rv"].items()},
         factor=document["group"] and Factor(**document["group"]),
+        is_series=document["is_series"],
         guiding=GuideChoice(**document["guiding"]),
         preconditioner=Preconditioner(**document["preconditioner"]),
         posterior=document["posterior"] and PosteriorAsNoise(**document["posterior"]),
@@ -159,6 +190,8 @@ def _restore(document: Document, version: int) -> Saved:
             stopping["waited"],
             stopping["stopped"],
         ),
+        course=document["course"] and _restore_course(document["course"]),
+        recovery=_restore_recovery(document["recovery"]),
         history=History(
             {Statistic(x["kind"], x["name"]): x["values"] for x in document["statistics"]},
             dict(zip(validation["steps"].tolist(), validation["elbo"].tolist())),

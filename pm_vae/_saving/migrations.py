@@ -102,11 +102,26 @@ def _from_1(old: Document, stored: list[np.ndarray]) -> Document:
     }
 
 
+def _column_from_2(column: Document) -> Document:
+    """A table's column of numbers had flags for the rounding and the range of its results."""
+    if "is_whole" not in column:
+        return column
+    has_no_zero = column["kind"] == "positive" and not column["zeros"]
+    low = None if column["is_signed"] else int(column["is_whole"] and has_no_zero)
+    return column | {
+        "rounding": {"step": int(column["is_whole"]), "origin": 0, "decimals": 0},
+        "range": [low, 1 if column["is_fraction"] else None],
+    }
+
+
 def _recipe_from_2(recipe: Document | None) -> Document | None:
-    """The first `count_vae` gave an empty cell one count, and its encoder had no dropout."""
-    if recipe is None or recipe["builder"] != "count_vae":
-        return recipe
-    return recipe | {"options": {"least_total": 1, "dropout": 0.0} | recipe["options"]}
+    if recipe and recipe["builder"] == "tabular_vae":
+        columns = list(map(_column_from_2, recipe["options"]["columns"]))
+        return recipe | {"options": recipe["options"] | {"columns": columns}}
+    if recipe and recipe["builder"] == "count_vae":
+        # It gave an empty cell one count, and its encoder had no dropout.
+        return recipe | {"options": {"least_total": 1, "dropout": 0.0} | recipe["options"]}
+    return recipe
 
 
 def _scaling_from_2(old: Document) -> Document:
@@ -137,6 +152,8 @@ def _from_2(old: Document, stored: list[np.ndarray]) -> Document:
         "format_version": 3,
         "recipe": _recipe_from_2(old["recipe"]),
         "settings": old["settings"] | {"optimizer": optimizer},
+        # A chain had an encoder that read its whole row.
+        "is_series": False,
         "guiding": {
             "full_rank": form["full_rank"],
             "correlated": form["correlated"],
@@ -148,6 +165,9 @@ def _from_2(old: Document, stored: list[np.ndarray]) -> Document:
         "scaling": _scaling_from_2(old["scaling"]),
         "train_probe": train_probe,
         "label_digests": {},
+        "cycle": old["cycle"] | {"shape": "whole", "decay": 0.0},
+        "course": None,
+        "recovery": {"good": None, "undone": [], "needs_float64": False},
     }
 
 

@@ -18,7 +18,8 @@ from pm_vae._variational.settings import Optimizer, Settings
 
 _OBJECTIVES = {"ELBO": ELBO, "IWAE": IWAE}
 _GUIDES = {
-    name: getattr(guides, name) for name in ("Diagonal", "FullRank", "LowRank", "IAF", "Discrete")
+    name: getattr(guides, name)
+    for name in ("Diagonal", "FullRank", "LowRank", "IAF", "Discrete", "Recurrent")
 }
 _OWN = {"Adam": Adam, "SOAP": SOAP}
 _OPTIMIZERS = {

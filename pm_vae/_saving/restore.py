@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from pm_vae._base.cache import Cache
 from pm_vae._data.binding import bind
 from pm_vae._data.rows import Split
 from pm_vae._data.sample import sample
+from pm_vae._graph.precision import Precision
 from pm_vae._model.recipe import recipe_of
 from pm_vae._model.structure import Structure
 from pm_vae._problem.new_rows import require_twins
@@ -22,7 +24,8 @@ from pm_vae._variational.settings import Options, Settings
 
 
 def _structure(source: Source, saved: Saved, advises_groups: bool) -> tuple[Structure, Saved]:
-    structure = with_twins(read_structure(source, advises_groups), source, saved.masked)
+    structure = read_structure(source, advises_groups, saved.is_series)
+    structure = with_twins(structure, source, saved.masked)
     saved = migrations.with_model(saved, structure)
     verify.require_same_variables(structure, saved)
     return replace(structure, coords=structure.coords | saved.coords), saved
@@ -56,7 +59,10 @@ def put_progress(fit: Fit, saved: Saved) -> None:
     verify.require_same_program(fit, saved)
     fit.origin, fit.state, fit.history = saved.origin, saved.state, saved.history
     fit.cycle, fit.stopping = saved.cycle, saved.stopping
+    fit.course, fit.recovery = saved.course, saved.recovery
     fit.calibration = saved.calibration
+    if saved.recovery.needs_float64:
+        fit.runner, fit.compiled_for_training = fit.runner.at(Precision.DOUBLE), Cache()
 
 
 def _training_rows(
@@ -90,12 +96,12 @@ def loaded(
 
 def resumed(
     source: Source, choices: Choices, options: Options, runner: Runner, saved: Saved
-) -> tuple[Fit, int]:
+) -> tuple[Fit, int | None]:
     """A checkpoint's fit with this call's rows and settings, and the call's number of steps."""
     assert options.seed is not None
     structure, saved = _structure(source, saved, advises_groups=True)
     structure, rows = read_rows(source, structure, options.seed, runner)
-    settings, n_steps = settled(options, source.model, structure, len(rows.train), runner)
+    settings, n_steps = settled(options, source.model, structure, rows.train, runner)
     fit = _fit(source, choices, structure, rows, settings, runner, saved)
     # From here on it is this call's model that is trained, so that is the one to build again.
     fit.origin = replace(fit.origin, recipe=recipe_of(source.model))

@@ -10,10 +10,10 @@ from pm_vae._problem.scaling import Scaling
 from pm_vae._q.form import GuideChoice, PosteriorAsNoise, Preconditioner
 from pm_vae._saving import probe
 from pm_vae._variational.history import History
-from pm_vae._variational.optimizer import Cycle
 from pm_vae._variational.origin import Origin
+from pm_vae._variational.schedule import Cycle
 from pm_vae._variational.settings import Settings
-from pm_vae._variational.state import EarlyStopping, TrainState
+from pm_vae._variational.state import Course, EarlyStopping, Recovery, TrainState
 from pm_vae.guides import Guide
 
 
@@ -29,6 +29,7 @@ class Saved:
     # The choices in `local_rv`. None is one that held code.
     guides: dict[str, Guide | None]
     factor: Factor | None
+    is_series: bool
     guiding: GuideChoice
     preconditioner: Preconditioner
     posterior: PosteriorAsNoise | None
@@ -44,4 +45,6 @@ class Saved:
     state: TrainState
     cycle: Cycle
     stopping: EarlyStopping
+    course: Course | None
+    recovery: Recovery
     history: History

@@ -7,12 +7,15 @@ stands for itself, a range for a whole number, a tuple for alternatives, ``[x]``
 
 import reprlib
 from collections.abc import Iterator
+from typing import get_args
 
 import numpy as np
 
 from pm_vae._base import limits
 from pm_vae._marginal.calibration import METHODS
 from pm_vae._saving.archive import Document
+from pm_vae._variational.schedule import Shape
+from pm_vae._variational.state import Stage
 
 VERSION = 3
 
@@ -54,6 +57,7 @@ SCHEMA = {
         "classifier_weight": (None, *_NUMBER),
     },
     "group": (None, {"variable": str, "axis": range(64)}),
+    "is_series": bool,
     "guiding": {"full_rank": bool, "correlated": bool, "solved": ("none", "unchosen", "all")},
     "preconditioner": {"basis": (None, _REALS), "steps": (None, _REALS)},
     "posterior": (None, {"chol": _REALS, "noise": _REALS, "stride": _COUNT}),
@@ -90,7 +94,32 @@ SCHEMA = {
     "probe": {"rows": _BY_NAME, "terms": _BY_NAME},
     "train_probe": (None, {"n_rows": range(1, 257), "digests": _BY_NAME}),
     "state": _STATE,
-    "cycle": {"start": _STEP, "stop": _STEP, "peak": _NUMBER},
+    "cycle": {
+        "start": _STEP,
+        "stop": _STEP,
+        "peak": _NUMBER,
+        "shape": get_args(Shape),
+        "decay": float,
+    },
+    "course": (
+        None,
+        {
+            "stage": get_args(Stage),
+            "origin": _STEP,
+            "due": _STEP,
+            "base": (None, _STATE),
+            "scores": _REALS,
+            "best": (None, _STATE),
+            "path": _REALS,
+            "reason": str,
+            "is_cut_short": bool,
+        },
+    ),
+    "recovery": {
+        "good": (None, _STATE),
+        "undone": [{"start": _STEP, "stop": _STEP}],
+        "needs_float64": bool,
+    },
     "stopping": {"best": (None, _STATE), "best_score": _REALS, "waited": _STEP, "stopped": bool},
     "statistics": [
         {"kind": ("loss", "likelihood", "global_likelihood", "kl"), "name": str, "values": _REALS}
@@ -137,7 +166,12 @@ def _demands(document: Document) -> Iterator[tuple[str, object]]:
     rows = document["probe"]["rows"]
     yield "probe", all(0 < len(x) <= 48 for x in rows.values())
     yield "cycle", cycle["start"] <= step <= cycle["stop"] and 0 <= cycle["peak"] <= 1
-    for one in filter(None, [state, stopping["best"]]):
+    states = [state, stopping["best"], document["recovery"]["good"]]
+    if course := document["course"]:
+        yield "course", course["origin"] <= step <= course["due"] <= cycle["stop"]
+        yield "course", course["scores"].shape[1:] == (2,) and course["path"].ndim == 2
+        states += [course["base"], course["best"]]
+    for one in filter(None, states):
         arrays = [*one["weights"].values(), *(slot["value"] for slot in one["optimizer"])]
         yield "state", one["step"] <= step and all(np.isfinite(x).all() for x in arrays)
         yield (

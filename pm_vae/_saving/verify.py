@@ -32,8 +32,10 @@ def require_same_variables(structure: Structure, saved: Saved) -> None:
     shapes = {item.name: item.shape for item in structure.model_inputs}
     shapes |= {s.name: unconstrained_shape(s) for s in structure.latents if not s.discrete}
     scales = {**saved.scaling.inputs, **saved.scaling.variables}
+    timed = [item.name for item in structure.inputs if item.time_axis]
+    extents = {name: x for name, x in saved.origin.extents.items() if name not in timed}
     for name, shape in shapes.items():
-        parts = [*scales.get(name, ()), *saved.origin.extents.get(name, ())[:3]]
+        parts = [*scales.get(name, ()), *extents.get(name, ())[:3]]
         if others := {np.shape(part) for part in parts} - {shape}:
             raise Mismatch(
                 f"{name!r} has shape {shape} in the model and {others.pop()} in the file, leaving "

@@ -16,6 +16,7 @@ from pm_vae._variational import raw, warm
 from pm_vae._variational.fit import Fit
 from pm_vae._variational.origin import Origin
 from pm_vae._variational.settings import Settings
+from pm_vae._variational.sheared import first_spreads
 from pm_vae._variational.state import TrainState
 
 # A fit of fewer steps is a trial, for which finding the mode would take most of the time.
@@ -31,7 +32,8 @@ class Draft:
     settings: Settings
     origin: Origin
     runner: Runner
-    n_steps: int
+    # None lets the fit find its own length.
+    n_steps: int | None
     # The fit that `start=` has named.
     earlier: Fit | None
 
@@ -64,7 +66,7 @@ def begun(draft: Draft) -> Fit:
     if draft.earlier:
         return _from_earlier(draft, draft.earlier)
     problem, settings, preconditioner = draft.problem, draft.settings, Preconditioner()
-    is_long = draft.n_steps >= _FEWEST_STEPS_FROM_THE_MODE
+    is_long = draft.n_steps is None or draft.n_steps >= _FEWEST_STEPS_FROM_THE_MODE
     if is_long and settings.own_optimizer and not settings.freeze and raw.has_raw_scales(problem):
         problem, preconditioner = raw.at_the_mode(problem, settings, draft.runner)
     program = Program.build(
@@ -76,4 +78,5 @@ def begun(draft: Draft) -> Fit:
         preconditioner,
     )
     program = replace(program, frozen=warm.frozen(program, settings.freeze, None))
-    return replace(draft, problem=problem).with_program(program, {})
+    spreads = first_spreads(program, problem.examples) if program.basis is None else {}
+    return replace(draft, problem=problem).with_program(program, spreads)

@@ -72,6 +72,8 @@ def _from_fit(fit: Fit, posterior: Posterior) -> Fit:
         TrainState(fit.state.step, weights | _global_weights(program, posterior)),
         fit.cycle,
         EarlyStopping(stopped=fit.stopping.stopped),
+        fit.course if fit.course and fit.course.stage == "done" else None,
+        replace(fit.recovery, good=None),
         History(fit.history.statistics, fit.history.validation),
         snapshot=fit.snapshot,
     )

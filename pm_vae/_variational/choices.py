@@ -10,7 +10,7 @@ from pytensor.graph.basic import Variable
 from pm_vae._base.types import Named
 from pm_vae._base.validate import quoted
 from pm_vae._q.handwritten import Choices
-from pm_vae.guides import Diagonal, Discrete, FullRank, Guide
+from pm_vae.guides import Diagonal, Discrete, FullRank, Guide, Recurrent
 
 # A variable's q: a distribution, a pair (mu, rho), a guide, or None for the default.
 Choice: TypeAlias = (
@@ -62,4 +62,4 @@ def sort_choices(model: pm.Model, local_rv: LocalRV, saved: Mapping[str, Guide |
     plain = {rv.name: Diagonal() if "float" in rv.dtype else Discrete() for rv in model.basic_RVs}
     others = {name: x if isinstance(x, Guide) else plain[name] for name, x in defaults.items()}
     with_default = [name for name, x in defaults.items() if x is not None]
-    return Choices(graphs, chosen, others, list(pairs), with_default, FullRank())
+    return Choices(graphs, chosen, others, list(pairs), with_default, FullRank(), Recurrent())

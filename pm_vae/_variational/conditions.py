@@ -7,17 +7,14 @@ from functools import partial
 from typing import cast
 
 import numpy as np
-from pytensor.graph.basic import Variable
 
 from pm_vae._base.validate import warn
-from pm_vae._data.batch import take
 from pm_vae._data.rows import Rows, Split
 from pm_vae._graph.interpret import Interpreter
 from pm_vae._model.refusals import Refusal
 from pm_vae._model.validity import invalid_parameters
-from pm_vae._q.check import values_at
-from pm_vae._q.draws import Plan, draw
 from pm_vae._variational.fit import Fit
+from pm_vae._variational.values import values_of
 
 _FIX = (
     "Keep that parameter in range for every value of the variables, with a link such as exp, "
@@ -29,51 +26,33 @@ def broken_condition(
     fit: Fit, *, at_centre: bool, thorough: bool, hidden: bool, rows: Rows | None = None
 ) -> str | None:
     """At the centre of q or at a draw. `hidden` leaves out rows whose density is not finite."""
-    structure, weights = fit.structure, fit.weights
+    structure = fit.structure
     numbers = 2**20 if thorough and not structure.has_network else 2**15
     numbers = 2**12 if fit.program.joint else numbers  # solving takes many passes
-    rows = (rows or cast(Split, fit.split).train).spread(max(8, numbers // fit.program.width))
-    # Few distinct sizes, so that few graphs are built.
-    rows = rows.select(np.arange(2 ** (len(rows) - 1).bit_length()) % len(rows))
-    plan = Plan(len(rows), 1, rows.missing, enumerate=False)
-    draws = fit.compiled(plan, lambda: draw(fit.program, plan))
-    noise = draws.fixed_noise("conditions")
-    for item in draws.noise if at_centre else ():
-        noise[item.variable] = np.full_like(noise[item.variable], 0.5 * (item.kind == "uniform"))
-    shared = {p.variable: weights[p.name].astype("float64") for p in fit.program.parameters}
-    per_row = {i.variable: x.astype("float64") for i, x in rows.dataset.read(slice(None)).items()}
-    for var, x in values_at(draws, shared, per_row, noise).items():
-        (per_row if draws.scope.values[var].copies else shared)[var] = x
-
-    joint = fit.program.joint
-    count = int(per_row[joint.solution.unsettled].sum()) if joint and thorough and at_centre else 0
-    if count:
+    values = values_of(fit, rows or cast(Split, fit.split).train, numbers, at_centre)
+    joint, n_rows = fit.program.joint, values.n_rows
+    is_judged = thorough and at_centre
+    if count := int(values.per_row[joint.solution.unsettled].sum()) if joint and is_judged else 0:
         warn(
-            f"In {count:,} of {len(rows):,} rows or groups that were tried, the search for the "
+            f"In {count:,} of {n_rows:,} rows or groups that were tried, the search for the "
             "local variables did not settle, so their results may be far off. See approx.gaps()."
         )
 
-    def among(kept: np.ndarray) -> dict[Variable, np.ndarray]:
-        chosen = take(structure, per_row, np.flatnonzero(kept))
-        return {**shared, **chosen, structure.n_rows: np.array(kept.sum())}
-
-    kept = np.ones(len(rows), bool)
-    broken = invalid_parameters(structure, among(kept))
+    kept = np.ones(n_rows, bool)
+    broken = invalid_parameters(structure, values.among(kept))
     if broken is None or not hidden:
         return broken
     # A step with such a row is skipped and counted, so it does no silent harm.
-    interpreter = Interpreter(among(kept))
+    interpreter = Interpreter(values.among(kept))
     terms = [
         (site.per_row, site.within.total(site.log_density) if site.within else site.log_density)
         for site in structure.sites
     ]
     for has_rows, term in terms + [(p.per_row, p.value) for p in structure.potentials]:
         kept &= (
-            np.isfinite(interpreter.value(term))
-            .reshape(len(rows) if has_rows else 1, -1)
-            .all(axis=1)
+            np.isfinite(interpreter.value(term)).reshape(n_rows if has_rows else 1, -1).all(axis=1)
         )
-    return invalid_parameters(structure, among(kept)) if kept.any() else None
+    return invalid_parameters(structure, values.among(kept)) if kept.any() else None
 
 
 def require_valid(fit: Fit, is_last: bool = False) -> None:

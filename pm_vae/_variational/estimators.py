@@ -1,7 +1,7 @@
 """One batch's estimate of an objective and of its gradient."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import pytensor
 import pytensor.tensor as pt
@@ -19,6 +19,7 @@ from pm_vae._q.program import Program
 from pm_vae._q.q import Q
 from pm_vae._q.terms import Terms, total
 from pm_vae._variational.classifier import classifier_term
+from pm_vae._variational.hints import hint_term, selector
 from pm_vae._variational.history import LOSS, Statistic
 from pm_vae._variational.objective import Bound, Objective, closed_forms
 
@@ -30,12 +31,21 @@ class Estimate:
     data: dict[Input, Variable]
     row_weights: Variable
     beta: Variable
+    # By (row, cluster), for a mixture's starts.
+    hints: Variable
     noise: list[NoiseInput]
     n_draws: int
     # Where each draw has its own global variables it is a separate pass, with an axis in the noise.
     n_passes: int | None
     statistics: dict[Statistic, Variable]
     gradients: dict[str, Variable]
+    # Where a batch has strata: the estimate of each, by the placeholder for its share of the rows.
+    strata: Mapping[Variable, "Estimate"] = field(default_factory=dict)
+
+    @property
+    def parts(self) -> list["Estimate"]:
+        """Those whose placeholders a step reads."""
+        return list(self.strata.values()) or [self]
 
 
 def _method(program: Program, asked: str) -> str:
@@ -43,7 +53,7 @@ def _method(program: Program, asked: str) -> str:
     unfit = [
         q.site.name
         for q in program.qs
-        if not q.family.has_density or (asked != "stl" and q.site.discrete)
+        if not q.family.has_density or (asked != "stl" and q in program.inexact_discrete)
     ]
     if asked == "dreg_if_possible":
         return "total" if unfit else "dreg"
@@ -124,7 +134,7 @@ def estimate(
         # The baseline of a score-function gradient comes from the other draws.
         n_draws = max(n_draws, 2 if program.scored else 1)
         # A solved q passes no gradient on, so a pair of opposite draws has to cancel its noise.
-        n_draws += n_draws % 2 if program.joint else 0
+        n_draws += n_draws % 2 if program.solved else 0
     method = _method(program, sampling.gradient)
     live = draw(program, Plan(batch_size, n_draws, missing, dropout=supervised is not None))
     draws = live.detached() if method == "dreg" else live
@@ -135,6 +145,9 @@ def estimate(
     surrogate = (
         bound.surrogate + classifier_term(terms, supervised) if supervised else bound.surrogate
     )
+    hints = pt.dmatrix("hints")
+    if supervised is not None and (q := selector(program)):
+        surrogate = surrogate + hint_term(terms, q, hints)
     gradients = _gradients(-(weights * surrogate).sum() - once, terms, live, bound)
 
     def average(term: Variable) -> Variable:
@@ -158,4 +171,20 @@ def estimate(
         statistics, gradients = dict(zip(statistics, means)), means[len(statistics) :]
     by_name = {p.name: gradient for p, gradient in zip(program.parameters, gradients)}
     passes = n_passes if n_passes > 1 else None
-    return Estimate(live.inputs, weights, terms.beta, noise, n_draws, passes, statistics, by_name)
+    return Estimate(
+        live.inputs, weights, terms.beta, hints, noise, n_draws, passes, statistics, by_name
+    )
+
+
+def stratified(program: Program, parts: Sequence[tuple[Program, Estimate]]) -> Estimate:
+    """The weighted mean of some estimates, whose programs have the same weights by name."""
+    ours = {p.name: p.variable for p in program.parameters}
+    memo = {p.variable: ours[p.name] for other, _ in parts for p in other.parameters}
+    strata = {pt.dscalar("share"): found for _, found in parts}
+    first = parts[0][1]
+    means = [total(w * x.statistics[key] for w, x in strata.items()) for key in first.statistics]
+    means += [total(w * x.gradients[name] for w, x in strata.items()) for name in first.gradients]
+    means = substitute(means, memo)
+    statistics = dict(zip(first.statistics, means))
+    gradients = dict(zip(first.gradients, means[len(statistics) :]))
+    return replace(first, statistics=statistics, gradients=gradients, strata=strata)

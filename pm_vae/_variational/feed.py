@@ -1,6 +1,8 @@
 """The batches, noise and schedules of a run of steps, as arrays with one entry per step."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from pytensor.graph.basic import Variable
@@ -13,6 +15,18 @@ from pm_vae._runners.base import Runner
 from pm_vae._variational.estimators import Estimate
 from pm_vae._variational.objective import Objective
 from pm_vae._variational.packing import Packing
+
+
+class Bootstrap(NamedTuple):
+    """Random weights for the rows, with a mean of 1."""
+
+    seed: int
+    # Their sd, which is 1 in the Bayesian bootstrap.
+    spread: float
+
+    def weights(self, rows: np.ndarray) -> np.ndarray:
+        exponential = -np.log(hashed.uniform(hashed.key(self.seed, rows.ravel()), 1))
+        return 1 + self.spread * (exponential.reshape(rows.shape) - 1)
 
 
 def padded_size(batch_size: int, runner: Runner) -> int:
@@ -28,6 +42,7 @@ class Feed:
         batch_size: int,
         seed: int,
         runner: Runner,
+        left_out: Sequence[int] = (),
     ) -> None:
         self.estimate, self.dataset, self.seed, self.dtype = estimate, dataset, seed, runner.dtype
         self.schedule = objective.schedule
@@ -35,7 +50,8 @@ class Feed:
         self.runner, self.packing = runner, None
         # A group's observations may lie on any device, so each process packs the whole batch.
         read = np.arange(padded_size(batch_size, runner)) if dataset.members else self.places
-        self.order = (BlockOrder if dataset.on_disk else Order)(dataset, batch_size, seed, read)
+        order = BlockOrder if dataset.on_disk else Order
+        self.order = order(dataset, batch_size, seed, read, np.array(left_out, int))
         if dataset.members:
             self.packing = Packing(dataset, batch_size, runner.n_devices)
 
@@ -69,7 +85,9 @@ class Feed:
         ]
         return rows * self.dataset.row_size + sum(sizes) * (estimate.n_passes or 1)
 
-    def __call__(self, steps: np.ndarray) -> dict[Variable, np.ndarray]:
+    def __call__(
+        self, steps: np.ndarray, bootstrap: Bootstrap | None = None
+    ) -> dict[Variable, np.ndarray]:
         estimate, count = self.estimate, len(steps)
         step_keys = hashed.key(self.seed, "step", steps)
         row_keys = hashed.key(step_keys[:, None], self.places)
@@ -79,7 +97,11 @@ class Feed:
             arrays[estimate.data[item]] = np.ascontiguousarray(rows, dtype)
 
         sizes = self.order.sizes(steps)[:, None]
-        arrays[estimate.row_weights] = ((self.places < sizes) / sizes).astype(self.dtype)
+        weights = (self.places < sizes) / sizes
+        if bootstrap:
+            rows = self.order.rows(steps)
+            weights = weights * bootstrap.weights(rows[:, self.places] if self.packing else rows)
+        arrays[estimate.row_weights] = weights.astype(self.dtype)
         arrays[estimate.beta] = np.fromiter(map(self.schedule, steps.tolist()), self.dtype)
 
         passes = np.arange(estimate.n_passes or 1)[:, None]

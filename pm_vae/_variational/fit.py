@@ -1,8 +1,9 @@
 """One fit: what is fixed, what it has learned, its rows, and what has been compiled for it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import pymc as pm
@@ -24,11 +25,13 @@ from pm_vae._q.program import Program
 from pm_vae._runners.base import Runner
 from pm_vae._runners.choose import make_runner
 from pm_vae._variational.history import History
-from pm_vae._variational.optimizer import Cycle
 from pm_vae._variational.origin import Origin
+from pm_vae._variational.schedule import Cycle
 from pm_vae._variational.settings import Settings
 from pm_vae._variational.snapshot import Snapshot, snapshot_of
-from pm_vae._variational.state import EarlyStopping, TrainState
+from pm_vae._variational.state import Course, EarlyStopping, Recovery, TrainState
+
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -41,10 +44,13 @@ class Fit:
     split: Split | None
     runner: Runner
 
-    # Training replaces these three, and adds to the history.
+    # Training replaces these five, and adds to the history.
     state: TrainState
     cycle: Cycle = field(default_factory=lambda: Cycle(0, 0))
     stopping: EarlyStopping = field(default_factory=EarlyStopping)
+    # Only a fit that finds its own length has a course.
+    course: Course | None = None
+    recovery: Recovery = field(default_factory=Recovery)
     history: History = field(default_factory=lambda: History({}, {}))
 
     # A calibrated fit has its checks, and until it is saved its training rows' Gaussians.
@@ -52,13 +58,16 @@ class Fit:
     solutions: Solutions | None = None
     row_modes: RowModes | None = None
 
+    # For a fit of series at another length, the one that holds the training rows.
+    trained: "Fit | None" = None
+
     snapshot: Snapshot = field(default_factory=dict)
     # Shared variables that users hold, each under the function that gives its value.
     mirrors: dict[Callable[["Fit"], np.ndarray], SharedVariable] = field(default_factory=dict)
     # What is built once for the program, and once for the program with these settings.
     compiled: Cache = field(default_factory=Cache)
     compiled_for_training: Cache = field(default_factory=Cache)
-    _placed: tuple[TrainState, Cache] | None = None
+    _of_state: tuple[TrainState, Cache] | None = None
 
     def __post_init__(self) -> None:
         self.snapshot = self.snapshot or snapshot_of(self.model)
@@ -74,6 +83,14 @@ class Fit:
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(self.n_train / self.settings.batch_size)
+
+    @property
+    def skipped(self) -> np.ndarray:
+        """The steps that were not finite, but for those in runs that were undone."""
+        steps = self.history.skipped
+        for start, stop in self.recovery.undone:
+            steps = steps[(steps < start) | (steps >= stop)]
+        return steps
 
     @property
     def weights(self) -> dict[str, np.ndarray]:
@@ -97,11 +114,15 @@ class Fit:
         means = {site.name: weights[x.mean.name] for site, x in program.gaussians.items()}
         return problem.moved_to(means, {})
 
+    def of_state(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What follows from the present weights. It is made once, until they change."""
+        if self._of_state is None or self._of_state[0] is not self.state:
+            self._of_state = (self.state, Cache())
+        return self._of_state[1](key, make)
+
     def weights_for(self, runner: Runner) -> list[ArrayLike]:
         """The weights as that runner's kernels take them, in the order of the parameters."""
-        if self._placed is None or self._placed[0] is not self.state:
-            self._placed = (self.state, Cache())
-        return self._placed[1](runner.dtype, lambda: runner.place(list(self.weights.values())))
+        return self.of_state(runner.dtype, lambda: runner.place(list(self.weights.values())))
 
     def seed(self, random_seed: Seed) -> int:
         return self.settings.seed if random_seed is None else hashed.seed_from(random_seed)
@@ -113,7 +134,7 @@ class Fit:
         if isinstance(data, Rows):
             return data
         if data is not None:
-            rows = new_rows(self.structure, data, needed)
+            rows = new_rows(self.structure, data, needed, will_widen and self.program.is_any_length)
             if not will_widen:
                 require_twins(self.structure, rows)
             return rows
@@ -137,6 +158,7 @@ class Fit:
         self.state = replace(self.state, optimizer={})
         if (best := self.stopping.best) is not None:
             self.stopping = replace(self.stopping, best=replace(best, optimizer={}))
+        self.recovery = replace(self.recovery, good=None)
 
     def mirror(self, compute: Callable[["Fit"], np.ndarray]) -> SharedVariable:
         """A shared variable that follows the training."""
@@ -156,7 +178,12 @@ class Fit:
 
     def __getstate__(self) -> tuple[dict[str, object], Precision]:
         # Devices, and the arrays on them, belong to one process.
-        portable = {"runner": None, "state": self.state.on_host(), "_placed": None}
+        portable: dict[str, object] = {
+            "runner": None,
+            "state": self.state.on_host(),
+            "_of_state": None,
+        }
+        portable["recovery"] = replace(self.recovery, good=None)
         return vars(self) | portable, self.runner.precision
 
     def __setstate__(self, state: tuple[dict[str, object], Precision]) -> None:

@@ -1,6 +1,6 @@
 """The statistics of each step, and the score of each validation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -72,6 +72,11 @@ class History:
 
     def elbo(self, steps: slice = slice(None)) -> np.ndarray:
         return self._sum(False, steps) - self._sum(True, steps)
+
+    def kl(self, names: Collection[str], steps: slice) -> np.ndarray:
+        """The sum of the KL terms of those variables."""
+        terms = (self._series[Statistic("kl", name)].values[steps] for name in names)
+        return sum(terms, np.zeros(len(self.loss[steps])))
 
     def trace(self) -> xr.Dataset:
         statistics = self.statistics

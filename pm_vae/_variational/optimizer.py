@@ -18,27 +18,10 @@ from pm_vae._problem.offsets import least_offset
 from pm_vae._q.program import Program
 from pm_vae._variational import eigenbasis
 from pm_vae._variational.eigenbasis import Layer
+from pm_vae._variational.schedule import Cycle
 
 _NETWORK_RATE = 3e-3
 _FREE_RATE = 3e-2
-
-
-@dataclass(frozen=True)
-class Cycle:
-    """Steps over which the rate rises to `peak` times its full value and falls to zero."""
-
-    start: int
-    stop: int
-    peak: float = 1.0
-
-    def factors(self, steps: np.ndarray, holds: bool = False) -> np.ndarray:
-        """The fall is a cosine, or if the rate `holds`, a line over the second half."""
-        length, done = max(self.stop - self.start, 1), steps - self.start
-        warm = np.minimum(1, (done + 1) / np.clip(length / 20, 1, 200))
-        part = np.minimum(done / length, 1)
-        if holds:
-            return self.peak * warm * np.minimum(1, 2 * (1 - part))
-        return self.peak * warm * 0.5 * (1 + np.cos(np.pi * part))
 
 
 @dataclass(frozen=True)
@@ -98,14 +81,17 @@ class SOAP(Own):
 
 
 def rate_factors(own: Own | None, cycle: Cycle, steps: np.ndarray) -> np.ndarray:
-    rate = own.learning_rate if own else _NETWORK_RATE
-    if not callable(rate):
-        return cycle.factors(steps, isinstance(own, SOAP)) * (rate / _NETWORK_RATE)
-    rates = [non_negative(f"learning_rate({step})", float(rate(step))) for step in steps.tolist()]
-    return np.array(rates) / _NETWORK_RATE
+    """Each step's rate over the usual one. A schedule of the user's replaces a whole cycle."""
+    if own and not callable(own.learning_rate):
+        return cycle.factors(steps, isinstance(own, SOAP)) * (own.learning_rate / _NETWORK_RATE)
+    factors = np.ones(len(steps)) if cycle.shape in ("whole", "level") else cycle.factors(steps)
+    if own and callable(rate := own.learning_rate):
+        rates = [non_negative(f"learning_rate({x})", float(rate(x))) for x in steps.tolist()]
+        return factors * rates / _NETWORK_RATE
+    return factors
 
 
-def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
+def _rate(parameter: Parameter, value: Variable, least_offset: float) -> Variable | float:
     role = parameter.declaration.role
     if role in ("weight", "bias", "output_bias"):
         # Adam moves all of a unit's weights at once, so very wide layers need smaller steps.
@@ -114,7 +100,7 @@ def _rate(parameter: Parameter, least_offset: float) -> Variable | float:
     if role == "spread":
         return rate
     # Steps in proportion to the value let a mean of 1000 be reached from 0.
-    value, start = parameter.variable, parameter.declaration.initializer
+    start = parameter.declaration.initializer
     if isinstance(start, Fixed):
         offset = np.where(np.abs(start.value) >= least_offset, start.value, 0)
         if offset.any():
@@ -148,14 +134,22 @@ def _along(
 
 def own_updates(
     own: Own,
+    values: Mapping[Parameter, Variable],
     gradients: Mapping[Parameter, Variable],
     program: Program,
     factor: Variable,
+    decay: Variable,
+    haste: Variable,
     n_rows: int,
 ) -> tuple[dict[Variable, Variable], list[Layer]]:
-    """The new value of each array, and the layers whose bases must be turned between steps."""
+    """The new value of each array, and the layers whose bases must be turned between steps.
+
+    `values` are the weights in the units of the gradients. `decay` adds to the optimizer's, and
+    `haste` multiplies the rates outside a network's layers.
+    """
     updates, offset = dict[Variable, Variable](), least_offset(program.structure, program.scaling)
-    rates = {p: factor * _rate(p, offset) for p in gradients}
+    rates = {p: factor * _rate(p, values[p], offset) for p in gradients}
+    rates |= {p: haste * x for p, x in rates.items() if p.declaration.role in ("value", "direct")}
     weights = [p for p in gradients if p.declaration.role == "weight"]
     turning = [p for p in weights if isinstance(own, SOAP) and p.name not in program.frozen]
     layers = {p: Layer.of_weight(p.shape) for p in turning}
@@ -174,7 +168,6 @@ def own_updates(
     for p, gradient in gradients.items():
         if p.variable not in updates:
             updates |= pm.adam([gradient], [p.variable], learning_rate=rates[p], beta2=0.99)
-    if own.weight_decay:
-        for p in weights:
-            updates[p.variable] -= rates[p] * own.weight_decay * p.variable
+    for p in weights:
+        updates[p.variable] -= rates[p] * (own.weight_decay + decay) * values[p]
     return updates, list(layers.values())

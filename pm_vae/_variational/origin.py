@@ -11,6 +11,7 @@ from pytensor.graph.basic import Variable
 from pm_vae._base.digests import digest
 from pm_vae._data.batch import count, with_sizes
 from pm_vae._data.extent import Extent
+from pm_vae._data.series import as_steps
 from pm_vae._model.parameters import Fixed
 from pm_vae._model.recipe import recipe_of
 from pm_vae._model.structure import Structure
@@ -50,7 +51,10 @@ class Origin:
             recipe_of(problem.model),
             digests_of(start),
             initial_digests(structure),
-            {item.name: Extent.of(rows[item]) for item in structure.fit_inputs},
+            {
+                item.name: Extent.of(as_steps(item, rows[item]) if item.time_axis else rows[item])
+                for item in structure.fit_inputs
+            },
         )
 
 

@@ -12,11 +12,14 @@ from pm_vae._variational.objective import Objective
 class Preferences(NamedTuple):
     # From the number of steps.
     objective: Callable[[int], Objective] | None = None
-    epochs: int = 200
-    # Up to this many rows the weight decay is 1. Beyond, it falls so that it is the same per epoch.
-    decay_rows: int = 0
+    # Only where the evidence of held-out rows is no guide to the length.
+    epochs: int | None = None
+    # Whether the weights decay from the first step on, and not only once the fit has overfitted.
+    decays: bool = False
     # Whether SOAP may take Adam's place.
     may_rotate: bool = True
+    # The factor on the rates outside its networks, where a short refit must get far.
+    haste: float = 1.0
 
 
 _PREFERRED: weakref.WeakKeyDictionary[pm.Model, Preferences] = weakref.WeakKeyDictionary()

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pm_vae._data.sample import moments
 from pm_vae._integrate.lattice import work_per_row
 from pm_vae._integrate.protocol import Integral
 from pm_vae._integrate.solutions import Solutions
@@ -19,6 +18,7 @@ from pm_vae._marginal.search import Search
 from pm_vae._problem import start
 from pm_vae._problem.layout import Layout
 from pm_vae._problem.problem import Problem
+from pm_vae._problem.rawness import raw_covariates
 from pm_vae._q.form import Preconditioner
 from pm_vae._runners.base import Runner
 from pm_vae._variational.settings import Settings
@@ -30,46 +30,31 @@ class Limits:
 
     Attributes
     ----------
-    size
-        A covariate is raw beyond this size, or below its inverse. A count is beyond its square.
-    offset
-        A covariate is also raw this many of its sds from zero.
+    count
+        Larger counts pin their rate down so sharply that the first steps' size is lost.
     global_values
         With more, the curvature would cost too much.
     work, fewest_rows
         Numbers in one evaluation, which decide on how many rows the mode is found.
+    shifts
+        Each start of the search moves the transformed values by one of these.
     """
 
-    size: float = 30.0
-    offset: float = 5.0
+    count: float = 900.0
     global_values: int = 100
     work: int = 2**19
     fewest_rows: int = 200
+    shifts: tuple[float, ...] = (0, -5, -10)
 
 
 LIMITS = Limits()
 
 
-def _is_raw(values: np.ndarray) -> bool:
-    centre, spread = moments(np.where(np.isinf(values), np.nan, values))
-    size, varies = np.hypot(centre, spread), spread > 1e-12 * np.abs(centre)
-    is_tiny = (size > 0) & (np.nanmax(np.abs(values), axis=0, initial=0) < 1 / LIMITS.size)
-    is_offset = varies & (np.abs(centre) > LIMITS.offset * spread)
-    return bool(np.any((size > LIMITS.size) | is_tiny | is_offset))
-
-
 def has_raw_scales(problem: Problem) -> bool:
-    structure = problem.structure
-    codes = structure.inputs_of(index for index, _ in structure.indices)
-    for item in structure.model_inputs:
-        if item.is_index or item in codes:
-            continue
-        sites, values = structure.observers(item), problem.examples[item]
-        # Counts of millions pin their rate down so sharply that the first steps' size is lost.
-        is_huge = any(s.discrete for s in sites) and np.nanmax(values, initial=0) > LIMITS.size**2
-        if is_huge or (not sites and _is_raw(values)):
-            return True
-    return False
+    structure, sample = problem.structure, problem.examples
+    counts = [x for x in structure.model_inputs if any(s.discrete for s in structure.observers(x))]
+    is_huge = any(np.nanmax(sample[item], initial=0) > LIMITS.count for item in counts)
+    return is_huge or bool(raw_covariates(structure, sample))
 
 
 def at_the_mode(
@@ -84,9 +69,14 @@ def at_the_mode(
     some = rows.spread(max(LIMITS.fewest_rows, LIMITS.work // work_per_row(problem)))
     unsolved = Solutions.unsolved(structure, len(some))
     search = Search(Integral(problem, some, layout, runner, settings.seed, unsolved))
-    peak = nearest_mode(search.joint(), search.start, search.rng)
-    if not peak.is_mode:
+    # A positive rate that starts near 1 may flatten all that it does to a raw covariate.
+    shifts = LIMITS.shifts if layout.is_bounded.any() else LIMITS.shifts[:1]
+    density, starts = search.joint(), (search.start + x * layout.is_bounded for x in shifts)
+    peaks = [x for x in (nearest_mode(density, at, search.rng) for at in starts) if x.is_mode]
+    if not peaks:
         return problem, Preconditioner()
+    # A later start must win clearly, so that the declared one decides between mirror images.
+    peak = max(peaks, key=lambda x: x.value + (x is peaks[0]))
 
     count, basis = layout.n_variables, None
     if count:

@@ -137,3 +137,20 @@ class Regrowth:
             return None
         start = np.array([old[list(x)].sum(axis=0) / max(len(x), 1) for x, _ in rows])
         return start, np.reshape([is_old for _, is_old in rows], (-1, *[1] * (old.ndim - 1)))
+
+
+def by_labels(
+    p: Parameter, was: Parameter, old: np.ndarray
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The same for a weight whose entries have labels. New entries start as they are declared."""
+    places = []
+    for size, now, before in zip(old.shape, p.declaration.labels, was.declaration.labels):
+        positions = {label: i for i, label in enumerate(before or range(size))}
+        places.append(np.array([positions.get(label, -1) for label in now or range(size)]))
+    if tuple(map(len, places)) != p.shape:
+        return None
+    is_old = np.ones(p.shape, bool)
+    for own in np.ix_(*places):
+        is_old &= own >= 0
+    fresh = p.declaration.initializer(np.random.default_rng(0))
+    return np.where(is_old, old[np.ix_(*places)], fresh), is_old

@@ -19,6 +19,7 @@ from pm_vae._variational import eigenbasis
 from pm_vae._variational.estimators import Estimate
 from pm_vae._variational.optimizer import own_updates
 from pm_vae._variational.settings import Settings
+from pm_vae._variational.sheared import Units
 from pm_vae._variational.state import Slot, TrainState
 
 
@@ -27,6 +28,8 @@ class Step:
     estimate: Estimate
     graph: StepGraph
     rate_factor: Variable
+    decay: Variable
+    haste: Variable
     # The graph's state is these weights, then these arrays of the optimizer, at their first values.
     names: Sequence[str]
     slots: dict[Slot, np.ndarray]
@@ -81,12 +84,15 @@ def _slots(
     return slots
 
 
-def build_step(program: Program, settings: Settings, found: Estimate, names: Sequence[str]) -> Step:
+def build_step(
+    program: Program, settings: Settings, found: Estimate, names: Sequence[str], units: Units
+) -> Step:
     """`names` gives the order in which the optimizer meets the weights."""
     parameters = sorted(program.parameters, key=lambda parameter: names.index(parameter.name))
     weights = {parameter.name: parameter.variable for parameter in parameters}
     # PyMC's scale, so that learning rates and clipping norms mean what they do in pm.fit.
     gradients = [found.gradients[name] * float(settings.batch_size) for name in names]
+    gradients = list(units.gradients(dict(zip(parameters, gradients))).values())
     frozen = program.frozen
     gradients = [
         pt.switch(frozen[name], 0.0, x) if name in frozen else x
@@ -95,13 +101,20 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
     if settings.total_grad_norm_constraint is not None:
         gradients = pm.total_norm_constraint(gradients, settings.total_grad_norm_constraint)
 
-    factor = pt.dscalar("rate_factor")
+    factor, decay, haste = map(pt.dscalar, ("rate_factor", "decay", "haste"))
     layers: list[eigenbasis.Layer] = []
     if callable(settings.optimizer):
         updates = settings.optimizer(gradients, list(weights.values()))
+        # It has no rate to set, so its steps are shortened. A full step keeps its last digits.
+        for var in weights.values():
+            updates[var] = pt.switch(factor < 1, var + factor * (updates[var] - var), updates[var])
     else:
         by_parameter, n_rows = dict(zip(parameters, gradients)), settings.batch_size * found.n_draws
-        updates, layers = own_updates(settings.optimizer, by_parameter, program, factor, n_rows)
+        n_rows *= program.structure.n_steps
+        values = units.values(parameters)
+        updates, layers = own_updates(
+            settings.optimizer, values, by_parameter, program, factor, decay, haste, n_rows
+        )
     # A gradient of zero is not enough, since weight decay would still move them.
     updates |= {
         weights[n]: pt.switch(x, weights[n], updates[weights[n]])
@@ -109,14 +122,19 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
         if n in weights
     }
     slots = _slots(updates, weights, set(gradients))
+    updates = units.updates(updates)
     state = [*weights.values(), *slots.values()]
     new_state = [updates[var].astype(var.dtype) for var in state]
     statistics = pt.stack(list(found.statistics.values()))
 
     used = leaves([*new_state, statistics])
-    row_axes = dict.fromkeys([*found.data.values(), found.row_weights], 0)
-    per_step = [*row_axes, found.beta, factor, *(noise.variable for noise in found.noise)]
-    row_axes.update((n.variable, int(found.n_passes is not None)) for n in found.noise if n.per_row)
+    row_axes, per_step = dict[Variable, int](), list[Variable]()
+    for part in found.parts:
+        by_row = [*part.data.values(), part.row_weights, part.hints]
+        per_step += [*by_row, part.beta, *(noise.variable for noise in part.noise)]
+        row_axes |= dict.fromkeys(by_row, 0)
+        row_axes |= {x.variable: int(part.n_passes is not None) for x in part.noise if x.per_row}
+    per_step += [factor, decay, haste, *found.strata]
     graph = StepGraph(
         state=state,
         new_state=new_state,
@@ -126,4 +144,4 @@ def build_step(program: Program, settings: Settings, found: Estimate, names: Seq
         live=[var for var in used if isinstance(var, SharedVariable) and var not in state],
     )
     first = {slot: var.get_value() for slot, var in slots.items()}
-    return Step(found, graph, factor, names, first, layers)
+    return Step(found, graph, factor, decay, haste, names, first, layers)

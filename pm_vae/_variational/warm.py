@@ -14,12 +14,13 @@ from pm_vae._data.labels import has_labels, plain_labels
 from pm_vae._data.sample import Scale
 from pm_vae._model.parameters import Parameter
 from pm_vae._model.structure import Structure
+from pm_vae._problem.lengths import scaling_for
 from pm_vae._problem.problem import Problem
 from pm_vae._problem.scaling import Scaling
 from pm_vae._q.form import GuideChoice, Preconditioner
 from pm_vae._q.program import Program
 from pm_vae._variational.fit import Fit
-from pm_vae._variational.regrowth import Regrowth
+from pm_vae._variational.regrowth import Regrowth, by_labels
 from pm_vae.guides import Guide
 
 Arrays = dict[str, np.ndarray]
@@ -76,6 +77,8 @@ def _encoder_widths(old: Fit, structure: Structure) -> dict[str, int]:
 def _scaling_from(old: Fit, problem: Problem) -> Scaling:
     """The old weights mean what they did only in the old units."""
     before, now = old.program.scaling, problem.scaling
+    if old.structure.series and problem.structure.series:
+        before = scaling_for(old.structure, before, problem.structure.n_steps)
     # An input that the old encoder read without a logarithm stays so.
     read_plainly = before.inputs.keys() - before.log_inputs.keys()
     log_inputs = {name: x for name, x in now.log_inputs.items() if name not in read_plainly}
@@ -146,9 +149,13 @@ def weights_from(old: Fit, program: Program) -> tuple[Arrays, Arrays]:
     if old.program.basis is not None and program.basis is None:
         unfit |= {p for gaussian in program.gaussians.values() for p in gaussian.spreads}
     weights, kept, fresh = {}, {}, []
+    earlier = {p.name: p for p in old.program.parameters}
     for p in program.parameters:
-        was = None if p in unfit else before.get(p.name)
-        found = None if was is None else regrowth.carried(p, was.astype("float64"))
+        was, found = None if p in unfit else earlier.get(p.name), None
+        if was and any(p.declaration.labels) and any(was.declaration.labels):
+            found = by_labels(p, was, before[p.name].astype("float64"))
+        elif was:
+            found = regrowth.carried(p, before[p.name].astype("float64"))
         if found:
             weights[p.name], kept[p.name] = found
         else:

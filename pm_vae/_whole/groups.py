@@ -6,13 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import pymc as pm
 import xarray as xr
-from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants, find_observations
+from pymc.backends.arviz import coords_and_dims_for_inferencedata, find_constants
 from pytensor.graph.basic import Variable
 
 from pm_vae._base.limits import require_memory
 from pm_vae._marginal.calibration import Calibration
 from pm_vae._model.densities import deterministic
 from pm_vae._model.refusals import blaming
+from pm_vae._whole.holes import observations
 from pm_vae._whole.joint import Joint
 
 
@@ -68,7 +69,7 @@ def labelled(
     groups = {
         "posterior": dataset(model, draws),
         "sample_stats": dataset(model, statistics),
-        "observed_data": dataset(model, find_observations(model), ()),
+        "observed_data": dataset(model, observations(model), ()),
         "constant_data": dataset(model, find_constants(model), ()),
     }
     return {name: group for name, group in groups.items() if group.data_vars}

@@ -22,6 +22,7 @@ from pm_vae._graph.walk import inline, inputs_of, op_of, postorder, reapply, sub
 from pm_vae._model.densities import deterministic, robust
 from pm_vae._model.parameters import Parameter, first_weights
 from pm_vae._model.refusals import Refusal, blaming
+from pm_vae._whole.holes import observed_part
 
 
 def _inlined(outputs: Sequence[Variable]) -> list[Variable]:
@@ -102,7 +103,7 @@ class Joint:
             if not (isinstance(value.type, pt.TensorType) and is_taken):
                 raise Refusal(f"{value.name!r} is not an array of float64.")
         with blaming("the model"):
-            (declared,) = _inlined([model.logp()])
+            (declared,) = _inlined([observed_part(model).logp()])
             checks = [x for x in postorder([declared]) if isinstance(op_of(x), CheckParameterValue)]
             conditions = [condition for x in checks for condition in x.owner.inputs[1:]]
             is_valid = deterministic(pt.all([np.array(True), *conditions]))

@@ -15,8 +15,8 @@ from pm_vae._marginal.calibration import Calibration
 from pm_vae._marginal.convergence import Convergence, convergence
 from pm_vae._marginal.run import Run
 from pm_vae._runners.interrupts import listening
-from pm_vae._whole import evidence
-from pm_vae._whole.groups import Sampled
+from pm_vae._whole import evidence, holes
+from pm_vae._whole.groups import Sampled, dataset
 
 # nutpie's own aim.
 _ACCEPTANCE = 0.8
@@ -49,6 +49,7 @@ class _Samplers:
         self, model: pm.Model, names: Sequence[str], run: Run, others: Mapping[str, object]
     ) -> None:
         self._model, self._names, self._run, self._others = model, names, run, dict(others)
+        self._observed = holes.observed_part(model)
         chosen = self._others.pop("nuts_sampler", None) or "nutpie"
         self.name = (
             "pymc" if chosen == "nutpie" and not _suits_nutpie(model, others) else str(chosen)
@@ -69,7 +70,7 @@ class _Samplers:
             with listening(), _without_advice():
                 idata = pm.sample(
                     draws,
-                    model=self._model,
+                    model=self._observed,
                     chains=run.n_chains,
                     cores=run.n_cores,
                     random_seed=int(self._rng.integers(2**31)),
@@ -83,7 +84,10 @@ class _Samplers:
             if idata is None or not idata["posterior"].sizes.get("draw"):
                 raise
             self.is_interrupted = True
-        return {k: x for k, x in compat.groups_of(idata).items() if not k.startswith("warmup_")}
+        groups = {k: x for k, x in compat.groups_of(idata).items() if not k.startswith("warmup_")}
+        if self._observed is not self._model:
+            groups["observed_data"] = dataset(self._model, holes.observations(self._model), ())
+        return groups
 
     def groups(self, thinning: int, options: Mapping[str, object]) -> dict[str, xr.Dataset]:
         try:
@@ -111,7 +115,8 @@ def sample(
 ) -> Sampled:
     """A run that fails a check is followed by a longer or a more careful one."""
     samplers = _Samplers(model, names, run, others)
-    groups = samplers.groups(1, run.nuts)
+    with holes.naming_holes(model):
+        groups = samplers.groups(1, run.nuts)
     if not samplers.is_interrupted:
         checks = samplers.judged(groups)
         if again := nuts.second_run(checks, run.target_accept(_ACCEPTANCE)):

@@ -8,9 +8,10 @@ from its file alone.
 from pm_vae.models._autoencoders import conv_vae, mixture_vae, vae
 from pm_vae.models._counts import count_vae, topic_model
 from pm_vae.models._items import item_response
-from pm_vae.models._kinds import column_likelihoods
 from pm_vae.models._linear import factor_analysis
-from pm_vae.models._tables import tabular_vae
+from pm_vae.models._sequences import sequence_vae
+from pm_vae.models._table.builder import tabular_vae
+from pm_vae.models._table.kinds import column_likelihoods
 
 __all__ = [
     "column_likelihoods",
@@ -19,6 +20,7 @@ __all__ = [
     "factor_analysis",
     "item_response",
     "mixture_vae",
+    "sequence_vae",
     "tabular_vae",
     "topic_model",
     "vae",

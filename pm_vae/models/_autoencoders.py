@@ -16,6 +16,7 @@ from pm_vae import guides, nets
 from pm_vae._base import limits
 from pm_vae._base.types import TableLike
 from pm_vae._base.validate import positive, warn_if_channels_first
+from pm_vae._data.arrow import in_memory, opened
 from pm_vae._data.categories import Levels
 from pm_vae._data.container import hold
 from pm_vae._data.misread import examine_numbers
@@ -24,7 +25,7 @@ from pm_vae._model.parameters import param
 from pm_vae._q.encoder import side_by_side
 from pm_vae._variational.objectives import ELBO, Warmup
 from pm_vae._variational.preferences import Preferences, prefer
-from pm_vae.models._columns import Columns, Softmax, layer_sizes
+from pm_vae.models._columns import Columns, Softmax, direct_path, layer_sizes
 from pm_vae.models._covariates import classes_of, describe_covariates, predictors
 from pm_vae.models._likelihoods import Likelihood, describe, observe
 from pm_vae.models._rebuild import build, declarer
@@ -46,7 +47,9 @@ def _shared_options(
     sigma: float | None,
 ) -> dict[str, object]:
     default = [_default_width(columns.size)]
+    is_table = len(columns.shape) == 1 and columns.size <= _WIDE_ROW_ABOVE
     return {
+        "is_direct": is_table and hidden is None and likelihood in ("normal", "student_t"),
         "dims": columns.dims(("row", "feature"), *_IMAGES),
         "latent": limits.size("latent", latent),
         "hidden": default if hidden is None else layer_sizes("hidden", hidden),
@@ -62,8 +65,10 @@ def _rows_and_latents(
     return held, held.get_value(borrow=True).shape[1:]
 
 
-def _decode(h: Variable, hidden: list[int], shape: tuple[int, ...]) -> Variable:
+def _decode(h: Variable, hidden: list[int], shape: tuple[int, ...], is_direct: bool) -> Variable:
     output = nets.MLP([*hidden, math.prod(shape)], name="decoder")(h)
+    if is_direct:
+        output = output + direct_path(h, math.prod(shape))
     return output.reshape((h.shape[0], *shape)) if len(shape) > 1 else output
 
 
@@ -113,6 +118,7 @@ def _vae(
     covariates_levels: Levels | None = None,
     labels: ArrayLike | None = None,
     labels_levels: list[Hashable] | None = None,
+    is_direct: bool = False,
 ) -> None:
     observed, shape = _rows_and_latents(x, dims, latent)
     h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
@@ -130,9 +136,9 @@ def _vae(
         width += count
         guides.set_default(z, guides.Diagonal(given=["label"]))
         guides.set_default(label, guides.Discrete(network=_classifier(math.prod(shape))))
-        prefer(Preferences(partial(_classes_first, math.prod(shape)), may_rotate=False))
+        prefer(Preferences(partial(_classes_first, math.prod(shape)), 200, may_rotate=False))
     if weight_sigma is None:
-        output = _decode(h, hidden, shape)
+        output = _decode(h, hidden, shape, is_direct)
     else:
         output = _decode_with_priors(h, [width, *hidden, math.prod(shape)], weight_sigma)
         output = output.reshape((h.shape[0], *shape))
@@ -159,7 +165,8 @@ def vae(
     latent : int
         The number of dimensions of ``z``.
     hidden : sequence of int, optional
-        The decoder's layers. By default one of 128, or of 400 for rows of over 256 numbers.
+        The decoder's layers. By default one of 128, or of 400 for rows of over 256 numbers. A
+        narrower table with a "normal" or "student_t" likelihood then also has a linear path.
     likelihood : str
         "bernoulli" for 0 and 1; "continuous_bernoulli" for numbers from 0 to 1; "normal" or
         "student_t" for any numbers; "poisson" or "negative_binomial" for counts.
@@ -177,12 +184,14 @@ def vae(
         A class for some of the rows, and None or NaN for the others. The decoder reads it as
         ``label``, which makes the semi-supervised model M2 of Kingma and others (2014).
         ``approx.encode(rows)["label_probs"]`` classifies rows. For wide rows the fit's beta by
-        default falls from up to 8 to 1, so that the classes are learned before ``z``.
+        default falls from up to 8 to 1, so that the classes are learned before ``z``. Held-out
+        rows cannot judge that, so by default it takes 200 epochs, within 1,000 to 10,000 steps.
 
     Examples
     --------
     >>> approx = pv.fit(model=pv.models.vae(pv.Binarized(images), latent=20))
     """
+    data, covariates = opened(data), in_memory(covariates)
     options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
     options |= {"covariate_scales": None} | describe_covariates(covariates)
     if labels is not None:
@@ -206,6 +215,7 @@ def _mixture_vae(
     hidden: list[int],
     likelihood: Likelihood,
     n_clusters: int,
+    is_direct: bool = False,
 ) -> None:
     observed, shape = _rows_and_latents(x, dims, latent)
     limits.require_room_for("means", (n_clusters, latent))
@@ -214,7 +224,7 @@ def _mixture_vae(
     sigmas = param("sigmas", np.ones((n_clusters, latent)), "positive")
     cluster = pm.Categorical("cluster", weights, dims=dims[0])
     z = pm.Normal("z", means[cluster], sigmas[cluster], dims=(dims[0], "latent"))
-    observe(observed, _decode(z, hidden, shape), dims, **likelihood)
+    observe(observed, _decode(z, hidden, shape, is_direct), dims, **likelihood)
     # In this order the decoder runs once for each row, not once for each cluster.
     guides.set_default(z, guides.Diagonal(given=[]))
     # This is the exact posterior given z. A network would lag behind the clusters, and starve some.
@@ -234,7 +244,7 @@ def mixture_vae(
     """An autoencoder in which each row has a ``cluster``, and each cluster a Gaussian for ``z``.
 
     ``approx.encode()["cluster_probs"]`` gives the memberships. The point estimates ``weights``,
-    ``means`` and ``sigmas`` describe the clusters. As with any mixture, try several seeds.
+    ``means`` and ``sigmas`` describe the clusters.
 
     Parameters
     ----------
@@ -242,6 +252,7 @@ def mixture_vae(
     data, latent, hidden, likelihood, sigma
         As for `vae`.
     """
+    data = opened(data)
     options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
     count = limits.size("n_clusters", n_clusters, 2)
     return build(_mixture_vae, {"x": data}, n_clusters=count, **options)
@@ -316,6 +327,7 @@ def conv_vae(
     latent, likelihood, sigma, covariates
         As for `vae`.
     """
+    data, covariates = opened(data), in_memory(covariates)
     columns = Columns("x", data)
     sizes = layer_sizes("channels", channels)
     if not sizes:

@@ -10,9 +10,12 @@ from pytensor.graph.basic import Variable
 
 from pm_vae._base.types import TableLike
 from pm_vae._base.validate import whole_number
-from pm_vae._data.sample import moments, sampled_rows
+from pm_vae._data.sample import moments
+from pm_vae._data.sample_size import sampled_rows
 from pm_vae._data.table import Table
+from pm_vae._graph.interpret import ShapeReader
 from pm_vae._graph.precision import LARGE, LARGEST_VALUE, is_constant
+from pm_vae._model.parameters import Fixed, declare
 
 
 class Columns:
@@ -53,6 +56,12 @@ class Columns:
 
 def layer_sizes(name: str, sizes: ArrayLike) -> list[int]:
     return [whole_number(name, size) for size in np.ravel(sizes).tolist()]
+
+
+def direct_path(h: Variable, size: int) -> Variable:
+    """A linear path past a decoder's layers. It has no weight decay, so weak links survive."""
+    (width,) = ShapeReader({}).shape(h)[1:]
+    return h @ declare("decoder.direct", Fixed(np.zeros((width, size))), "direct")
 
 
 class InUnits(Transform):

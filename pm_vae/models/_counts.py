@@ -13,6 +13,7 @@ from pm_vae import guides, nets
 from pm_vae._base import limits
 from pm_vae._base.validate import non_negative, one_of, positive
 from pm_vae._data import annotated
+from pm_vae._data.arrow import opened
 from pm_vae._data.container import hold
 from pm_vae._data.labels import plain_labels
 from pm_vae._data.sample import moments
@@ -49,6 +50,7 @@ def topic_model(data: Any, n_topics: int = 10, *, alpha: float = 0.2) -> pm.Mode
     alpha : float
         The concentration of the Dirichlet prior on ``theta``. Lower means fewer topics in each.
     """
+    data = opened(data)
     columns = Columns("x", data)
     sample = columns.sample()
     return build(
@@ -111,7 +113,7 @@ def _count_vae(
         return nets.Sequential(layers)(side_by_side([counts, *others]))
 
     guides.set_default(z, guides.Diagonal(network=network))
-    prefer(Preferences(epochs=60, decay_rows=2500, may_rotate=False))
+    prefer(Preferences(decays=True, may_rotate=False))
 
 
 def _from_anndata(cells: Any, layer: str | None, batch: Any, covariates: Any) -> list[Any]:
@@ -140,8 +142,8 @@ def count_vae(
 
     The library size is the cell's total count, taken as known. So the evidence compares fits of
     this model with each other, but not with models that must also explain the totals.
-    `pm_vae.cells` gives normalized and differential expression. By default a fit takes 60
-    epochs, with a weight decay of 2,500 over the number of cells, and at most 1.
+    `pm_vae.cells` gives normalized and differential expression. By default a fit has a weight
+    decay of 1,500 over the number of cells, and at most 3.
 
     Parameters
     ----------
@@ -164,6 +166,7 @@ def count_vae(
     dropout : float
         The fraction of the counts that the encoder does not see in a training step.
     """
+    data = opened(data)
     options: dict[str, Any] = {}
     if annotated.is_anndata(data):
         options["sources"] = {"x": layer, "batch": batch if isinstance(batch, str) else None}

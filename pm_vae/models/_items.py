@@ -12,9 +12,9 @@ from pm_vae import guides
 from pm_vae._base import limits
 from pm_vae._base.types import TableLike
 from pm_vae._base.validate import one_of, quoted
+from pm_vae._data.arrow import every_value, opened
 from pm_vae._data.container import hold
 from pm_vae._data.labels import coded, plain_labels
-from pm_vae._data.native import as_pandas
 from pm_vae._data.sample import moments
 from pm_vae._model.parameters import param
 from pm_vae.models._columns import Columns
@@ -57,7 +57,7 @@ def _item_response(
 
 def _grades(data: TableLike) -> list[Hashable]:
     """The answers in their order."""
-    data = as_pandas(data)
+    data = every_value(data)
     dtypes = set(getattr(data, "dtypes", [None]))
     if len(dtypes) == 1:
         dtype = dtypes.pop()
@@ -101,6 +101,7 @@ def item_response(data: TableLike, *, kind: str = "2PL", n_traits: int = 1) -> p
         The number of dimensions of ``ability``. With several, ``discrimination`` is by (item,
         trait), is determined only up to a rotation, and there is no ``difficulty``.
     """
+    data = opened(data)
     one_of("kind", kind, ("2PL", "1PL", "graded"))
     options: dict[str, object] = {}
     if kind == "graded":

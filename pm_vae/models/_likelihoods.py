@@ -48,9 +48,11 @@ def observe(
     sigma: float | Variable | None = None,
     centre: ArrayLike = 0.0,
     unit: ArrayLike = 1.0,
+    shape: tuple[int, ...] | None = None,
 ) -> None:
+    """`shape` is that of the likelihood's own parameters, and by default that of a row."""
     common = {"observed": x, "dims": dims}
-    shape = x.get_value(borrow=True).shape[1:]
+    shape = x.get_value(borrow=True).shape[1:] if shape is None else shape
     if name == "bernoulli":
         pm.Bernoulli("obs", logit_p=output, **common)
     elif name == "continuous_bernoulli":

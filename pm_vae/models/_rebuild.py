@@ -18,8 +18,9 @@ from numpy.typing import ArrayLike
 
 from pm_vae._base import limits
 from pm_vae._base.types import DataLike, TableLike
+from pm_vae._data.arrow import examples
 from pm_vae._data.misread import examine_numbers
-from pm_vae._data.native import as_pandas, shape_of
+from pm_vae._data.native import shape_of
 from pm_vae._model.recipe import remember
 
 Declare = Callable[..., None]
@@ -54,7 +55,7 @@ def build(function: Declare, inputs: Mapping[str, TableLike | None], **options: 
     lengths = {name: shape[0] for name, shape in shapes.items()}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"The inputs differ in their number of rows: {lengths}. Make them equal.")
-    examine_numbers("x", as_pandas(given.get("x")))
+    examine_numbers("x", examples(given.get("x")))
     recipe = {
         "builder": function.__name__.strip("_"),
         "shapes": {name: shape[1:] for name, shape in shapes.items()},

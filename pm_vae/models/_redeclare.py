@@ -5,41 +5,49 @@ Weights mean the same only where those are the same.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pymc as pm
 
 from pm_vae._base.types import DataLike
+from pm_vae._data.binding import n_steps_in
 from pm_vae._data.categories import levels_of, merged
 from pm_vae._data.naming import by_input
 from pm_vae._model.recipe import built
+from pm_vae._model.timing import FEWEST_STEPS
+from pm_vae._problem.lengths import time_dims
 from pm_vae._variational.fit import Fit
 from pm_vae.models._rebuild import as_json, rebuild
+from pm_vae.models._table import inherit
 
 _FROM_DATA = ("centre", "unit", "covariate_scales", "x_levels")
 _GROWING = ("batch", "covariates", "labels")
 
 
-def _column(old: Mapping[str, Any] | None, new: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A table's column stays as it was, unless its user or a new category rules that out."""
-    if old is None or (new["is_chosen"] and new["kind"] != old["kind"]):
-        return new
-    return new if old["levels"] and not set(new["levels"] or ()) <= set(old["levels"]) else old
-
-
 def _inherited(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    found = dict(new) | {key: old[key] for key in _FROM_DATA if old.get(key) and new.get(key)}
     if "columns" in new:
-        before = {column["label"]: column for column in old["columns"]}
-        # In the old order, which is that of the decoder's outputs.
-        columns = sorted(new["columns"], key=lambda x: [*before, x["label"]].index(x["label"]))
-        found["columns"] = [_column(before.get(x["label"]), x) for x in columns]
-        found["frame_levels"] = {str(x["label"]): x["levels"] for x in found["columns"]}
+        return inherit.inherited(old, new)
+    found = dict(new) | {key: old[key] for key in _FROM_DATA if old.get(key) and new.get(key)}
     was, now = old.get("likelihood"), new.get("likelihood")
     if isinstance(was, dict) and isinstance(now, dict) and "unit" in was and "unit" in now:
         found["likelihood"] = _inherited(was, now)
     return found
+
+
+def _of_series(recipe: Mapping[str, Any], data: DataLike | None, old: Fit) -> pm.Model | None:
+    """The model in the earlier fit's units, for series of the length that the new ones have."""
+    was, structure = cast(dict[str, Any], old.origin.recipe), old.structure
+    shapes = recipe["shapes"]
+    if {key: x[1:] for key, x in shapes.items()} != {
+        key: x[1:] for key, x in was["shapes"].items()
+    }:
+        return None
+    n_steps = shapes["x"][0] if data is None else n_steps_in(structure, data, structure.fit_inputs)
+    shapes = {key: [max(n_steps, FEWEST_STEPS), *shape[1:]] for key, shape in shapes.items()}
+    options = _inherited(was["options"], recipe["options"])
+    coords = {dim: x for dim, x in structure.coords.items() if dim not in time_dims(structure)}
+    return rebuild(as_json({**recipe, "shapes": shapes, "options": options}), coords)
 
 
 def as_in_earlier_fit(
@@ -47,11 +55,22 @@ def as_in_earlier_fit(
 ) -> tuple[pm.Model, DataLike | None]:
     """The model to fit, and its data."""
     made, was = built(model), old.origin.recipe
-    recipe = made.recipe if made else was if model is old.model else None
+    recipe = declared = made.recipe if made else was if model is old.model else None
     if made and made.data is None and data is None:
         raise ValueError("The model of the fit in start does not hold its rows. Pass data=.")
-    if not (recipe and was and recipe["builder"] == was["builder"]):
+    if not (recipe and was):
         return model, data
+    rows = made.data if made and data is None else data
+    if was["builder"] == "tabular_vae":
+        # The weights of a table from a file of format 2 suit only its own model.
+        is_table = recipe["builder"] == "table_vae"
+        return (rebuild(was, old.structure.coords), rows) if is_table else (model, data)
+    if recipe["builder"] != was["builder"]:
+        return model, data
+    if recipe["builder"] == "table_vae" and data is not None:
+        recipe = {**recipe, "options": inherit.with_rows(recipe["options"], data)}
+    if recipe["builder"] == "sequence_vae":
+        return _of_series(recipe, data, old) or model, rows
     if any(recipe["shapes"].get(key) != was["shapes"].get(key) for key in ("x", "covariates")):
         return model, data
     options, given = _inherited(was["options"], recipe["options"]), {}
@@ -67,8 +86,34 @@ def as_in_earlier_fit(
     changed = as_json({**recipe, "options": options})
     coords = {dim: x for dim, x in model.coords.items() if x is not None}
     dims = [dim for item in old.structure.inputs for dim in item.dims]
-    if changed == recipe and all(
+    if changed == declared and all(
         np.array_equal(coords.get(dim, ()), old.structure.coords.get(dim, ())) for dim in dims
     ):
         return model, data
-    return rebuild(changed, old.structure.coords), made.data if made and data is None else data
+    return rebuild(changed, old.structure.coords), rows
+
+
+def _is_former_default(was: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
+    """Whether the call that makes one recipe made the other when its file had format 2."""
+    old, new = was["options"], now["options"]
+    if (was["builder"], now["builder"]) == ("tabular_vae", "table_vae"):
+        has_other_latent = new["is_latent_chosen"] and new["latent"] != old["latent"]
+        return old["hidden"] == new["hidden"] and not has_other_latent
+    is_direct = new.get("is_direct") and "is_direct" not in old
+    is_solved = new.get("q", "encoder") != "encoder" and "q" not in old
+    shared = old.keys() & new.keys() - {"hidden"}
+    is_alike = was["builder"] == now["builder"] and all(old[key] == new[key] for key in shared)
+    return is_alike and bool(is_direct or is_solved)
+
+
+def as_saved(
+    model: pm.Model,
+    data: DataLike | None,
+    recipe: dict[str, Any] | None,
+    coords: Mapping[str, np.ndarray],
+) -> tuple[pm.Model, DataLike | None]:
+    """A file's own model, and the data, where the same call to its builder now makes another."""
+    made = built(model)
+    if not (made and recipe and _is_former_default(recipe, made.recipe)):
+        return model, data
+    return rebuild(recipe, coords), made.data if data is None else data

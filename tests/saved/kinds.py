@@ -27,6 +27,18 @@ TABLE = pd.DataFrame(
 )
 TABLE.loc[TABLE.index[::7], ["height", "town"]] = None
 LABELS = pd.Series(BATCH).where(WAVE[:, 0] > -0.5)
+VISITS = pd.DataFrame(
+    {
+        "id": np.arange(40) // 7,
+        "day": pd.date_range("2024-01-01", periods=40),
+        "batch": BATCH,
+        "level": WAVE[:, 0],
+    }
+)
+DATED = TABLE.assign(
+    county=TABLE.town.map({"Oslo": "east", "Bergen": "west", "Bodø": "north"}),
+    born=pd.Timestamp("1980-01-01") + pd.to_timedelta(np.round(3000 * WAVE[:, 5]), "D"),
+)
 QUERY = {"x": COUNTS[::-1], "batch": np.array(["b", "c"] * 20)}
 
 
@@ -56,6 +68,21 @@ def birth_years():
         mean = pm.Normal("intercept", 0, 1000) + pm.Normal("slope") * year
         pm.Normal("obs", mean, pv.param("s", 1.0, "positive"), observed=WAVE[:, 0] + WAVE[:, 1])
     return model
+
+
+def chains():
+    with pm.Model() as model:
+        y = pv.Data("y", np.where(np.arange(6) < 3 + COUNTS[:, :1], WAVE, np.nan), ("row", "week"))
+        rho, first = pm.Normal("rho", 0, 0.5, shape=1), pm.Normal.dist()
+        z = pm.AR("z", rho, 0.5, init_dist=first, dims=("row", "week"))
+        pm.Normal("obs", z, pv.param("s", 1.0, "positive"), observed=y)
+    return model
+
+
+def _deep_markov():
+    options = {"likelihood": "normal", "unit": "id", "time": "day", "covariates": ["batch"]}
+    model = pv.models.sequence_vae(VISITS, 2, hidden=[4], **options)
+    return pv.fit(20, model=model, local_rv={"z": pv.guides.Recurrent(hidden=[4])}, **COMMON)
 
 
 def _mapped():
@@ -96,6 +123,19 @@ KINDS = {
         lambda: {"model": birth_years()},
     ),
 }
+# These came with format 3.
+LATER_KINDS = {
+    "chains": (lambda: pv.fit(20, model=chains(), **COMMON), lambda: {"model": chains()}),
+    "sequence_vae": (_deep_markov, lambda: {"data": VISITS}),
+    "dated_table": (
+        lambda: pv.fit(20, model=pv.models.tabular_vae(DATED, 2, hidden=[4]), **COMMON),
+        lambda: {"data": DATED},
+    ),
+    "own_length": (
+        lambda: pv.fit(model=pv.models.vae(WAVE, 2, likelihood="normal"), **COMMON),
+        lambda: {"data": WAVE},
+    ),
+}
 
 
 def answers(approx):
@@ -107,12 +147,14 @@ def answers(approx):
     if calibration := approx.calibration:
         found["log_marginal_likelihood"] = np.array(calibration.log_marginal_likelihood)
         found["standard_error"] = calibration.standard_errors["slope"]
-        found["draws"] = approx.sample(5, var_names=["spread"]).posterior["spread"].values
+        found["draws"] = (
+            approx.sample(5, var_names=["spread"], calibrate=False).posterior["spread"].values
+        )
     return {name: x.tolist() for name, x in found.items()}
 
 
 def write(version):
-    for name, (make, _) in KINDS.items():
+    for name, (make, _) in (KINDS | LATER_KINDS).items():
         path = FOLDER / f"format{version}_{name}.npz"
         if not path.exists():
             approx = make()

@@ -43,6 +43,8 @@ def _obstacle(fit: Fit) -> str | None:
     structure = fit.structure
     if not climbing.can_climb(fit):
         return "its rows have nothing to anneal"
+    if fit.program.shaped:
+        return "a series is annealed in the noise of its q, which simulated states do not give"
     names = [x.name for x in structure.potentials if x.per_row]
     names += [x.label for x in structure.locals if x.truncated or x.completes]
     inputs = [item.variable for item in structure.inputs]
@@ -60,8 +62,8 @@ def _simulated(forward: Forward, chunker: Chunker, chunk: Chunk) -> tuple[Chunk,
             batch[item] = np.where(np.isnan(batch[item]), np.nan, at.value(site.value))
     for site, how in ancestral.reading.items():
         (item,) = structure.inputs_of([site.observed])
-        totals = [x[item].reshape(len(chunk), -1).sum(axis=1) for x in (batch, chunk.unfilled)]
-        if how == "total" and not np.array_equal(*totals):
+        new, old = (x[item].reshape(len(chunk), -1).sum(axis=1) for x in (batch, chunk.unfilled))
+        if how == "total" and not np.array_equal(new, old):
             raise ValueError(f"{site.name!r} reads its own total")
     if ancestral.stale:
         raise ValueError(f"{quoted(ancestral.stale)} reads observations that come after it")

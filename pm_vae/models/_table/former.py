@@ -1,9 +1,8 @@
-"""An autoencoder for a table whose columns are of different kinds."""
+"""The model of a table in a file of format 2, which only such a file declares."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Literal, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -13,18 +12,24 @@ from pytensor.graph.basic import Variable
 from scipy.special import logit
 
 from pm_vae import nets
-from pm_vae._base import limits
-from pm_vae._base.types import TableLike
-from pm_vae._base.validate import quoted
 from pm_vae._data.container import hold
 from pm_vae._model.parameters import param
 from pm_vae._variational.objectives import IWAE
 from pm_vae._variational.preferences import Preferences, prefer
-from pm_vae.models._columns import Above, layer_sizes
-from pm_vae.models._kinds import Column, describe_columns, table_of
-from pm_vae.models._rebuild import build, declarer
+from pm_vae.models._columns import Above
+from pm_vae.models._rebuild import declarer
 
-_log = logging.getLogger("pymc")
+
+class Column(TypedDict):
+    label: str | int
+    kind: str
+    levels: list[Hashable] | None
+    # The mean of a column of numbers, or the centred log frequencies of the levels.
+    centre: float | list[float]
+    # Only a column of numbers has its sd, the usual distance between values, and its zeros' share.
+    unit: float
+    step: float
+    zeros: float
 
 
 def _blocks(columns: Sequence[Column]) -> dict[str, list[Column]]:
@@ -103,7 +108,7 @@ def _tabular_vae(
     for name, block in blocks.items():
         labels = [str(column["label"]) for column in block]
         model.add_coord(f"{name}_column", labels)
-        part = frame.iloc[:, frame.columns.map(str).get_indexer(labels)]
+        part = frame[list(frame.columns[frame.columns.map(str).get_indexer(labels)])]
         dims = ("row", f"{name}_column")
         held[name] = hold(f"{name}_data", part, dims, categories=frame_levels[labels[0]])
     model.add_coord("latent", range(latent))
@@ -116,61 +121,4 @@ def _tabular_vae(
         part = output[:, start:stop].reshape((-1, *shape))
         start = stop
         _observe(name, block, part, observed=held[name], dims=("row", f"{name}_column"))
-    prefer(Preferences(_weighted, epochs=100, decay_rows=1500, may_rotate=False))
-
-
-def tabular_vae(
-    frame: TableLike,
-    latent: int = 10,
-    *,
-    likelihoods: Mapping[Any, str] | None = None,
-    hidden: Sequence[int] = (128,),
-) -> pm.Model:
-    """An autoencoder for a table as it is, with a likelihood for each column.
-
-    It logs its choices, which `column_likelihoods` also returns. Columns of one kind share a
-    variable, named for the kind. New rows are passed as a frame. By default it is trained with
-    ``IWAE(10)``, which suits imputation, for 100 epochs and with weight decay.
-
-    Parameters
-    ----------
-    frame : DataFrame
-        Of pandas, polars or Arrow, with any cells missing.
-    latent : int
-        The number of dimensions of ``z``.
-    likelihoods : dict, optional
-        From columns to their kind, in place of the choice from dtype and values: "real" (Normal),
-        "positive" (Gamma, with a hurdle if there are zeros), "count" (negative binomial),
-        "boolean", "category" or "ordered".
-    hidden : sequence of int
-        The decoder's layers.
-
-    Raises
-    ------
-    ValueError
-        For a column of identifiers, dates or free text, or a table with the wrong header.
-
-    Warns
-    -----
-    UserWarning
-        For a column that looks misread, such as numbers with "-" or -999 for missing cells, unless
-        it is a Categorical or is named in `likelihoods`.
-
-    Examples
-    --------
-    >>> approx = pv.fit(model=pv.models.tabular_vae(survey, likelihoods={"region": "category"}))
-    >>> filled = approx.impute(as_frame=True)
-    """
-    frame = table_of(frame)
-    columns = describe_columns(frame, likelihoods)
-    model = build(
-        _tabular_vae,
-        {"frame": frame},
-        latent=limits.size("latent", latent),
-        hidden=layer_sizes("hidden", hidden),
-        columns=columns,
-        frame_levels={str(column["label"]): column["levels"] for column in columns},
-    )
-    for name, block in _blocks(columns).items():
-        _log.info(f"{name}: {quoted([column['label'] for column in block], 40)}")
-    return model
+    prefer(Preferences(_weighted, decays=True, may_rotate=False))

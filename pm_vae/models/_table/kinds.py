@@ -3,15 +3,14 @@
 import re
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypedDict
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from pm_vae._base.types import TableLike
 from pm_vae._base.validate import one_of, quoted
-from pm_vae._data.labels import plain_labels
+from pm_vae._data.arrow import every_value, opened
 from pm_vae._data.layout import require_layout
 from pm_vae._data.misread import (
     explained,
@@ -21,12 +20,16 @@ from pm_vae._data.misread import (
     warn_of_spellings,
 )
 from pm_vae._data.missing_codes import MOST_POINTS
-from pm_vae._data.native import as_pandas, without_arrow
+from pm_vae._data.native import without_arrow
+from pm_vae._data.times import time_kind
 
-KINDS = ("real", "positive", "count", "boolean", "category", "ordered")
+KINDS = ("real", "positive", "count", "time", "boolean", "category", "ordered")
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal")
-_TIMES = ("datetime64", "datetime", "date", "time", "timedelta64", "timedelta", "period")
 _NAME_OF_ID = re.compile(r"(^|[\W_])(?i:id)$|[a-z](Id|ID)$|^Unnamed: ")
+# The first and the last of the months, and of the hours.
+_CYCLES = ((1, 12), (0, 11), (0, 23), (1, 24))
+
+Label = TypeVar("Label", bound=Hashable)
 
 
 @dataclass(frozen=True)
@@ -43,40 +46,21 @@ class _Rules:
     # many rows, and this share of them.
     rows_at_top: int = 3
     share_at_top: float = 0.03
+    # From zero up a count is likelier, so the top of a rating has more.
+    share_at_top_from_zero: float = 0.05
     # A count's variance is at least this share of its mean. It is 1 for a Poisson count.
     least_dispersion: float = 0.7
     # Whole numbers that never come near zero, such as ages, are counts only below this mean.
     largest_count_mean: int = 20
+    # Those that go beyond this are amounts, such as whole dollars.
+    largest_count: int = 1000
 
 
 _RULES = _Rules()
 
 
-class Column(TypedDict):
-    """What `tabular_vae` knows of a column. A saved fit holds it."""
-
-    label: str | int | np.integer
-    kind: str
-    # Whether the user named the kind.
-    is_chosen: bool
-    dtype: str
-    is_ordered: bool
-    levels: list[Hashable] | None
-    # The mean of a column of numbers, or the centred log frequencies of the levels.
-    centre: NotRequired[ArrayLike]
-    # Only a column of numbers has the other fields.
-    unit: NotRequired[float]
-    # The usual distance between distinct values.
-    step: NotRequired[float]
-    # The share of zeros in a positive column.
-    zeros: NotRequired[float | np.floating]
-    is_whole: NotRequired[bool | np.bool_]
-    is_signed: NotRequired[bool]
-    is_fraction: NotRequired[bool]
-
-
 def table_of(frame: object) -> pd.DataFrame:
-    table = as_pandas(frame)
+    table = every_value(opened(frame))
     if not isinstance(table, pd.DataFrame) or table.empty:
         raise ValueError("frame must be a DataFrame with rows. For an array, use pv.models.vae.")
     names = table.columns.map(str)
@@ -85,7 +69,7 @@ def table_of(frame: object) -> pd.DataFrame:
     return table
 
 
-def _numbers(seen: pd.Series) -> np.ndarray | None:
+def numbers_in(seen: pd.Series) -> np.ndarray | None:
     values = seen.astype(object) if isinstance(seen.dtype, pd.CategoricalDtype) else seen
     return values.to_numpy("float64") if pd.api.types.infer_dtype(values) in _NUMBERS else None
 
@@ -94,8 +78,6 @@ def _unusable(label: str, seen: pd.Series, x: np.ndarray | None) -> str | None:
     """Why no likelihood is chosen for a column."""
     distinct = seen.nunique()
     if x is None:
-        if pd.api.types.infer_dtype(pd.Series(seen.unique()).astype(object)) in _TIMES:
-            return "holds dates or times. Drop it, or turn it into a number such as an age"
         if distinct > min(_RULES.most_labels, max(_RULES.few_labels, len(seen) / 2)):
             return f"has {distinct:,} labels, like an identifier or free text. Drop it"
     elif np.all(x % 1 == 0) and distinct > MOST_POINTS:
@@ -115,6 +97,18 @@ def _require_usable(label: str, seen: pd.Series, x: np.ndarray | None) -> None:
         raise ValueError(f"The column {label!r} {why}, or name its kind in likelihoods=.")
 
 
+def _is_scale(x: np.ndarray) -> bool:
+    """Whether whole numbers from zero up end at a top, as ratings, months and hours do."""
+    at_top = np.sum(x == x.max())
+    if (x.min(), x.max()) in _CYCLES:
+        return at_top >= max(_RULES.rows_at_top, len(x) / np.ptp(x) / 4)
+    share = _RULES.share_at_top if x.min() else _RULES.share_at_top_from_zero
+    has_top = at_top >= max(_RULES.rows_at_top, share * len(x))
+    is_short = x.min() > 0 and x.max() <= _RULES.short_scale_top
+    is_narrow = x.var() < _RULES.least_dispersion * x.mean()
+    return x.max() < MOST_POINTS and (has_top or is_short or is_narrow)
+
+
 def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
     if isinstance(seen.dtype, pd.CategoricalDtype):
         return "ordered" if seen.cat.ordered else "category"
@@ -126,18 +120,22 @@ def _kind(seen: pd.Series, x: np.ndarray | None) -> str:
         return "ordered" if np.all(x % 1 == 0) and np.ptp(x) < MOST_POINTS else "real"
     mean, sd = x.mean(), x.std()
     if np.all(x % 1 == 0):
-        pile = max(_RULES.rows_at_top, _RULES.share_at_top * len(x))
-        has_top = x.max() <= _RULES.short_scale_top or np.sum(x == x.max()) >= pile
-        least_variance = _RULES.least_dispersion * mean
-        if x.max() < MOST_POINTS and ((x.min() > 0 and has_top) or sd**2 < least_variance):
+        if _is_scale(x):
             return "ordered"
-        if sd**2 > least_variance and (x.min() <= 1 or mean < _RULES.largest_count_mean):
+        is_small = (x.min() <= 1 or mean < _RULES.largest_count_mean) and (
+            x.max() <= _RULES.largest_count
+        )
+        if is_small and sd**2 > _RULES.least_dispersion * mean:
             return "count"
     is_skewed = np.mean((x - mean) ** 3) > sd**3 and x.min() < mean / 2
     return "positive" if is_skewed or mean < 2 * sd else "real"
 
 
 def _require_support(label: str, kind: str, seen: pd.Series, x: np.ndarray | None) -> None:
+    if kind == "time":
+        raise ValueError(
+            f"The column {label!r} holds no dates or times. Convert it, as with pd.to_datetime."
+        )
     if kind in ("category", "ordered"):
         if kind == "ordered" and x is None and not isinstance(seen.dtype, pd.CategoricalDtype):
             fix = (
@@ -164,7 +162,7 @@ def _require_support(label: str, kind: str, seen: pd.Series, x: np.ndarray | Non
         )
 
 
-def _describe(label: Hashable, column: pd.Series, chosen: str | None) -> Column:
+def _kind_of(label: Hashable, column: pd.Series, chosen: str | None) -> str:
     name = str(label)
     seen = without_arrow(column).dropna()
     if seen.empty:
@@ -173,45 +171,20 @@ def _describe(label: Hashable, column: pd.Series, chosen: str | None) -> Column:
         )
     if seen.dtype == object and not all(map(pd.api.types.is_hashable, seen)):
         raise ValueError(f"The column {name!r} holds lists or the like. Drop it, or spread it out.")
-    x = _numbers(seen)
+    if time_kind(seen) and chosen in (None, "time"):
+        return "time"
+    x = numbers_in(seen)
     with np.errstate(invalid="ignore"):  # an infinite value gets its own error
         if chosen is None:
             _require_usable(name, seen, x)
         kind = chosen or _kind(seen, x)
         _require_support(name, kind, seen, x)
-    found: Column = {
-        "label": label if isinstance(label, str | int | np.integer) else name,
-        "kind": kind,
-        "is_chosen": chosen is not None,
-        # pandas cannot make Arrow's decimal type from its name, as a loaded fit must.
-        "dtype": "float64" if str(column.dtype).startswith("decimal") else str(column.dtype),
-        "is_ordered": bool(getattr(column.dtype, "ordered", False)),
-        "levels": None,
-    }
-    if kind in ("category", "ordered") or x is None:
-        counts = seen.astype("category").value_counts(sort=False)
-        warn_of_spellings(f"The column {name!r}", counts.index[counts > 0])
-        logits = np.log(counts.to_numpy("float64") + 0.5)
-        return found | {
-            "levels": plain_labels(counts.index).tolist(),
-            "centre": logits - logits.mean(),
-        }
-    centre = x[x > 0].mean() if kind == "positive" and x.any() else x.mean()
-    steps = np.diff(np.unique(x))
-    return found | {
-        "centre": centre,
-        "unit": x.std() or 1.0,
-        # A density must not close in on the few values that a rounded column has.
-        "step": np.median(steps) if len(steps) else 1.0,
-        "zeros": np.mean(x == 0) if kind == "positive" else 0.0,
-        "is_whole": np.all(x % 1 == 0),
-        "is_signed": x.min() < 0,
-        "is_fraction": x.min() >= 0 and 0.5 < x.max() <= 1,
-    }
+    if kind in ("category", "ordered"):
+        warn_of_spellings(f"The column {name!r}", seen.astype("category").unique().sort_values())
+    return kind
 
 
-def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> list[Column]:
-    chosen = dict(chosen or {})
+def kinds_in(frame: pd.DataFrame, chosen: Mapping[Hashable, str]) -> pd.Series:
     if not set(frame.columns) <= set(chosen):
         require_layout(frame)
     unknown = [label for label in chosen if label not in frame.columns]
@@ -222,13 +195,13 @@ def describe_columns(frame: pd.DataFrame, chosen: Mapping[Any, str] | None) -> l
         )
     for label, kind in chosen.items():
         one_of(f"The likelihood of {label!r}", kind, KINDS)
-    columns = [_describe(label, column, chosen.get(label)) for label, column in frame.items()]
+    kinds = [_kind_of(label, column, chosen.get(label)) for label, column in frame.items()]
     warn_of_misreading(frame, chosen, "name its kind in likelihoods=")
-    return columns
+    return pd.Series(kinds, frame.columns, name="likelihood")
 
 
-def column_likelihoods(frame: TableLike, likelihoods: Mapping[Any, str] | None = None) -> pd.Series:
+def column_likelihoods(
+    frame: TableLike, likelihoods: Mapping[Label, str] | None = None
+) -> pd.Series:
     """The kind of likelihood that `tabular_vae` gives each column, for the same arguments."""
-    table = table_of(frame)
-    kinds = [column["kind"] for column in describe_columns(table, likelihoods)]
-    return pd.Series(kinds, table.columns, name="likelihood")
+    return kinds_in(table_of(frame), dict((likelihoods or {}).items()))
