@@ -38,20 +38,26 @@ def fit(data) -> pv.AmortizedApproximation:
     return pv.fit(STEPS, model=model, obj_optimizer=pv.Adam(), random_seed=1, progressbar=False)
 
 
-def peak_memory(path: Path) -> dict[str, float]:
-    """The most GB of anonymous memory, which leaves out the file cache."""
+def watch_memory() -> list[float]:
+    """A list that gains the GB of anonymous memory, which leaves out the file cache."""
     seen = [0.0]
 
     def watch() -> None:
         while True:
-            seen.append(int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]))
+            status = Path("/proc/self/status").read_text()
+            seen.append(int(status.split("RssAnon:")[1].split()[0]) / 1e6)
             time.sleep(0.02)
 
     threading.Thread(target=watch, daemon=True).start()
+    return seen
+
+
+def peak_memory(path: Path) -> dict[str, float]:
+    seen = watch_memory()
     approx = fit(np.load(path, mmap_mode="r"))
-    fitting = max(seen) / 1e6
+    fitting = max(seen)
     approx.elbo(n_samples=1)
-    return {"fit": round(fitting, 2), "with the ELBO of every row": round(max(seen) / 1e6, 2)}
+    return {"fit": round(fitting, 2), "with the ELBO of every row": round(max(seen), 2)}
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Adam beside SOAP on held-out rows: ``python -m benchmarks.optimizers cells text table``."""
+"""Adam beside SOAP on held-out rows: ``python -m benchmarks.optimizers cells text``."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.feature_extraction.text import CountVectorizer
 
 import pm_vae as pv
-from benchmarks import pbmc, tables
+from benchmarks import pbmc
 
 
 def cells(hidden: list[int]) -> tuple:
@@ -22,11 +22,6 @@ def text(hidden: list[int]) -> tuple:
     tokens = pd.read_csv(path, sep="\t", header=None)[0].sample(frac=1, random_state=0)
     words = CountVectorizer(analyzer=str.split, max_features=1000).fit_transform(tokens)
     return pv.models.vae(words[400:], hidden=hidden, likelihood="poisson"), words[:400], 3000, 0
-
-
-def table(hidden: list[int]) -> tuple:
-    frame = tables.bfi()[0].sample(frac=1, random_state=0)
-    return pv.models.tabular_vae(frame[500:], hidden=hidden), frame[:500], 1800, 0.65
 
 
 def digits(hidden: list[int]) -> tuple:
@@ -46,7 +41,7 @@ def convolutions(hidden: list[int]) -> tuple:
 
 
 # Each gives a model, validation rows, steps and the builder's weight decay.
-WORK = {build.__name__: build for build in (cells, text, table, digits, images, convolutions)}
+WORK = {build.__name__: build for build in (cells, text, digits, images, convolutions)}
 
 
 def main() -> None:

@@ -75,8 +75,14 @@ def pca(seed: int) -> dict[str, float]:
 
 
 def _in_batch(cells: Cells, name: str, rng: np.random.Generator) -> Cells:
-    """The data has no batches, so each keeps its own fraction of each gene's counts."""
-    kept = rng.binomial(cells.X.toarray().astype(int), rng.uniform(0.2, 1, cells.n_vars))
+    """The data has no batches, so each keeps its own fraction of each gene's counts.
+
+    The old batches keep 20 to 100%. The new one, as from another protocol, keeps 2 to 100%.
+    """
+    fractions = (
+        0.02 ** rng.random(cells.n_vars) if name == "c" else rng.uniform(0.2, 1, cells.n_vars)
+    )
+    kept = rng.binomial(cells.X.toarray().astype(int), fractions)
     return Cells(sparse.csr_matrix(kept), cells.obs.assign(batch=name), cells.var)
 
 
