@@ -22,6 +22,8 @@ _WARPED_SDS = (0.05, 4.0)
 # In nats of all the effective draws together. A warp must gain as much, or it fits their noise.
 _GAIN_OF_A_WARP = 0.5
 _LARGEST_LOG = 600.0
+# A scouting draw goes so many times as far along one axis.
+_REACH = 3.0
 
 
 def mirrored(rng: np.random.Generator, count: int, size: int) -> np.ndarray:
@@ -113,6 +115,8 @@ class Proposal(NamedTuple):
     factor: np.ndarray
     bend: np.ndarray
     warp: Warp
+    # The share of draws that scout for a tail which the others would miss.
+    scouts: float = 0.0
 
     @classmethod
     def plain(cls, mean: np.ndarray, spread: np.ndarray) -> "Proposal":
@@ -127,7 +131,20 @@ class Proposal(NamedTuple):
         """Draws in pairs, whose noise is mirrored."""
         squares = np.repeat(rng.chisquare(self._freedom, math.ceil(count / 2)), 2)[:count]
         noise = mirrored(rng, count, len(self.centre)) * np.sqrt(self._freedom / squares)[:, None]
+        if self.scouts:
+            rows = np.flatnonzero(rng.random(count) < self.scouts)
+            noise[rows, rng.integers(len(self.centre), size=len(rows))] *= _REACH
         return self.warp.backward(self.centre + _bent(noise, self.bend) @ self.factor.T)
+
+    def _log_kernel(self, noise: np.ndarray) -> np.ndarray:
+        freedom, size = self._freedom, len(self.centre)
+        power, squares = -(freedom + size) / 2, (noise**2).sum(axis=1, keepdims=True)
+        usual = power * np.log1p(squares[:, 0] / freedom)
+        if not self.scouts:
+            return usual
+        by_axis = power * np.log1p((squares - noise**2 + (noise / _REACH) ** 2) / freedom)
+        scouting = np.logaddexp.reduce(by_axis, axis=1) + math.log(self.scouts / size / _REACH)
+        return np.logaddexp(usual + math.log1p(-self.scouts), scouting)
 
     def log_density(self, draws: np.ndarray) -> np.ndarray:
         freedom, size = self._freedom, len(self.centre)
@@ -136,8 +153,7 @@ class Proposal(NamedTuple):
         constant = math.lgamma((freedom + size) / 2) - math.lgamma(freedom / 2)
         constant -= size * math.log(freedom * math.pi) / 2 + np.linalg.slogdet(self.factor)[1]
         log_slopes -= np.log1p(self.bend * noise / np.hypot(noise, 1))
-        decay = (freedom + size) / 2 * np.log1p((noise**2).sum(axis=1) / freedom)
-        return constant - decay + log_slopes.sum(axis=1)
+        return constant + self._log_kernel(noise) + log_slopes.sum(axis=1)
 
     def matched(self, draws: np.ndarray, weights: np.ndarray, worth: float) -> "Proposal":
         """This one moved to the weighted draws, as far as `worth` effective ones can tell."""

@@ -32,6 +32,11 @@ class Tuning:
         In standard deviations. An anchor that is farther from the scales' centre is moved there.
     acceptance, most_kicks
         What the moves of the noise aim at, and the most kicks that they may take for it.
+    scouts
+        The share of the scales' proposals that reach far, since a chain sticks in a tail that the
+        proposal lacks. Each far cell costs a factorization, so with cells they wait for a failure.
+    longest_stay
+        The share of a run that a chain may spend at one place, before the run counts as warm-up.
     walks_below, least_acceptance
         Of the scales' proposals. Below the first, a random walk helps out. Below the second, a
         Gaussian that is scaled from its cell must be factorized anew.
@@ -49,6 +54,8 @@ class Tuning:
     anchor_within: float = 2.0
     acceptance: float = 0.9
     most_kicks: int = 48
+    scouts: float = 0.25
+    longest_stay: float = 0.04
     walks_below: float = 0.25
     least_acceptance: float = 0.4
     refits_below: float = 3.0
@@ -76,7 +83,8 @@ class Chains:
         self._n_scales = len(anchor.peak.point)
         self._refits = field.costs.factorization < TUNING.refits_below * field.costs.kick
         self._budget = field.costs.budget * max(1, run.n_chains * run.length / 2000)
-        proposal = Proposal.plain(anchor.peak.point, anchor.peak.factor)
+        self._has_failed = False
+        proposal = self._scouting(Proposal.plain(anchor.peak.point, anchor.peak.factor))
         shift = np.zeros(field.density.size)
         self._kernel = Kernel(field.density.gradient, self._conditional(), proposal, shift)
         self._chains = [Chain(self._kernel, anchor.peak.point, x) for x in rng.spawn(run.n_chains)]
@@ -85,6 +93,10 @@ class Chains:
         if self._refits:
             return refitted(self._field.laplace, self._anchor)
         return by_cells(self._field.laplace, self._anchor, self._field.is_bounded)
+
+    def _scouting(self, proposal: Proposal) -> Proposal:
+        is_worth_it = self._n_scales and (self._refits or self._has_failed)
+        return proposal._replace(scouts=TUNING.scouts) if is_worth_it else proposal
 
     def _use(self, kernel: Kernel) -> None:
         self._kernel = kernel
@@ -135,12 +147,16 @@ class Chains:
 
     def _matched(self, trace: _Trace) -> Proposal:
         scales = trace.draws[..., : self._n_scales]
-        n_moves = np.diff(scales, axis=1).any(axis=2).sum()
+        n_moves, old = np.diff(scales, axis=1).any(axis=2).sum(), self._kernel.proposal
         if n_moves < 2:
-            old = self._kernel.proposal
-            return Proposal.plain(old.mean, old.spread / 2)
+            return self._scouting(Proposal.plain(old.mean, old.spread / 2))
         flat = scales.reshape(-1, self._n_scales)
-        return self._kernel.proposal.matched(flat, np.full(len(flat), 1 / len(flat)), n_moves / 2)
+        return self._scouting(old.matched(flat, np.full(len(flat), 1 / len(flat)), n_moves / 2))
+
+    def _has_stuck(self, trace: _Trace) -> bool:
+        stay = round(TUNING.longest_stay * self._run.length)
+        scales = trace.draws[..., : self._n_scales]
+        return bool((scales[:, stay:] == scales[:, :-stay]).any())
 
     def _window(self, length: int) -> tuple[float, float]:
         """Adapt to so many steps. The result is the scales' drift, and their acceptance."""
@@ -216,6 +232,7 @@ class Chains:
         while not (checks := self._judged(trace)).is_good:
             if checks.is_lost:
                 raise Refusal("The chains do not meet.")
+            is_first, self._has_failed = not self._has_failed, True
             proposal = self._matched(trace)
             if checks.divergences:
                 n_kicks = 2 * self._kernel.n_kicks
@@ -223,6 +240,11 @@ class Chains:
                     raise Refusal("The chains diverge.")
                 self._use(replace(self._kernel, proposal=proposal, n_kicks=n_kicks))
                 trace = self._advance(self._run.length, thinning)
+                continue
+            if is_first and self._has_stuck(trace):
+                # Thinning would keep the stay among the draws.
+                self._use(replace(self._kernel, proposal=proposal))
+                trace = self._advance(self._run.length)
                 continue
             # A proposal that has seen the whole run about halves the need.
             self._require_time_for(self._run.length * thinning * (checks.shortfall - 1) / 2)
