@@ -23,7 +23,7 @@ from pm_vae._variational.trainer import Pace
 
 # The refits share as many steps as the fit took. Each needs some to settle, and gains little from
 # many.
-_FEWEST_STEPS, _MOST_STEPS = 80, 400
+_FEWEST_STEPS, _MOST_STEPS = 40, 400
 _FEWEST_REFITS = 5
 # A refit's result is the mean of its states at this spacing, over this last share of its steps.
 _SPACING, _AVERAGED = 4, 0.5
@@ -31,12 +31,10 @@ _SPACING, _AVERAGED = 4, 0.5
 Weights = Mapping[str, np.ndarray]
 
 
-def _refit(fit: Fit, names: list[str], length: int, seed: int) -> Weights:
+def _refit(fit: Fit, names: list[str], length: int, weighting: Bootstrap) -> Weights:
     trainer, first = trainer_of(fit), fit.state.step
-    # The mean of fewer rows than all is noisier, which weights closer to 1 make up for.
-    spread = math.sqrt(min(1, _AVERAGED * length / fit.steps_per_epoch))
     cycle = Cycle(0, limits.MOST_STEPS, shape="level", decay=fit.cycle.decay)
-    weighting, haste = Bootstrap(seed, spread), preferences_of(fit.model).haste
+    haste = preferences_of(fit.model).haste
     pace = Pace(cycle, fit.recovery.damping, undone_until=first, bootstrap=weighting, haste=haste)
     history, state = History(fit.history.statistics, {}), trainer.step.started(fit.state.lasting())
     start, stop = first + math.ceil((1 - _AVERAGED) * length), first + length
@@ -49,16 +47,20 @@ def _refit(fit: Fit, names: list[str], length: int, seed: int) -> Weights:
     return {name: x / count for name, x in sums.items()}
 
 
-def _deviations(fit: Fit, n_refits: int, seed: int) -> Weights:
-    """By (refit, ...). They are centred, since all refits drift alike as their rate rises again."""
+def _plausible_weights(fit: Fit, n_refits: int, seed: int) -> list[Weights]:
+    """A network's good weights lie on a curved set, so refits are neither centred nor mixed."""
     drawn = {p for x in fit.program.gaussians.values() for p in (x.mean, *x.spreads)}
     names = [p.name for p in fit.program.parameters if p not in drawn]
-    length = int(np.clip(fit.state.step // n_refits, 1, _MOST_STEPS))
+    length = int(np.clip(fit.state.step // (n_refits + 1), 1, _MOST_STEPS))
+    # The mean of fewer rows than all is noisier, which weights closer to 1 make up for.
+    spread = math.sqrt(min(1, _AVERAGED * length / fit.steps_per_epoch))
     seeds = hashed.key(seed, "bootstrap", np.arange(n_refits)).tolist()
-    refits = [_refit(fit, names, length, own) for own in seeds]
-    found = {name: np.array([refit[name] for refit in refits]) for name in names}
-    factor = math.sqrt(n_refits / (n_refits - 1))
-    return {name: factor * (x - x.mean(axis=0)) for name, x in found.items()}
+    refits = [_refit(fit, names, length, Bootstrap(own, spread)) for own in seeds]
+    if spread == 1:
+        return refits
+    # They also share the error of those few rows, which a refit with equal weights shows.
+    control, weights = _refit(fit, names, length, Bootstrap(seed, 0.0)), fit.weights
+    return [{k: x[k] - control[k] + weights[k] for k in names} for x in refits]
 
 
 def plausible_fits(fit: Fit, count: int, seed: int) -> Callable[[int], Fit]:
@@ -75,18 +77,12 @@ def plausible_fits(fit: Fit, count: int, seed: int) -> Callable[[int], Fit]:
             "and pooled intervals will be too narrow. Pass that to pv.load."
         )
         return lambda number: fit
-    n_refits = max(_FEWEST_REFITS, min(count, fit.state.step // _FEWEST_STEPS))
-    key = (_deviations, n_refits, seed)
-    deviations = fit.of_state(key, lambda: _deviations(fit, n_refits, seed))
+    n_refits = min(count, max(_FEWEST_REFITS, fit.state.step // _FEWEST_STEPS - 1))
+    key = (_plausible_weights, n_refits, seed)
+    refits = fit.of_state(key, lambda: _plausible_weights(fit, n_refits, seed))
 
     def plausible(number: int) -> Fit:
-        # Further draws are random mixtures of the refits, with the same covariance.
-        signs = hashed.generator(seed, "mixture", number).choice([-1, 1], n_refits)
-        shares = np.eye(n_refits)[number] if number < n_refits else signs / math.sqrt(n_refits)
-        weights = fit.weights
-        weights |= {
-            name: weights[name] + np.tensordot(shares, x, 1) for name, x in deviations.items()
-        }
+        weights = {**fit.weights, **refits[number % n_refits]}
         return replace(fit, state=TrainState(fit.state.step, weights))
 
     return plausible
