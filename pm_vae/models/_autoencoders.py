@@ -68,7 +68,7 @@ def _rows_and_latents(
 def _decode(h: Variable, hidden: list[int], shape: tuple[int, ...], is_direct: bool) -> Variable:
     output = nets.MLP([*hidden, math.prod(shape)], name="decoder")(h)
     if is_direct:
-        output = output + direct_path(h, math.prod(shape))
+        output = output + direct_path("decoder.direct", h, math.prod(shape))
     return output.reshape((h.shape[0], *shape)) if len(shape) > 1 else output
 
 
@@ -137,12 +137,14 @@ def _vae(
         guides.set_default(z, guides.Diagonal(given=["label"]))
         guides.set_default(label, guides.Discrete(network=_classifier(math.prod(shape))))
         prefer(Preferences(partial(_classes_first, math.prod(shape)), 200, may_rotate=False))
+    noise_from = None
     if weight_sigma is None:
         output = _decode(h, hidden, shape, is_direct)
+        noise_from = h if is_direct else None
     else:
         output = _decode_with_priors(h, [width, *hidden, math.prod(shape)], weight_sigma)
         output = output.reshape((h.shape[0], *shape))
-    observe(observed, output, dims, **likelihood)
+    observe(observed, output, dims, **likelihood, noise_from=noise_from)
 
 
 def vae(
@@ -172,7 +174,8 @@ def vae(
         "student_t" for any numbers; "poisson" or "negative_binomial" for counts.
     sigma : float, optional
         A fixed scale for "normal" and "student_t". By default each column's is learned, and kept
-        above 1% of its standard deviation.
+        above 1% of its standard deviation. Beside a linear path it also varies with ``z``, so that
+        an outlying row can be a noisy one.
     covariates : array_like, optional
         Numbers for each row, or a frame whose text and categorical columns become indicators. The
         decoder and encoder are conditioned on them. New rows are then passed as

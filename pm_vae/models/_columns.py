@@ -58,10 +58,15 @@ def layer_sizes(name: str, sizes: ArrayLike) -> list[int]:
     return [whole_number(name, size) for size in np.ravel(sizes).tolist()]
 
 
-def direct_path(h: Variable, size: int) -> Variable:
+def direct_path(name: str, h: Variable, size: int) -> Variable:
     """A linear path past a decoder's layers. It has no weight decay, so weak links survive."""
     (width,) = ShapeReader({}).shape(h)[1:]
-    return h @ declare("decoder.direct", Fixed(np.zeros((width, size))), "direct")
+    return h @ declare(name, Fixed(np.zeros((width, size))), "direct")
+
+
+def within(x: Variable, limit: float) -> Variable:
+    """A network's output, squeezed smoothly to less than the limit in size."""
+    return limit * pt.tanh(x / limit)
 
 
 class InUnits(Transform):

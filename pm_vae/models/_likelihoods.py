@@ -11,10 +11,12 @@ from pytensor.graph.basic import Variable
 from pm_vae._base.validate import one_of, positive
 from pm_vae._model.parameters import param
 from pm_vae.distributions import ContinuousBernoulli
-from pm_vae.models._columns import Above, Columns
+from pm_vae.models._columns import Above, Columns, direct_path, within
 
 _LOCATION_SCALE = ("normal", "student_t")
 _NAMES = ("bernoulli", "continuous_bernoulli", *_LOCATION_SCALE, "poisson", "negative_binomial")
+# A row's scale differs from its column's by at most the exponential of this.
+_WIDEST_LOG_FACTOR = 3.0
 
 
 class Likelihood(TypedDict):
@@ -40,6 +42,16 @@ def describe(columns: Columns, name: str, sigma: float | None) -> Likelihood:
     return {"name": name, "sigma": sigma, "centre": scales["centre"], "unit": scales["unit"]}
 
 
+def _learned_sigma(unit: np.ndarray, noise_from: Variable | None) -> Variable:
+    floor = 0.01 * unit
+    sigma = param("sigma", 0.5 * unit, Above(unit, floor))
+    if noise_from is None:
+        return sigma
+    # With one small scale for all rows, a single outlying row can cost hundreds of nats.
+    logs = direct_path("decoder.noise", noise_from, unit.size)
+    return floor + (sigma - floor) * pt.exp(within(logs, _WIDEST_LOG_FACTOR))
+
+
 def observe(
     x: Variable,
     output: Variable,
@@ -49,8 +61,12 @@ def observe(
     centre: ArrayLike = 0.0,
     unit: ArrayLike = 1.0,
     shape: tuple[int, ...] | None = None,
+    noise_from: Variable | None = None,
 ) -> None:
-    """`shape` is that of the likelihood's own parameters, and by default that of a row."""
+    """`shape` is that of the likelihood's own parameters, and by default that of a row.
+
+    A learned scale varies with `noise_from`, if that is given.
+    """
     common = {"observed": x, "dims": dims}
     shape = x.get_value(borrow=True).shape[1:] if shape is None else shape
     if name == "bernoulli":
@@ -65,7 +81,7 @@ def observe(
     else:
         centre, unit = np.asarray(centre), np.asarray(unit)
         if sigma is None:
-            sigma = param("sigma", 0.5 * unit, Above(unit, 0.01 * unit))
+            sigma = _learned_sigma(unit, noise_from)
         mu = centre + unit * output
         if name == "normal":
             pm.Normal("obs", mu, sigma, **common)

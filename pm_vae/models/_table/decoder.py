@@ -13,13 +13,14 @@ import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.basic import Variable
 
+from pm_vae.models._columns import within
 from pm_vae.models._table import outputs
 from pm_vae.models._table.columns import Column, is_number, levels_of, name_of
 from pm_vae.models._table.knots import N_TAILS
 from pm_vae.models._table.links import Links
 from pm_vae.models._table.number import DISTRIBUTIONS, Line, limits_of, n_segments
 from pm_vae.models._table.start import Start
-from pm_vae.models._table.weights import estimate, layer, within
+from pm_vae.models._table.weights import estimate, layer
 
 # Of a score given the latents. Without a floor, a column that repeats another has no best fit.
 _LEAST_SIGMA = 0.01

@@ -14,13 +14,14 @@ from pytensor.graph.basic import Variable
 from scipy.linalg import block_diag
 
 from pm_vae._q.kl import covariance
+from pm_vae.models._columns import within
 from pm_vae.models._table import outputs
 from pm_vae.models._table.cells import Cells
 from pm_vae.models._table.columns import levels_of, name_of
 from pm_vae.models._table.decoder import Decoder
 from pm_vae.models._table.linked import Linked
 from pm_vae.models._table.prior import Mixture
-from pm_vae.models._table.weights import estimate, layer, within
+from pm_vae.models._table.weights import estimate, layer
 
 _HIDDEN = 128
 # A spike at a column's end has a cell without end, of which so many units of score count.

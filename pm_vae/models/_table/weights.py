@@ -44,8 +44,3 @@ def layer(
         f"{name}.bias", Fixed(np.zeros(shape[1])), "bias", None, labels[1:]
     )
     return found if is_last else pt.maximum(found, 0)
-
-
-def within(x: Variable, limit: float) -> Variable:
-    """A network's output, squeezed smoothly to less than the limit in size."""
-    return limit * pt.tanh(x / limit)
