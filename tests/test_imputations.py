@@ -57,3 +57,29 @@ def test_many_weak_slopes_do_not_shrink(rng):
     # With only the outcome missing, the complete rows give the maximum likelihood.
     best = np.linalg.lstsq(design[is_seen], y[is_seen])[0][:-1]
     assert pooled @ best / (best @ best) == pytest.approx(1, abs=0.04)
+
+
+@pytest.mark.slow
+def test_a_predictor_that_is_missing_by_the_outcome_keeps_its_slope(rng):
+    soil = rng.normal(size=700)
+    rain = 0.5 * soil + rng.normal(size=700)
+    crop = 0.5 * soil + 0.8 * rain + rng.normal(size=700)
+    is_seen = rng.logistic(crop / crop.std()) < 0.45
+    frame = pd.DataFrame({"soil": soil, "rain": np.where(is_seen, rain, np.nan), "crop": crop})
+    frames = fit(model=pv.models.tabular_vae(frame)).impute(draws=20, as_frame=True)
+    others = np.c_[soil, crop, np.ones(700)]
+
+    def slope(rain):
+        return np.linalg.lstsq(np.c_[rain, soil, np.ones(700)], crop)[0][0]
+
+    def exact_draw():
+        """From the posterior of a linear regression, which is the true model."""
+        x, y = others[is_seen], rain[is_seen]
+        best, (squares,) = np.linalg.lstsq(x, y)[:2]
+        variance = squares / rng.chisquare(len(y) - 3)
+        drawn = rng.multivariate_normal(best, variance * np.linalg.inv(x.T @ x))
+        return np.where(is_seen, rain, rng.normal(others @ drawn, np.sqrt(variance)))
+
+    ours, exact = [slope(f.rain) for f in frames], [slope(exact_draw()) for _ in range(500)]
+    assert np.mean(ours) == pytest.approx(np.mean(exact), rel=0.05)
+    assert 0.6 < np.std(ours, ddof=1) / np.std(exact) < 1.7

@@ -203,6 +203,18 @@ def test_a_fitted_proposal_draws_from_its_own_density(seed, shape):
     assert stats.kstest(levels, "uniform").statistic < 0.035
 
 
+@settings(max_examples=10)
+@given(st.integers(0, 999), st.integers(1, 4))
+def test_scouts_have_the_weights_that_their_density_gives(seed, size):
+    q = Proposal.plain(np.zeros(size), np.eye(size))._replace(scouts=0.25)
+    draws = q.draw(np.random.default_rng(seed), 40_000)
+    # This target is three times as wide as the proposal along one axis.
+    target = stats.norm(0, np.r_[3, np.ones(size - 1)])
+    weights = np.exp(target.logpdf(draws).sum(axis=1) - q.log_density(draws))
+    assert weights.mean() == pytest.approx(1, abs=0.04)
+    assert np.mean(weights * (draws[:, 0] < -6)) == pytest.approx(stats.norm.cdf(-2), rel=0.35)
+
+
 @settings(max_examples=20)
 @given(st.lists(st.integers(-3, 2), min_size=1, max_size=4), st.integers(0, 99))
 def test_a_peak_is_found_from_values_alone(powers, seed):

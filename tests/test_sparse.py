@@ -184,6 +184,16 @@ def test_moves_with_a_root_from_each_cell_are_exact_too(crossed, monkeypatch):
 
 
 @pytest.mark.slow
+def test_moves_reach_the_tail_of_a_scale_near_zero_and_leave_it(crossed, monkeypatch):
+    monkeypatch.setattr(rung, "_EXACT_BELOW", 0)
+    monkeypatch.setattr(chains, "TUNING", replace(chains.TUNING, refits_below=np.inf))
+    sd = pv.sample(model=crossed.model(), **QUIET).posterior["sd_b"].values
+    exact = crossed.weights[crossed.grid[:, 1] < 0.04].sum()
+    assert np.mean(sd < 0.04) == pytest.approx(exact, rel=0.25)
+    assert np.unique(sd, return_counts=True)[1].max() < 40
+
+
+@pytest.mark.slow
 def test_calibrate_climbs_to_the_sparse_rung(crossed):
     approx = pv.fit(10, model=crossed.model(), group="auto", **QUIET).calibrate(progressbar=False)
     assert approx.calibration.method == "sparse"

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
+from sklearn.covariance import LedoitWolf
 from sklearn.datasets import load_breast_cancer, make_blobs
 from sklearn.decomposition import FactorAnalysis
 from sklearn.linear_model import LogisticRegression
@@ -60,6 +61,13 @@ def test_few_rows_are_not_memorized(cancer, cancer_fit):
     )
     threshold = np.quantile(cancer_fit.log_evidence()["log_evidence"], 0.05)
     assert np.mean(held < threshold) < 0.25
+
+
+def test_outlying_rows_cost_no_more_than_under_a_shrunk_gaussian(cancer, cancer_fit):
+    train, test = cancer
+    mean, sd = train.mean(0), train.std(0)
+    shrunk = LedoitWolf().fit((train - mean) / sd).score((test - mean) / sd) - np.log(sd).sum()
+    assert cancer_fit.log_evidence(test)["log_evidence"].mean() > shrunk
 
 
 def test_it_says_why_it_stopped_and_covers_every_row(cancer, cancer_fit):
