@@ -210,6 +210,17 @@ def test_clean_blobs_are_recovered(declare):
 
 
 @pytest.mark.slow
+def test_a_small_cluster_is_found_beside_a_wide_one(rng):
+    means, labels = np.array([0, 10, 14]), rng.choice(3, 2000, p=[0.9, 0.07, 0.03])
+    x = rng.normal(means[labels], np.array([2, 0.7, 0.7])[labels])
+    with pm.Model():
+        mu, sigma = pm.Normal("mu", 0, 10, shape=3), pm.HalfNormal("sigma", 3, shape=3)
+        pm.NormalMixture("x", pm.Dirichlet("w", np.ones(3)), mu, sigma, observed=x)
+        found = fit().sample(200, calibrate=False).posterior["mu"].mean(("chain", "draw"))
+    np.testing.assert_allclose(np.sort(found), means, atol=0.3)
+
+
+@pytest.mark.slow
 def test_more_training_is_never_advised_to_a_fit_that_overfits(cancer):
     train, test = ((x - cancer[0].mean(0)) / cancer[0].std(0) for x in cancer)
     with pm.Model():

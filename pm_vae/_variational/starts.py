@@ -1,7 +1,8 @@
 """Further starts for the models that have local optima: mixtures and topic models.
 
-Where the components of observations have a location, a start puts them on the centres of k-means.
-Where a row has a cluster, a start may be trained with hints. Any other is the first one, shaken.
+Where the components of observations have a location, a start puts them on the centres of k-means,
+or on those of EM. Where a row has a cluster, a start may be trained with hints. Any other is the
+first one, shaken.
 """
 
 import math
@@ -26,8 +27,9 @@ from pm_vae._problem.offsets import location_of
 from pm_vae._problem.outcomes import n_classes
 from pm_vae._problem.problem import train_rows
 from pm_vae._problem.unconstrained import unconstrained
+from pm_vae._variational.clustering import by_em, by_k_means
 from pm_vae._variational.fit import Fit
-from pm_vae._variational.hints import clustered, selector
+from pm_vae._variational.hints import selector
 from pm_vae._variational.state import TrainState
 from pm_vae._variational.values import Values, values_of
 
@@ -39,7 +41,7 @@ class Search:
     Attributes
     ----------
     starts
-        With the one that the model declares.
+        With the one that the model declares, and without that from EM, which comes last.
     shake
         The sd of a shake, on the unconstrained scale.
     by_k_means
@@ -125,7 +127,9 @@ def count(fit: Fit) -> int:
         return 1 + SEARCH.by_k_means if selector(fit.program) else 1
     has_shares = any(isinstance(op_of(site.rv), pm.Dirichlet) for site in structure.locals)
     is_mixture = has_shares or _selectors(structure) or any(map(_mixed, structure.sites))
-    return SEARCH.starts if is_mixture else 1
+    if not is_mixture:
+        return 1
+    return SEARCH.starts + (_components(structure) is not None)
 
 
 def has_hints(fit: Fit, number: int) -> bool:
@@ -174,18 +178,26 @@ def _weights_for(
     return found
 
 
+def _centres_and_spreads(
+    points: np.ndarray, count: int, seed: int, number: int
+) -> tuple[np.ndarray, np.ndarray]:
+    if number > SEARCH.by_k_means:
+        return by_em(points, count, seed)
+    clustering = by_k_means(points, count, seed, number)
+    spread = moments(points - clustering.centres[clustering.nearest(points)])[1]
+    return clustering.centres, np.broadcast_to(spread, clustering.centres.shape)
+
+
 def _placed(fit: Fit, found: Components, number: int) -> dict[str, np.ndarray]:
     values = values_of(fit, train_rows(fit.split, "train on"), SEARCH.numbers)
     points = Interpreter(values.among()).value(found.site.observed).reshape(values.n_rows, -1)
-    clustering = clustered(points, found.n_components, fit.settings.seed, number)
-    centres = clustering.centres
+    centres, spreads = _centres_and_spreads(points, found.n_components, fit.settings.seed, number)
     # Each component gets the nearest centre, so that labels and orderings are kept.
     before = _by_component([_present(x, values) for x in found.locations], len(centres))
     order = linear_sum_assignment(((before[:, None] - centres) ** 2).sum(axis=2))[1]
     weights = _weights_for(fit, values, found.locations, centres[order])
-    spread = moments(points - centres[clustering.nearest(points)])[1]
     if sum(math.prod(x.shape) for x in found.scales) == centres.size:
-        weights |= _weights_for(fit, values, found.scales, np.broadcast_to(spread, centres.shape))
+        weights |= _weights_for(fit, values, found.scales, spreads[order])
     return weights
 
 
@@ -203,6 +215,6 @@ def made_from(fit: Fit, number: int) -> TrainState:
     if has_hints(fit, number):
         return fit.state
     found = _components(fit.structure)
-    is_placed = found is not None and number <= SEARCH.by_k_means
+    is_placed = number <= SEARCH.by_k_means or number == SEARCH.starts
     changed = _placed(fit, found, number) if found and is_placed else _shaken(fit, number)
     return replace(fit.state, weights={**fit.state.weights, **changed})
