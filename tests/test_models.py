@@ -180,3 +180,9 @@ def test_conv_vae_draws_the_image_that_its_covariates_ask_for(rng, tmp_path):
     drawn = approx.generate(300, {"covariates": covariates[side == "left"][:1]})["obs"]
     np.testing.assert_allclose(drawn.mean(["row", "height"]), [0.9] * 3 + [0.1] * 3, atol=0.06)
     assert_loads_alone(approx, {"x": images[:5], "covariates": covariates[:5]}, tmp_path)
+
+
+def test_a_column_with_a_spike_is_named(rng):
+    frame = pd.DataFrame({"size": rng.normal(size=200), "same": 3, "river": rng.random(200) < 0.1})
+    with pytest.warns(UserWarning, match="the columns 'river' of 'x'.*tabular_vae"):
+        pv.models.vae(frame, likelihood="student_t")

@@ -70,6 +70,17 @@ def test_outlying_rows_cost_no_more_than_under_a_shrunk_gaussian(cancer, cancer_
     assert cancer_fit.log_evidence(test)["log_evidence"].mean() > shrunk
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("likelihood", ["normal", "poisson"])
+def test_a_short_fit_generates_rows_as_wide_as_the_data(likelihood, rng):
+    signal = rng.normal(size=(500, 5)) @ rng.normal(size=(5, 40))
+    x = rng.normal(signal) if likelihood == "normal" else rng.poisson(np.exp(2 + 0.25 * signal))
+    generated = fit(model=pv.models.vae(x, likelihood=likelihood)).generate(5000)["obs"].values
+    ratios = generated.std(axis=0) / x.std(axis=0)
+    assert np.median(ratios) == pytest.approx(1, abs=0.06)
+    np.testing.assert_allclose(ratios, 1, atol=0.2)
+
+
 def test_it_says_why_it_stopped_and_covers_every_row(cancer, cancer_fit):
     assert "Stopped by itself, since the evidence of 40 held-out rows" in repr(cancer_fit)
     assert "200 rows" in repr(cancer_fit)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -25,9 +26,10 @@ from pm_vae._model.parameters import param
 from pm_vae._q.encoder import side_by_side
 from pm_vae._variational.objectives import ELBO, Warmup
 from pm_vae._variational.preferences import Preferences, prefer
+from pm_vae.models._axes import Axes, OnAxes
 from pm_vae.models._columns import Columns, Softmax, direct_path, layer_sizes
 from pm_vae.models._covariates import classes_of, describe_covariates, predictors
-from pm_vae.models._likelihoods import Likelihood, describe, observe
+from pm_vae.models._likelihoods import Likelihood, describe, observe, warn_of_spikes
 from pm_vae.models._rebuild import build, declarer
 
 _IMAGES = (("row", "height", "width"), ("row", "height", "width", "channel"))
@@ -48,8 +50,11 @@ def _shared_options(
 ) -> dict[str, object]:
     default = [_default_width(columns.size)]
     is_table = len(columns.shape) == 1 and columns.size <= _WIDE_ROW_ABOVE
+    has_scales = is_table and likelihood in ("normal", "student_t")
+    if has_scales and sigma is None:
+        warn_of_spikes(columns, likelihood)
     return {
-        "is_direct": is_table and hidden is None and likelihood in ("normal", "student_t"),
+        "is_direct": has_scales and hidden is None,
         "dims": columns.dims(("row", "feature"), *_IMAGES),
         "latent": limits.size("latent", latent),
         "hidden": default if hidden is None else layer_sizes("hidden", hidden),
@@ -119,10 +124,16 @@ def _vae(
     labels: ArrayLike | None = None,
     labels_levels: list[Hashable] | None = None,
     is_direct: bool = False,
+    has_axes: bool = False,
 ) -> None:
     observed, shape = _rows_and_latents(x, dims, latent)
     h = z = pm.Normal("z", 0, 1, dims=(dims[0], "latent"))
     width = latent
+    guide: guides.Guide = guides.Diagonal()
+    if has_axes:
+        axes = Axes.declared(latent)
+        h, guide = axes.origin + axes.unit * z, OnAxes(axes=axes)
+        guides.set_default(z, guide)
     if covariate_scales is not None:
         given, count = predictors(covariates, dims[0], covariate_scales, covariates_levels)
         h = pt.concatenate([h, given], axis=1)
@@ -134,7 +145,7 @@ def _vae(
         label = pm.Categorical("label", weights, observed=known, dims=dims[0])
         h = pt.concatenate([h, pt.eye(count)[label]], axis=1)
         width += count
-        guides.set_default(z, guides.Diagonal(given=["label"]))
+        guides.set_default(z, replace(guide, given=["label"]))
         guides.set_default(label, guides.Discrete(network=_classifier(math.prod(shape))))
         prefer(Preferences(partial(_classes_first, math.prod(shape)), 200, may_rotate=False))
     noise_from = None
@@ -159,6 +170,9 @@ def vae(
     labels: ArrayLike | None = None,
 ) -> pm.Model:
     """A variational autoencoder: ``z ~ Normal(0, 1)`` and a dense ReLU decoder.
+
+    For a table of numbers or counts, the layers read ``z`` with a learned origin and unit, which
+    the encoder shares. That keeps the spread of generated rows right in a short fit.
 
     Parameters
     ----------
@@ -195,7 +209,11 @@ def vae(
     >>> approx = pv.fit(model=pv.models.vae(pv.Binarized(images), latent=20))
     """
     data, covariates = opened(data), in_memory(covariates)
-    options = _shared_options(Columns("x", data), latent, hidden, likelihood, sigma)
+    columns = Columns("x", data)
+    options = _shared_options(columns, latent, hidden, likelihood, sigma)
+    # Binary cells are noisy enough to need none, and a linear decoder's weights are to be read.
+    has_layers = bool(options["hidden"]) and weight_sigma is None
+    options["has_axes"] = len(columns.shape) == 1 and has_layers and "bernoulli" not in likelihood
     options |= {"covariate_scales": None} | describe_covariates(covariates)
     if labels is not None:
         levels = classes_of("labels", labels)

@@ -3,12 +3,13 @@
 from typing import NotRequired, TypedDict
 
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
 from numpy.typing import ArrayLike
 from pytensor.graph.basic import Variable
 
-from pm_vae._base.validate import one_of, positive
+from pm_vae._base.validate import one_of, positive, quoted, warn
 from pm_vae._model.parameters import param
 from pm_vae.distributions import ContinuousBernoulli
 from pm_vae.models._columns import Above, Columns, direct_path, within
@@ -17,6 +18,8 @@ _LOCATION_SCALE = ("normal", "student_t")
 _NAMES = ("bernoulli", "continuous_bernoulli", *_LOCATION_SCALE, "poisson", "negative_binomial")
 # A row's scale differs from its column's by at most the exponential of this.
 _WIDEST_LOG_FACTOR = 3.0
+# In fewer rows a value can repeat by chance.
+_FEWEST_REPEATS = 20
 
 
 class Likelihood(TypedDict):
@@ -40,6 +43,19 @@ def describe(columns: Columns, name: str, sigma: float | None) -> Likelihood:
     sigma = None if sigma is None else positive("sigma", sigma)
     scales = columns.scales(shared)
     return {"name": name, "sigma": sigma, "centre": scales["centre"], "unit": scales["unit"]}
+
+
+def warn_of_spikes(columns: Columns, name: str) -> None:
+    """A learned scale shrinks onto a value that fills half of a column, and misses the rest."""
+    cells = pd.DataFrame(columns.sample(), columns=columns.table.labels.get(1))
+    repeats, counts = (cells == cells.median()).sum(), cells.count()
+    is_spike = (repeats >= np.maximum(counts / 2, _FEWEST_REPEATS)) & (repeats < counts)
+    if is_spike.any():
+        warn(
+            f"In the columns {quoted(cells.columns[is_spike])} of {columns.name!r}, one value "
+            f"fills over half of the rows. A {name!r} likelihood cannot describe that, so their "
+            "imputed and generated values will be off. Use pv.models.tabular_vae."
+        )
 
 
 def _learned_sigma(unit: np.ndarray, noise_from: Variable | None) -> Variable:
