@@ -10,7 +10,12 @@ from tests.truth import fit
 
 
 def counts_model(x):
-    return pv.models.vae(x, 2, hidden=[32, 32], likelihood="poisson")
+    with pm.Model() as model:
+        rows = pm.Data("x", x)
+        z = pm.Normal("z", shape=(rows.shape[0], 2))
+        logs = pv.nets.MLP([32, 32, 12], name="decoder")(z)
+        pm.Poisson("obs", pm.math.exp(logs), observed=rows)
+    return model
 
 
 @pytest.fixture(scope="module")

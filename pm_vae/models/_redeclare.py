@@ -101,9 +101,10 @@ def _is_former_default(was: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
         return old["hidden"] == new["hidden"] and not has_other_latent
     is_direct = new.get("is_direct") and "is_direct" not in old
     is_solved = new.get("q", "encoder") != "encoder" and "q" not in old
+    has_axes = new.get("has_axes") and "has_axes" not in old and old.get("hidden") == new["hidden"]
     shared = old.keys() & new.keys() - {"hidden"}
     is_alike = was["builder"] == now["builder"] and all(old[key] == new[key] for key in shared)
-    return is_alike and bool(is_direct or is_solved)
+    return is_alike and bool(is_direct or is_solved or has_axes)
 
 
 def as_saved(
