@@ -62,6 +62,14 @@ def _shared_options(
     }
 
 
+def _gains_from_axes(columns: Columns, hidden: Sequence[int] | None, likelihood: str) -> bool:
+    # Binary cells are noisy enough to need none.
+    if len(columns.shape) > 1 or "bernoulli" in likelihood:
+        return False
+    # A linear decoder's weights are there to be read, and a deep one of wide rows would overfit.
+    return hidden is None or (np.size(hidden) > 0 and columns.size <= _WIDE_ROW_ABOVE)
+
+
 def _rows_and_latents(
     x: TableLike, dims: list[str], latent: int
 ) -> tuple[Variable, tuple[int, ...]]:
@@ -172,7 +180,8 @@ def vae(
     """A variational autoencoder: ``z ~ Normal(0, 1)`` and a dense ReLU decoder.
 
     For a table of numbers or counts, the layers read ``z`` with a learned origin and unit, which
-    the encoder shares. That keeps the spread of generated rows right in a short fit.
+    the encoder shares. That keeps the spread of generated rows right in a short fit. With over 256
+    columns, only the default layers have them.
 
     Parameters
     ----------
@@ -211,9 +220,7 @@ def vae(
     data, covariates = opened(data), in_memory(covariates)
     columns = Columns("x", data)
     options = _shared_options(columns, latent, hidden, likelihood, sigma)
-    # Binary cells are noisy enough to need none, and a linear decoder's weights are to be read.
-    has_layers = bool(options["hidden"]) and weight_sigma is None
-    options["has_axes"] = len(columns.shape) == 1 and has_layers and "bernoulli" not in likelihood
+    options["has_axes"] = weight_sigma is None and _gains_from_axes(columns, hidden, likelihood)
     options |= {"covariate_scales": None} | describe_covariates(covariates)
     if labels is not None:
         levels = classes_of("labels", labels)
